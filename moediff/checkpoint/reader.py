@@ -1,6 +1,7 @@
 """Reading any range of any tensor from a checkpoint, whatever layout wrote it."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moediff.checkpoint.manifest import StoredRange, damaged, read_manifest, tensor_checksum
+
+# (name, start, stop) → those elements of the whole, flattened tensor of that name.
+RangeReader = Callable[[str, int, int], Tensor]
 
 
 class Checkpoint:

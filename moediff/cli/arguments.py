@@ -25,5 +25,6 @@ def add_trained_model(parser: argparse.ArgumentParser) -> None:
         "run", type=user_path, metavar="RUN", help="a run, a checkpoint, or an exported or imported folder"
     )
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="where to write")
-    parser.add_argument("--weights", choices=["ema", "live"], default="ema", help="default: ema")
-    parser.add_argument("--vae", metavar="PATH", help="where the run's VAE is now, if it has moved")
+    parser.add_argument("--weights", choices=["ema", "live"], help="default: the run's sample.weights")
+    for option, part in (("--vae", "VAE"), ("--text-encoder", "text encoder"), ("--base", "base model")):
+        parser.add_argument(option, metavar="PATH", help=f"where the run's {part} is now, if it has moved")

@@ -10,14 +10,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trained_model(parser)
     parser.add_argument(
         "--format",
-        choices=["moediff", "dit"],
-        default="moediff",
-        help="for moediff.MoEDiffPipeline (default), or a dense DDPM model for diffusers' DiTPipeline",
+        choices=["pipeline", "dit", "peft", "model"],
+        default="pipeline",
+        help="pipeline (default): MoEDiffPipeline for our DiT, else diffusers' own; "
+        "dit: diffusers' DiTPipeline; peft: a LoRA's adapter alone; model: the network alone",
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moediff.tools.export import export  # Slow to import.
+    from moediff.interop.loading import Moved  # Slow to import.
+    from moediff.tools.export import export
 
-    export(arguments.run, arguments.out, arguments.weights, arguments.format == "dit", arguments.vae)
-    console.print(f"Pipeline: {arguments.out}")
+    moved = Moved(arguments.vae, arguments.text_encoder, arguments.base)
+    export(arguments.run, arguments.out, arguments.weights, arguments.format, moved)
+    console.print(f"Export: {arguments.out}")

@@ -1,10 +1,12 @@
 """Sample images from a run: PNGs, samples.npz and grid.png. Repeat the command to resume."""
 
 import argparse
+from typing import get_args
 
 from moediff.cli.arguments import add_local_rank, add_trained_model, at_least
+from moediff.diffusion.config import Solver
 
-RUN_SETTINGS = ("steps", "solver", "guided_channels", "shift", "labels", "batch_size")
+RUN_SETTINGS = ("prompts", "steps", "solver", "spacing", "guided_channels", "shift", "labels", "batch_size")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +23,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     settings = parser.add_argument_group("settings whose defaults are the run's `sample` section")
     settings.add_argument("--num", type=at_least(1), metavar="N", help="how many images")
+    settings.add_argument(
+        "--prompt", action="append", dest="prompts", metavar="TEXT", help="repeat it, and images take turns"
+    )
     settings.add_argument("--steps", type=at_least(1), help="solver steps")
     settings.add_argument(
         "--guidance", nargs="+", type=float, default=[], metavar="W", help="1 is none; several make a sweep"
     )
     settings.add_argument("--guided-channels", type=at_least(1), metavar="C", help="guide only the first C")
-    settings.add_argument("--solver", choices=["euler", "heun", "ddpm", "ddim"])
+    settings.add_argument("--solver", choices=get_args(Solver))
+    settings.add_argument("--spacing", choices=["even", "leading", "trailing"], help="of DDPM's timesteps")
     settings.add_argument("--shift", type=float, help="above 1, more of a flow's steps go to high noise")
     settings.add_argument("--labels", choices=["cycle", "random"])
     settings.add_argument("--batch-size", type=at_least(1), help="images in one forward pass")
@@ -38,6 +44,7 @@ def step_or_all(text: str) -> int | str:
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
+    from moediff.interop.loading import Moved
     from moediff.tools.sampling import Request, sample
 
     request = Request(
@@ -49,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoints=arguments.checkpoints,
         guidances=arguments.guidance,
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},
-        vae_path=arguments.vae,
+        moved=Moved(arguments.vae, arguments.text_encoder, arguments.base),
     )
     with join_ranks() as cluster:
         sample(request, cluster)

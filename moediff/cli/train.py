@@ -4,7 +4,7 @@ import argparse
 import os
 
 from moediff.cli.arguments import add_local_rank
-from moediff.recipes.pretrain.settings import load_run_config
+from moediff.recipes.registry import load_recipe_config, recipe_class
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,17 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Each import takes seconds, and waits until the cheaper checks have passed.
     notes: list[str] = []
-    config = load_run_config(arguments.config, arguments.overrides, report=notes.append)
+    config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
 
     from moediff.engine.plan import plan_run
 
-    plan = plan_run(config, config.model.moe, ranks=int(os.environ.get("WORLD_SIZE", "1")))
+    make_recipe = recipe_class(config.recipe)
+    plan = plan_run(config, make_recipe.experts_of(config), ranks=int(os.environ.get("WORLD_SIZE", "1")))
 
     from moediff.engine.cluster import join_cluster
     from moediff.engine.loop import train
-    from moediff.recipes.pretrain.recipe import PretrainRecipe
 
     with join_cluster() as cluster:
         with cluster.together():  # One host may lack the data.
-            recipe = PretrainRecipe(config, notes)
+            recipe = make_recipe(config, notes)
         train(recipe, plan, cluster)

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from moediff.config.section import Section
+from moediff.errors import either
 
 TimestepSampler = Literal["logit_normal", "mode", "uniform"]
-Solver = Literal["euler", "heun", "ddpm", "ddim"]
+Solver = Literal["euler", "heun", "ddpm", "ddim", "lcm"]
 
 
 class BaseFlowConfig(Section):
-    solvers: ClassVar[tuple[Solver, ...]] = ("euler", "heun")  # The first is the default.
+    solvers: ClassVar[tuple[Solver, ...]] = ("euler", "heun", "lcm")  # The first is the default.
 
     timestep_sampler: TimestepSampler = "logit_normal"
     logit_mean: float = 0.0
@@ -34,12 +35,17 @@ class DiffMoEFlowConfig(BaseFlowConfig):
 
 
 class DdpmConfig(Section):
-    solvers: ClassVar[tuple[Solver, ...]] = ("ddpm", "ddim")
+    solvers: ClassVar[tuple[Solver, ...]] = ("ddpm", "ddim", "lcm")
 
     kind: Literal["ddpm"] = "ddpm"
     num_train_timesteps: Annotated[int, Field(ge=2, le=100_000)] = 1000
     beta_start: Annotated[float, Field(gt=0, lt=1)] = 1e-4
     beta_end: Annotated[float, Field(gt=0, lt=1)] = 0.02
+    beta_schedule: Literal["linear", "scaled_linear"] = "linear"
+    prediction: Literal["noise", "velocity"] = "noise"
+    variance_loss: bool = True
+    min_snr: PositiveFloat | None = None
+    noise_offset: NonNegativeFloat = 0.0
 
     @model_validator(mode="after")
     def _check_signal(self) -> Self:
@@ -66,7 +72,11 @@ class SampleConfig(Section):
     guidance: float = 1.0
     guided_channels: PositiveInt | None = None
     shift: PositiveFloat | None = None
+    spacing: Literal["even", "leading", "trailing"] = "even"
+    grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50
+    weights: Literal["ema", "live"] = "ema"
     labels: Literal["cycle", "random"] = "cycle"
+    prompts: tuple[str, ...] = ()
     num: PositiveInt | None = None
     batch_size: PositiveInt = 128
 
@@ -75,7 +85,7 @@ class SampleConfig(Section):
         if self.solver not in (None, *objective.solvers):
             raise ValueError(
                 f"The solver {self.solver} does not suit objective.kind={objective.kind}. "
-                f"Use {' or '.join(objective.solvers)}"
+                f"Use {either(objective.solvers)}"
             )
         if self.guidance != 1 and not has_null_label:
             raise ValueError(
@@ -86,10 +96,18 @@ class SampleConfig(Section):
             raise ValueError(
                 f"The model has {channels} channel(s), so {self.guided_channels} cannot be guided"
             )
+        if self.solver == "lcm" and self.steps > self.grid_steps:
+            raise ValueError(f"The lcm solver takes at most the {self.grid_steps} steps of its grid")
         if isinstance(objective, DdpmConfig):
             if self.shift is not None:
                 raise ValueError("A sampling shift is for flow, not for objective.kind=ddpm. Remove it")
-            if not 2 <= self.steps <= objective.num_train_timesteps:
+            if self.solver == "lcm":
+                if objective.num_train_timesteps % self.grid_steps:
+                    raise ValueError(
+                        f"A grid of {self.grid_steps} steps does not divide the "
+                        f"{objective.num_train_timesteps} timesteps"
+                    )
+            elif not 2 <= self.steps <= objective.num_train_timesteps:
                 raise ValueError(
                     f"DDPM samples in 2 to {objective.num_train_timesteps} steps, not {self.steps}"
                 )

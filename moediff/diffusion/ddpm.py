@@ -1,7 +1,7 @@
 """DDPM (Ho et al.) with a learned variance (Nichol and Dhariwal), and DDIM (Song et al.).
 
-The time is the whole number t, which the model is told as it is. It predicts the noise and, in its second
-half of channels if it has one, where the variance lies between its two bounds.
+The time is the whole number t, which the model is told as it is. It predicts the noise, or the velocity of
+Salimans and Ho. A second half of channels, if it has one, says where the variance lies between its bounds.
 """
 
 import math
@@ -56,8 +56,13 @@ def step_table(alpha_bar: Tensor) -> Tensor:
     return torch.stack(columns, dim=1).float()
 
 
-def kept_timesteps(total: int, steps: int) -> list[int]:
-    """Ascending. Adding up the stride, not multiplying it, rounds as the published samplers do."""
+def kept_timesteps(total: int, steps: int, spacing: str = "even") -> list[int]:
+    """Ascending. `leading` starts at the first timestep, `trailing` ends at the last; `even` does both."""
+    if spacing == "leading":
+        return [index * (total // steps) for index in range(steps)]
+    if spacing == "trailing":
+        return [round(total * (index + 1) / steps) - 1 for index in range(steps)]
+    # Adding up the stride, not multiplying it, rounds as the published samplers do.
     return [
         round(position) for position in accumulate([(total - 1) / (steps - 1)] * (steps - 1), initial=0.0)
     ]
@@ -67,10 +72,10 @@ class Ddpm:
     guides_in_one_batch = True
 
     def __init__(self, config: DdpmConfig) -> None:
-        self.total = config.num_train_timesteps
-        self.alpha_bar = (
-            1 - torch.linspace(config.beta_start, config.beta_end, self.total, dtype=torch.float64)
-        ).cumprod(0)
+        self.config, self.total = config, config.num_train_timesteps
+        power = 2 if config.beta_schedule == "scaled_linear" else 1
+        ends = config.beta_start ** (1 / power), config.beta_end ** (1 / power)
+        self.alpha_bar = (1 - torch.linspace(*ends, self.total, dtype=torch.float64) ** power).cumprod(0)
         self._table = step_table(self.alpha_bar)
 
     def draw_time(self, random: np.random.Generator) -> float:
@@ -80,16 +85,21 @@ class Ddpm:
         return float(round(level * (self.total - 1)))
 
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        step = self._steps(time)
+        step = self.steps_at(time)
         return step.signal * data + step.spread * noise, time
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
         predicted, *variance = output.float().split(data.shape[1], dim=1)
-        terms = {"mse": (noise - predicted).square()}
-        if variance:
-            step, (x, _) = self._steps(time), self.model_inputs(data, noise, time)
+        step, is_velocity = self.steps_at(time), self.config.prediction == "velocity"
+        target = step.signal * noise - step.spread * data if is_velocity else noise
+        terms = {"mse": (target - predicted).square()}
+        if self.config.min_snr is not None:  # Hang et al.
+            snr = (step.signal / step.spread).square()
+            terms["mse"] = terms["mse"] * snr.clamp(max=self.config.min_snr) / (snr + is_velocity)
+        if variance and self.config.variance_loss:
+            x, _ = self.model_inputs(data, noise, time)
             # The bound trains the variance alone.
-            mean = step.posterior_mean(step.denoise(x, predicted.detach()), x)
+            mean = step.posterior_mean(step.denoise(x, self.noise_in(x, predicted.detach(), step)), x)
             log_variance = step.log_variance(variance[0])
             divergence = _gaussian_kl(
                 step.posterior_mean(data, x) - mean, step.log_posterior_variance, log_variance
@@ -99,11 +109,12 @@ class Ddpm:
         return {name: values.mean((1, 2, 3)) for name, values in terms.items()}
 
     def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
-        x, timesteps = next(noises), kept_timesteps(self.total, settings.steps)
+        x, timesteps = next(noises), kept_timesteps(self.total, settings.steps, settings.spacing)
         steps = [Step(*row) for row in step_table(self.alpha_bar[timesteps]).to(x.device)]
         for index in reversed(range(len(steps))):
             step, t = steps[index], torch.full((len(x),), float(timesteps[index]), device=x.device)
             predicted, *variance = model(x, t).split(x.shape[1], dim=1)
+            predicted = self.noise_in(x, predicted, step)
             data = step.denoise(x, predicted)
             if index == 0:
                 x = data
@@ -114,7 +125,13 @@ class Ddpm:
                 x = step.posterior_mean(data, x) + (log_variance / 2).exp() * next(noises)
         return x
 
-    def _steps(self, time: Tensor) -> Step:
+    def noise_in(self, x: Tensor, predicted: Tensor, step: Step) -> Tensor:
+        """The noise that the model sees in `x`, whichever quantity it predicts."""
+        return (
+            step.signal * predicted + step.spread * x if self.config.prediction == "velocity" else predicted
+        )
+
+    def steps_at(self, time: Tensor) -> Step:
         self._table = self._table.to(time.device)
         return Step._make(map(per_sample, self._table[time.long()].unbind(1)))
 

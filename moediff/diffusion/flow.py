@@ -49,7 +49,7 @@ class Flow:
         return level
 
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.lerp(data, noise, per_sample(time)), self._timestep(time)
+        return torch.lerp(data, noise, per_sample(time)), self.timestep(time)
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
         """Channels beyond the data's own are a variance output, which flow does not train."""
@@ -60,7 +60,7 @@ class Flow:
     def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
         def velocity(x: Tensor, sigma: float) -> Tensor:
             time = torch.full((len(x),), sigma, dtype=torch.float32, device=x.device)
-            return self.sign * model(x, self._timestep(time))[:, : x.shape[1]]
+            return self.sign * model(x, self.timestep(time))[:, : x.shape[1]]
 
         x = next(noises)
         for sigma, next_sigma in pairwise(
@@ -72,7 +72,7 @@ class Flow:
             x = x + (next_sigma - sigma) * slope
         return x
 
-    def _timestep(self, sigma: Tensor) -> Tensor:
+    def timestep(self, sigma: Tensor) -> Tensor:
         return self.config.num_train_timesteps * sigma if isinstance(self.config, FlowConfig) else 1 - sigma
 
 

@@ -1,7 +1,7 @@
 """What every objective offers. A `time` is its own measure of noise, one value for each sample."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from moediff.diffusion.config import SampleConfig
 
 Model = Callable[[Tensor, Tensor], Tensor]  # (x, t) → all output channels
-LabelledModel = Callable[[Tensor, Tensor, Tensor], Any]  # model(x, t, y).sample
+Condition = dict[str, Tensor]  # What a model is told beside x and t. The first axis is the batch.
+ConditionedModel = Callable[[Tensor, Tensor, Condition], Tensor]
 
 
 class Objective(Protocol):
@@ -32,20 +33,23 @@ class Objective(Protocol):
 
 
 def guided(
-    model: LabelledModel, labels: Tensor, null_label: int | None, settings: SampleConfig, in_one_batch: bool
+    model: ConditionedModel,
+    condition: Condition,
+    null: Condition | None,
+    settings: SampleConfig,
+    in_one_batch: bool,
 ) -> Model:
     """Guidance 1 is the conditional model and 0 the unconditional one (Ho and Salimans)."""
     if settings.guidance == 1:
-        return lambda x, t: model(x, t, labels).sample
-    assert null_label is not None, "the config refuses guidance without a null label"
-    null = torch.full_like(labels, null_label)
+        return lambda x, t: model(x, t, condition)
+    assert null is not None, "the config refuses guidance without a null condition"
 
     def predict(x: Tensor, t: Tensor) -> Tensor:
         if in_one_batch:
-            both = model(torch.cat([x, x]), torch.cat([t, t]), torch.cat([labels, null])).sample
-            conditional, unconditional = both.chunk(2)
+            both = {name: torch.cat([values, null[name]]) for name, values in condition.items()}
+            conditional, unconditional = model(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
         else:
-            conditional, unconditional = model(x, t, labels).sample, model(x, t, null).sample
+            conditional, unconditional = model(x, t, condition), model(x, t, null)
         count = settings.guided_channels or x.shape[1]
         mixed = torch.lerp(unconditional[:, :count], conditional[:, :count], settings.guidance)
         return torch.cat([mixed, conditional[:, count:]], dim=1)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
+from moediff.diffusion.consistency import make_consistency, sample_consistency
 from moediff.diffusion.ddpm import Ddpm
 from moediff.diffusion.flow import Flow
-from moediff.diffusion.objective import LabelledModel, Objective, guided
+from moediff.diffusion.objective import Condition, ConditionedModel, Objective, guided
 from moediff.seeding import random_stream
 
 
@@ -34,14 +35,17 @@ def numbered_noises(
 
 @torch.no_grad()
 def sample(
-    model: LabelledModel,
+    model: ConditionedModel,
     noises: Iterator[Tensor],
-    labels: Tensor,
-    null_label: int | None,
+    condition: Condition,
+    null: Condition | None,
     config: ObjectiveConfig,
     settings: SampleConfig,
 ) -> Tensor:
     objective = make_objective(config)
-    return objective.sample(
-        guided(model, labels, null_label, settings, objective.guides_in_one_batch), noises, settings
-    )
+    predict = guided(model, condition, null, settings, objective.guides_in_one_batch)
+    if settings.solver == "lcm":
+        return sample_consistency(
+            make_consistency(config, settings.grid_steps), predict, noises, settings.steps
+        )
+    return objective.sample(predict, noises, settings)

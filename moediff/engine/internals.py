@@ -118,15 +118,18 @@ class Partitioner:
 
 
 def initialize(
-    model: nn.Module, optimizer: torch.optim.Optimizer, settings: dict[str, Any], blocks: Sequence[nn.Module]
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None,
+    settings: dict[str, Any],
+    blocks: Sequence[nn.Module],
 ) -> Any:
     """The DeepSpeed engine. At stage 3 it gathers each block in one go, rather than layer by layer."""
-    if settings["zero_optimization"]["stage"] == 3:
+    if settings["zero_optimization"]["stage"] == 3 and blocks:
         deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in blocks}))
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
     # Under fp16 autocast DeepSpeed adds a GradScaler, and from stage 1 on clips before that unscales.
     engine.torch_autocast_z0_gradscaler = None
-    if engine.zero_optimization():
+    if optimizer is not None and engine.zero_optimization():
         engine.optimizer.torch_autocast_gradscaler = None
     return engine
 
@@ -134,6 +137,28 @@ def initialize(
 def local_weights(parameter: nn.Parameter) -> torch.Tensor:
     """What a rank keeps of a parameter between steps."""
     return getattr(parameter, "ds_tensor", parameter)
+
+
+def local_range(placement: Placement) -> tuple[int, torch.Tensor]:
+    """Those weights, flat and without padding, and where in the whole tensor they start."""
+    parameter: Any = placement.parameter
+    if not hasattr(parameter, "ds_tensor"):
+        return placement.offset, parameter.detach().view(-1)
+    start = parameter.ds_tensor.ds_numel * dist.get_rank(parameter.ds_process_group)
+    return placement.offset + start, parameter.ds_tensor.detach()[: max(parameter.ds_numel - start, 0)]
+
+
+def forget_gathered_weights(engine: Any) -> None:
+    """At stage 3, gathered copies would outlive a write to the shards."""
+    engine.optimizer.empty_partition_cache()
+
+
+def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Stage 3 frees a block's weights when its input's gradient arrives. Behind frozen layers none would."""
+    first = inputs[0] if inputs else None
+    if torch.is_grad_enabled() and torch.is_tensor(first) and not first.requires_grad:
+        return first.detach().requires_grad_(), *inputs[1:]
+    return None
 
 
 def stage3_shards(engine: Any, placements: Sequence[Placement]) -> Iterator[Shard]:
@@ -150,7 +175,7 @@ def stage3_shards(engine: Any, placements: Sequence[Placement]) -> Iterator[Shar
 
 def stage3_publish(engine: Any) -> None:
     zero = engine.optimizer
-    zero.empty_partition_cache()  # Gathered copies would stay stale.
+    forget_gathered_weights(engine)
     for weights, master in zip(
         zero.fp16_partitioned_groups_flat, zero.fp32_partitioned_groups_flat, strict=True
     ):

@@ -18,7 +18,7 @@ from moediff.errors import UserError
 from moediff.files import replacing
 from moediff.kernels.approval import NEED_APPROVAL, approved
 from moediff.kernels.extension import UnavailableError
-from moediff.kernels.selection import load_backend, select_backend
+from moediff.kernels.selection import KernelModule, load_backend, select_backend
 from moediff.kernels.timing import time_interleaved
 from moediff.kernels.trial import Routed, Trial, random_experts
 from moediff.moe.experts import FeedForward
@@ -36,6 +36,8 @@ class Verdict(NamedTuple):
 
 def choose_kernel(recipe: Recipe, plan: RunPlan, cluster: Cluster, run: Path) -> str:
     """All ranks call this together."""
+    if not any(isinstance(module, KernelModule) for module in recipe.build_model().modules()):
+        return "reference"  # A model of plain torch layers.
     names = candidates(cluster) if recipe.kernel == "auto" else []
     if not names:
         with cluster.together():

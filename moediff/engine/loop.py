@@ -45,7 +45,8 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         report_setup(recipe, plan, cluster, kernel)
 
         trainer = Trainer(recipe, plan, cluster)
-        use_kernel(trainer.model.module, kernel)
+        for model in (trainer.model, *trainer.companions):
+            use_kernel(model.module, kernel)
         load_starting_state(trainer, run)
         request = None
         if trainer.progress.step >= config.train.steps:
@@ -68,7 +69,9 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
 
         if cluster.is_main:
             write_status(run, request.status if request else "finished")
-        trainer.model.engine.destroy()
+        for model in (trainer.model, *trainer.companions):
+            if model.engine is not None:
+                model.engine.destroy()
 
 
 def _check_data(recipe: Recipe, cluster: Cluster) -> None:
@@ -164,9 +167,9 @@ class _Loop:
             self.saver.save()
         if is_due(config.log.preview_every):
             with never_fatal(f"make the preview of step {step}"):
-                grid = self.trainer.preview()
-                if self.tracker:
-                    self.tracker.record_preview(step, grid)
+                preview = self.trainer.preview()
+                if self.tracker and preview:
+                    self.tracker.record_preview(step, preview.grid)
 
     def _save_and_wait(self) -> None:
         self.saver.save()

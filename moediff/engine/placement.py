@@ -22,30 +22,46 @@ def place_model(
     dtype: torch.dtype,
     partition: Callable[[nn.Parameter], None] | None,
 ) -> list[Placement]:
-    """Give every tensor zeroed storage. Each parameter is partitioned before the next one is made."""
+    """Give every parameter zeroed storage. Each is partitioned before the next one is made."""
     for name, buffer in list(model.named_buffers()):
         module, attribute = _owner(model, name)
-        setattr(module, attribute, torch.zeros_like(buffer, device=device))
+        setattr(
+            module,
+            attribute,
+            torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device),
+        )
 
-    placements = []
-    for name, meta in list(model.named_parameters()):
+    placements, made = [], {}
+    for name, meta in list(model.named_parameters(remove_duplicate=False)):
         module, attribute = _owner(model, name)
-        if not meta.requires_grad:
-            # A fixed table has no fp32 master. As a buffer it stays whole, and is never rounded.
+        if attribute in getattr(module, "fixed_tables", ()):
+            # As a buffer it stays whole, and is never rounded.
             delattr(module, attribute)
             module.register_buffer(attribute, torch.zeros_like(meta, device=device))
             continue
-        parameter = nn.Parameter(torch.zeros_like(meta, device=device, dtype=dtype))
-        is_split, offset = meta.shape != whole_shapes[name], 0
-        if is_split:
-            assert expert_groups is not None
-            mark_split_expert(parameter, expert_groups)
-            offset = expert_groups.exchange.rank() * meta.numel()
-        if partition is not None:
-            partition(parameter)
-        setattr(module, attribute, parameter)
-        placements.append(Placement(name, parameter, whole_shapes[name], offset, is_split))
+        if meta not in made:  # A tied parameter is placed under its first name.
+            parameter = nn.Parameter(torch.zeros_like(meta, device=device, dtype=dtype), meta.requires_grad)
+            is_split, offset = meta.shape != whole_shapes[name], 0
+            if is_split:
+                assert expert_groups is not None
+                mark_split_expert(parameter, expert_groups)
+                offset = expert_groups.exchange.rank() * meta.numel()
+            if partition is not None:
+                partition(parameter)
+            made[meta] = parameter
+            placements.append(Placement(name, parameter, whole_shapes[name], offset, is_split))
+        setattr(module, attribute, made[meta])
     return placements
+
+
+def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those of a state dict. The model has worked out the others by itself."""
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        for module, attribute in [_owner(model, name)]
+        if attribute not in module._non_persistent_buffers_set
+    }
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

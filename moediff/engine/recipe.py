@@ -1,22 +1,54 @@
 """What the engine asks of a recipe. The engine knows no recipe by name."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.data.stream import Batch, Example, Examples
 from moediff.kernels.names import KernelName
+from moediff.models.network import Network
+from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 
-# (name, start, stop) → those elements of the whole, flattened tensor of that name.
-RangeReader = Callable[[str, int, int], Tensor]
-
-# The sharded model. Every rank must call it equally often.
+# A sharded model. Every rank must call it equally often.
 Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Models:
+    """What a recipe computes with. Calling this calls the model in training."""
+
+    trained: Forward
+    module: nn.Module  # Behind `trained`, for its switches. Outside a call its weights may be empty.
+    frozen: Mapping[str, Forward] = field(default_factory=dict)  # Those of `Recipe.frozen_models`.
+    average: Forward | None = None  # The EMA weights in eval mode, if `Recipe.calls_average`.
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.trained(*arguments, **options)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Eval mode, and no gradients."""
+        was_training = self.module.training
+        self.module.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.module.train(was_training)
+
+
+class FrozenSource(NamedTuple):
+    module: nn.Module  # Its parameters lie on the meta device.
+    read: RangeReader
 
 
 class BatchResult(NamedTuple):
@@ -27,52 +59,70 @@ class BatchResult(NamedTuple):
     metrics: dict[str, Tensor]  # Logged, and no more.
 
 
-class Recipe(Protocol):
-    @property
-    def config(self) -> RunConfig:
-        """With everything filled in that the recipe learned from its data."""
+class Preview(NamedTuple):
+    grid: Image.Image
+    captioned: Sequence[tuple[str, Image.Image]] = ()  # Dashboards show these under their captions.
 
-    @property
-    def examples(self) -> Examples: ...
 
-    @property
-    def workers(self) -> int:
-        """Loader processes for each rank."""
+class Recipe(ABC):
+    """Built on every rank, from its config and the notes on how that was read."""
 
-    @property
-    def kernel(self) -> KernelName: ...
+    config: RunConfig  # With everything filled in that the recipe learned from its data.
+    examples: Examples
+    workers: int = 0  # Loader processes for each rank.
+    kernel: KernelName = "auto"
+    tokens_per_sample: int = 0
+    flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.
+    class_names: list[str] | None = None
+    constants: Mapping[str, Tensor] = {}  # Saved with every checkpoint, such as the null caption.
+    saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
+    calls_average: bool = False  # Whether `losses` needs `Models.average`.
+    previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
 
-    @property
-    def tokens_per_sample(self) -> int: ...
-
-    @property
-    def flops_per_sample(self) -> int:
-        """Forward and backward, for the log's TFLOP/s."""
-
-    @property
-    def class_names(self) -> list[str] | None: ...
+    @classmethod
+    def experts_of(cls, config: Any) -> BaseMoEConfig | None:
+        """Asked before the data are opened, so that a layout that cannot work is refused at once."""
+        return None
 
     def describe(self) -> list[str]:
         """Lines for the log, on the model and the data."""
+        return []
 
+    @abstractmethod
     def defines_run(self, key: str) -> bool:
         """Whether a resumed run must keep the value of this key from the recipe's own sections."""
 
+    @abstractmethod
     def build_model(self) -> nn.Module:
-        """A diffusers model on the meta device. Its `_no_split_modules` are gathered one at a time.
+        """A model whose parameters lie on the meta device. Its `_no_split_modules` are gathered one by one.
 
+        Parameters that need no gradient are sharded like the rest, but never saved.
         `train.compile` calls its `compile_blocks()`.
         """
 
-    def initial_weights(self) -> RangeReader: ...
+    def saved_network(self, model: Any) -> Network:
+        """What checkpoints say that the result of `build_model` is."""
+        return Network.of(model)
 
-    def losses(self, model: Forward, batch: Batch, routing: RoutingContext) -> BatchResult: ...
+    @abstractmethod
+    def initial_weights(self) -> RangeReader:
+        """For a new run, and at every start for what checkpoints leave out."""
+
+    def frozen_models(self) -> Mapping[str, FrozenSource]:
+        """Further models, such as a teacher. They are sharded like the trained one, and never saved."""
+        return {}
+
+    @abstractmethod
+    def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult: ...
 
     def held_out_example(self, number: int) -> Example:
         """One of the `validation.samples` that `examples` leaves out. It is the same at every call."""
+        raise NotImplementedError
 
-    def held_out_losses(self, model: Forward, batch: Batch, routing: RoutingContext) -> dict[str, Tensor]:
-        """Values [B] for each sample. Runs like `preview`."""
+    def held_out_losses(self, models: Models, batch: Batch, routing: RoutingContext) -> dict[str, Tensor]:
+        """Values [B] for each sample, with `loss` among them. Runs like `preview`."""
+        raise NotImplementedError
 
-    def preview(self, model: Forward, device: torch.device) -> Image.Image:
-        """Runs on all ranks, with the EMA weights, in eval mode."""
+    def preview(self, models: Models, device: torch.device) -> Preview | None:
+        """Runs on all ranks, in eval mode."""
+        return None

@@ -35,6 +35,11 @@ def state_bytes(trainer: Trainer) -> int:
         *(shard.master for shard in model.stage.held),
         *(values for state in model.optimizer.state.values() for values in state.values()),
         *trainer.ema.values,
+        *(
+            internals.local_weights(each.parameter)
+            for other in trainer.companions
+            for each in other.placements
+        ),
     ]
     storages = (tensor.untyped_storage() for tensor in tensors)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

@@ -8,7 +8,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.engine.recipe import Recipe
-from moediff.engine.state import initialize, restore
+from moediff.engine.state import initialize, load_unsaved, restore
 from moediff.engine.trainer import Trainer
 from moediff.errors import DamagedCheckpointError, UserError, either
 
@@ -31,6 +31,8 @@ def load_starting_state(trainer: Trainer, run: Path) -> None:
             names = [folder.name for folder in _candidates(trainer.config, run)]
     candidates = [run / "checkpoints" / name for name in cluster.gather(names)[0]]
 
+    with cluster.together():
+        load_unsaved(trainer)
     if candidates:
         _resume(trainer, candidates)
     else:
@@ -38,7 +40,7 @@ def load_starting_state(trainer: Trainer, run: Path) -> None:
             logger.warning("%s has no checkpoint, so its run starts again from step 0.", run)
         with cluster.together():
             initialize(trainer, trainer.recipe.initial_weights())
-    trainer.model.stage.publish()
+    trainer.publish()
 
     with cluster.together():
         later = [folder for folder in list_checkpoints(run) if step_of(folder) > trainer.progress.step]
@@ -94,6 +96,12 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
 
 def _describe_changes(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     """The settings that differ from the checkpoint's. Those that would make it another run are refused."""
+    was, recipe_name = checkpoint.run.config.get("recipe"), getattr(recipe.config, "recipe", None)
+    if was != recipe_name:
+        raise UserError(
+            f"Cannot resume from {checkpoint.folder}: its recipe is {was}, not {recipe_name}.\n"
+            "Start the new run in another output_dir."
+        )
     before, now = _settings(validate(type(recipe.config), checkpoint.run.config)), _settings(recipe.config)
     changes = {
         key: f"{key} was {before.get(key)} and is now {now.get(key)}"

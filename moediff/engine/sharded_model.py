@@ -1,79 +1,161 @@
-"""A model under DeepSpeed, with its experts split over ranks."""
+"""Models under DeepSpeed, with their experts split over ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
+from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.distributed.cluster import Cluster
 from moediff.engine import internals
 from moediff.engine.deepspeed_config import complete_settings
 from moediff.engine.optimizer import build_optimizer
-from moediff.engine.placement import moe_layers, place_model
-from moediff.engine.plan import RunPlan
+from moediff.engine.placement import moe_layers, place_model, stored_buffers
+from moediff.engine.plan import DTYPES, RunPlan
+from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
 from moediff.errors import UserError
 
 
-class ShardedModel:
-    """Takes over `model`, which lies on the meta device. Its weights start as zeros."""
+class PlacedModel:
+    """Takes over `model`, whose parameters lie on the meta device. They start as zeros."""
+
+    engine: Any
 
     def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
         self.module: nn.Module = model
-        zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
+        self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
         whole_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
-        expert_groups = internals.create_expert_groups(expert_parallel) if expert_parallel > 1 else None
-        if expert_groups is not None:
+        self.expert_groups = internals.create_expert_groups(expert_parallel) if expert_parallel > 1 else None
+        if self.expert_groups is not None:
             for layer in moe_layers(model):
-                layer.split_experts(expert_groups.exchange)
-            if zero_stage < 3:
-                model.expert_marker = internals.ExpertMarker(layer.router.num_experts)
-        if config.train.activation_checkpointing:
-            model.enable_gradient_checkpointing()
-        if config.train.compile:
-            model.compile_blocks()
+                layer.split_experts(self.expert_groups.exchange)
 
-        blocks = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
-        settings = _checked_settings(config, plan, blocks)
-        placements = place_model(
+        block_names = getattr(model, "_no_split_modules", None) or ()
+        self.blocks = [module for module in model.modules() if type(module).__name__ in block_names]
+        self.settings = _checked_settings(config, plan, self.blocks or list(model.modules()))
+        self.placements = place_model(
             model,
             whole_shapes,
-            expert_groups,
+            self.expert_groups,
             cluster.device,
             torch.bfloat16 if plan.deepspeed_file.bf16_weights else torch.float32,
-            internals.Partitioner(settings) if zero_stage == 3 else None,
+            internals.Partitioner(self.settings) if self.zero_stage == 3 else None,
         )
-        groups = internals.parameter_groups([placement.parameter for placement in placements])
+        self.frozen = [placed for placed in self.placements if not placed.parameter.requires_grad]
+        if self.zero_stage == 3 and self.expert_groups is not None:
+            internals.check_partitioned_among_replicas(self.placements, self.expert_groups)
+
+    def load_frozen(self, read: RangeReader) -> None:
+        """Before the first call of the model."""
+        for placement in self.frozen:
+            start, values = internals.local_range(placement)
+            if len(values):
+                values.copy_(read(placement.name, start, start + len(values)))
+
+    def load_buffers(self, read: RangeReader) -> None:
+        for name, buffer in stored_buffers(self.module).items():
+            buffer.copy_(read(name, 0, buffer.numel()).view(buffer.shape))
+
+
+class ShardedModel(PlacedModel):
+    """The model in training."""
+
+    def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
+        _apply_options(model, config)
+        super().__init__(model, config, plan, cluster)
+        if self.expert_groups is not None and self.zero_stage < 3:
+            model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
+        if self.frozen and self.zero_stage == 3:
+            for block in self.blocks:
+                block.register_forward_pre_hook(internals.require_input_gradient)
+
+        trained = [placed for placed in self.placements if placed.parameter.requires_grad]
+        if not trained:
+            raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
+        groups = internals.parameter_groups([placement.parameter for placement in trained])
         self.optimizer = build_optimizer(config.optimizer, groups)
-        self.engine = internals.initialize(model, self.optimizer, settings, blocks)
+        self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks)
         # The cache would keep a 16-bit copy of every gathered weight until the forward pass ends.
         torch.set_autocast_cache_enabled(False)
 
         self.stage: Stage
-        if zero_stage == 0:
-            replicas = expert_groups.replicas if expert_groups else None
-            self.stage = Replicated(self.engine, placements, replicas, config.optimizer.max_grad_norm)
+        if self.zero_stage == 0:
+            replicas = self.expert_groups.replicas if self.expert_groups else None
+            self.stage = Replicated(self.engine, trained, replicas, config.optimizer.max_grad_norm)
         else:
-            self.stage = Partitioned(self.engine, placements)
-        if zero_stage == 3 and expert_groups is not None:
-            internals.check_partitioned_among_replicas(placements, expert_groups)
+            self.stage = Partitioned(self.engine, trained)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
 
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        self.engine.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            self.engine.train()
+
+class FrozenModel(PlacedModel):
+    """A teacher, or a copy that follows the EMA. It runs in eval mode, without gradients."""
+
+    def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
+        super().__init__(model.requires_grad_(False).eval(), config, plan, cluster)
+        self.device, self.dtype = cluster.device, DTYPES[plan.precision]
+        # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
+        self.engine = (
+            internals.initialize(model, None, self.settings, self.blocks) if self.zero_stage == 3 else None
+        )
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self.engine is not None:
+            return self.engine(*arguments, **options)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.module(*arguments, **options)
+
+    def follow(self, model: ShardedModel, values: Sequence[Tensor]) -> None:
+        """Take `values` for the shards that `model` owns, and its buffers. All ranks call this together."""
+        owned = {shard.name: (shard, part) for shard, part in zip(model.stage.owned, values, strict=True)}
+        if self.engine is not None:
+            internals.forget_gathered_weights(self.engine)
+            for placement in self.placements:  # The two models' shards line up.
+                if placement.name in owned:
+                    internals.local_range(placement)[1].copy_(owned[placement.name][1])
+        else:
+            self._assemble(owned, unchanged={placement.name for placement in model.frozen})
+        for name, buffer in stored_buffers(model.module).items():
+            self.module.get_buffer(name).copy_(buffer)
+
+    def _assemble(self, owned: dict[str, tuple[Shard, Tensor]], unchanged: set[str]) -> None:
+        """Each element has one owner, so a sum with the others' zeros is exact."""
+        sums = []
+        for placement in self.placements:
+            if placement.name in unchanged:
+                continue
+            start, weights = internals.local_range(placement)
+            weights.zero_()
+            if placement.name in owned:
+                shard, values = owned[placement.name]
+                weights[shard.start - start : shard.stop - start].copy_(values)
+            group = self.expert_groups.replicas if self.expert_groups and placement.is_split else None
+            sums.append(dist.all_reduce(weights, group=group, async_op=True))
+        for work in sums:
+            work.wait()
+
+
+def _apply_options(model: Any, config: RunConfig) -> None:
+    options = {
+        "activation_checkpointing": "enable_gradient_checkpointing",
+        "compile": "compile_blocks",
+    }
+    for key, method in options.items():
+        if not getattr(config.train, key):
+            continue
+        if not hasattr(model, method):
+            raise UserError(
+                f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
+            )
+        getattr(model, method)()
 
 
 def _checked_settings(config: RunConfig, plan: RunPlan, blocks: list[nn.Module]) -> dict[str, Any]:

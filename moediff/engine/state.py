@@ -2,20 +2,32 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 import torch
 
 from moediff.checkpoint.manifest import RunState
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import Checkpoint, RangeReader
 from moediff.checkpoint.writer import Piece
 from moediff.engine.loss_scale import LossScale
-from moediff.engine.recipe import RangeReader
+from moediff.engine.placement import stored_buffers
 from moediff.engine.trainer import Trainer
 
 
+def load_unsaved(trainer: Trainer) -> None:
+    """What no checkpoint holds: frozen models, and the frozen part of the trained one."""
+    for name, source in trainer.frozen_sources.items():
+        trainer.frozen[name].load_frozen(source.read)
+        trainer.frozen[name].load_buffers(source.read)
+    if trainer.model.frozen or not trainer.recipe.saves_buffers:
+        read = trainer.recipe.initial_weights()
+        trainer.model.load_frozen(read)
+        trainer.model.load_buffers(read)
+        if trainer.average:
+            trainer.average.load_frozen(read)
+
+
 def initialize(trainer: Trainer, read: RangeReader) -> None:
-    """The state before the first step. Like `restore`, it needs no other rank, until `Stage.publish`."""
+    """The state before the first step. Like `restore`, it needs no other rank, until `Trainer.publish`."""
     _load_weights(trainer, read)
     for shard, average in zip(trainer.model.stage.owned, trainer.ema.values, strict=True):
         average.copy_(shard.weights)
@@ -48,8 +60,8 @@ def _load_weights(trainer: Trainer, read: RangeReader) -> None:
     """Fill the fp32 masters rather than the model, which with 16-bit weights would round them."""
     for shard in trainer.model.stage.held:
         shard.weights.copy_(read(shard.name, shard.start, shard.stop))
-    for name, buffer in trainer.model.module.named_buffers():
-        buffer.copy_(read(name, 0, buffer.numel()).view(buffer.shape))
+    if trainer.recipe.saves_buffers:
+        trainer.model.load_buffers(read)
 
 
 def state_pieces(trainer: Trainer) -> Iterator[Piece]:
@@ -64,18 +76,20 @@ def state_pieces(trainer: Trainer) -> Iterator[Piece]:
             elif shard.start == 0:  # A step count is written by whoever has the tensor's first element.
                 yield Piece(key, values.shape, 0, values)
     if trainer.cluster.is_main:
-        for name, buffer in trainer.model.module.named_buffers():
-            yield Piece(f"weights/{name}", buffer.shape, 0, buffer)
+        buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
+        for prefix, tensors in (("weights", buffers), ("constants", trainer.recipe.constants)):
+            for name, values in tensors.items():
+                yield Piece(f"{prefix}/{name}", values.shape, 0, values)
 
 
 def run_state(trainer: Trainer) -> RunState:
-    model: Any = trainer.model.module
+    network = trainer.recipe.saved_network(trainer.model.module)
     return RunState(
         progress=trainer.progress.model_copy(),
         data_fingerprint=trainer.recipe.examples.fingerprint,
         loss_scale=asdict(trainer.loss_scale) if trainer.loss_scale else None,
-        model_class=type(model).__name__,
-        architecture={key: value for key, value in model.config.items() if not key.startswith("_")},
+        model_class=network.class_name,
+        architecture=network.architecture,
         config=trainer.config.model_dump(mode="json"),
         class_names=trainer.recipe.class_names,
     )

@@ -1,12 +1,11 @@
 """The state of a run on one rank, and one step of training."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
-from PIL import Image
 from torch import Tensor
 
 from moediff.checkpoint.manifest import Progress
@@ -16,8 +15,8 @@ from moediff.engine.ema import ShardedEma
 from moediff.engine.loss_scale import LossScale
 from moediff.engine.optimizer import learning_rate
 from moediff.engine.plan import RunPlan
-from moediff.engine.recipe import BatchResult, Recipe
-from moediff.engine.sharded_model import ShardedModel
+from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
+from moediff.engine.sharded_model import FrozenModel, ShardedModel
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
 
@@ -42,9 +41,31 @@ class Trainer:
         self.recipe, self.config, self.layout, self.cluster = recipe, recipe.config, plan.layout, cluster
         self.model = ShardedModel(recipe.build_model(), self.config, plan, cluster)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
+        self.frozen_sources = recipe.frozen_models()
+        self.frozen = {
+            name: FrozenModel(source.module, self.config, plan, cluster)
+            for name, source in self.frozen_sources.items()
+        }
+        self.average = (
+            FrozenModel(recipe.build_model(), self.config, plan, cluster) if recipe.calls_average else None
+        )
+        self.models = Models(self.model.engine, self.model.module, self.frozen, self.average)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.precision, self.progress = plan.precision, Progress()
         self._group_ranks = neighbours(self.layout.ranks_per_group)
+
+    @property
+    def companions(self) -> list[FrozenModel]:
+        return [*self.frozen.values(), *([self.average] if self.average else [])]
+
+    def publish(self) -> None:
+        """Make the models use the state that all ranks have loaded."""
+        self.model.stage.publish()
+        self._refresh_average()
+
+    def _refresh_average(self) -> None:
+        if self.average:
+            self.average.follow(self.model, self.ema.values)
 
     def batches(self) -> Generator[Batch, None, None]:
         """This rank's micro-batches from the present position on."""
@@ -68,9 +89,7 @@ class Trainer:
         for index in range(self.layout.accumulation):
             if index > 0:
                 self.model.engine.step()  # Between micro-batches this only counts.
-            results.append(
-                self.recipe.losses(self.model.engine, self.on_device(next(batches)), self.routing())
-            )
+            results.append(self.recipe.losses(self.models, self.on_device(next(batches)), self.routing()))
             stage.backward(torch.stack(list(results[-1].losses.values())).sum(), scale)
         grad_norm = stage.apply_step(scale)
 
@@ -84,6 +103,7 @@ class Trainer:
             self.ema.update(self.progress.step)
             for name, statistic in router_statistics.items():
                 cast(Router, self.model.module.get_submodule(name)).observe(statistic)
+            self._refresh_average()
         return result
 
     def on_device(self, batch: Batch) -> Batch:
@@ -93,13 +113,15 @@ class Trainer:
         return RoutingContext(self.layout.routing_group, self._group_ranks, self.progress.step)
 
     @contextmanager
-    def evaluating_ema(self) -> Iterator[None]:
-        with self.ema.in_place_of_weights(), self.model.evaluating():
+    def evaluating(self) -> Iterator[None]:
+        """With the weights that previews and held-out losses use. All ranks enter together."""
+        weights = self.ema.in_place_of_weights() if self.recipe.previews_average else nullcontext()
+        with weights, self.models.evaluating():
             yield
 
-    def preview(self) -> Image.Image:
-        with self.evaluating_ema():
-            return self.recipe.preview(self.model.engine, self.cluster.device)
+    def preview(self) -> Preview | None:
+        with self.evaluating():
+            return self.recipe.preview(self.models, self.cluster.device)
 
 
 @torch.no_grad()

@@ -13,12 +13,12 @@ def validate(trainer: Trainer) -> dict[str, float]:
     count = trainer.config.validation.samples
     padded = -(-count // layout.global_batch) * layout.global_batch
     totals: dict[str, torch.Tensor] = {}
-    with trainer.evaluating_ema():
+    with trainer.evaluating():
         for start in range(cluster.rank * layout.micro_batch, padded, cluster.ranks * layout.micro_batch):
             numbers = range(start, start + layout.micro_batch)
             with cluster.together():  # The last batch is filled up with samples that do not count.
                 batch = collate([recipe.held_out_example(number % count) for number in numbers])
-            losses = recipe.held_out_losses(trainer.model.engine, trainer.on_device(batch), trainer.routing())
+            losses = recipe.held_out_losses(trainer.models, trainer.on_device(batch), trainer.routing())
             for name, values in losses.items():
                 totals[name] = totals.get(name, 0) + values[: max(count - start, 0)].sum()
     sums = torch.stack(list(totals.values()))

@@ -2,39 +2,72 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.config.section import validate
 from moediff.data.images import samples_to_bytes
+from moediff.data.source import Shape
 from moediff.data.vae import Vae
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig
-from moediff.diffusion.objective import LabelledModel
+from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
-from moediff.models.config import DiTConfig
+from moediff.errors import UserError
+from moediff.interop.conditioning import Conditioning, Forward
+from moediff.interop.stored import Usage
 
 
 @dataclass(frozen=True)
 class ImageMaker:
-    model: LabelledModel
-    model_config: DiTConfig
+    model: Forward
+    conditioning: Conditioning
+    shape: Shape
     vae: Vae | None
     objective: ObjectiveConfig
     settings: SampleConfig
     device: torch.device
 
+    def __post_init__(self) -> None:
+        try:
+            self.settings.check_against(self.objective, self.shape[0], self.conditioning.has_null)
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+
+    @property
+    def prompts(self) -> Sequence[Any]:
+        return self.conditioning.prompts(self.settings)
+
     def labels(self, seed: int, numbers: Sequence[int]) -> list[int]:
-        return numbered_labels(seed, numbers, self.model_config.num_classes, self.settings)
+        """Which of the `prompts` each of these samples shows."""
+        return numbered_labels(seed, numbers, len(self.prompts), self.settings)
 
     def noises(self, seed: int, numbers: Sequence[int]) -> Iterator[Tensor]:
-        return numbered_noises(seed, numbers, self.model_config.sample_shape, self.device)
+        return numbered_noises(seed, numbers, self.shape, self.device)
 
     def numbered_images(self, seed: int, numbers: Sequence[int]) -> np.ndarray:
-        return self.images(self.labels(seed, numbers), self.noises(seed, numbers))
+        prompts = self.prompts
+        return self.images(
+            [prompts[label] for label in self.labels(seed, numbers)], self.noises(seed, numbers)
+        )
 
-    def images(self, labels: Sequence[int], noises: Iterator[Tensor]) -> np.ndarray:
+    def images(self, prompts: Sequence[Any], noises: Iterator[Tensor]) -> np.ndarray:
+        return self.images_for(self.conditioning.encode(prompts, self.shape, self.device), noises)
+
+    def images_for(self, condition: Condition, noises: Iterator[Tensor]) -> np.ndarray:
         """uint8 [N, H, W, C]"""
-        y, null = torch.tensor(labels, device=self.device), self.model_config.null_label
-        samples = sample(self.model, noises, y, null, self.objective, self.settings)
+
+        def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+            return self.conditioning.predict(self.model, x, t, condition).sample.float()
+
+        null = self.conditioning.null(condition) if self.settings.guidance != 1 else None
+        samples = sample(predict, noises, condition, null, self.objective, self.settings)
         return samples_to_bytes((self.vae.decode(samples) if self.vae else samples).float().cpu().numpy())
+
+
+def with_overrides(settings: SampleConfig, overrides: dict[str, Any]) -> SampleConfig:
+    """`overrides` that are not None replace keys of the `sample` section."""
+    given = {key: value for key, value in overrides.items() if value is not None}
+    return validate(Usage, {"sample": settings.model_dump() | given}).sample

@@ -1,120 +1,168 @@
-"""A trained model from a run, a checkpoint or an export, without DeepSpeed or a process group."""
+"""Opening a run, a checkpoint, an export or a diffusers pipeline, without DeepSpeed or a process group."""
 
-import json
 import os
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.section import validate
-from moediff.data.config import VaeConfig
-from moediff.data.vae import load_vae
-from moediff.errors import UserError, summary
+from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.models.dit import DiT
+from moediff.interop.diffusers_folder import (
+    INDEX_FILE,
+    download_pipeline,
+    open_component,
+    open_pipeline,
+    read_json,
+)
+from moediff.interop.stored import StoredModel, Usage, WeightsName
+from moediff.models.network import Network
 
-if TYPE_CHECKING:
-    from moediff.interop.pipeline import MoEDiffPipeline
-
-WeightsName = Literal["ema", "live"]
-
-INDEX_FILE = "model_index.json"
+EXPORT_FORMAT_VERSION = 1
 
 
-def load_model(path: str | os.PathLike[str], weights: WeightsName = "ema") -> DiT:
+@dataclass(frozen=True)
+class Moved:
+    """Where the parts that a run refers to are now, if they have moved."""
+
+    vae: str | None = None
+    text_encoder: str | None = None
+    base: str | None = None
+
+
+NOTHING_MOVED = Moved()
+
+
+def load_model(
+    path: str | os.PathLike[str], weights: WeightsName = "ema", *, base: str | os.PathLike[str] | None = None
+) -> Any:
     """The model of a run, a checkpoint or an export: whole, on the CPU, in fp32 and in eval mode.
 
     `weights` picks the moving average (`"ema"`) or the weights that the optimizer trains (`"live"`).
+    A LoRA comes merged into its base. `base` says where that is now, if it has moved.
     """
     if weights not in ("ema", "live"):
         raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
-    folder = user_path(path)
-    if is_export(folder):
-        _read_index(folder, weights)
-        return _exported_model(folder / "transformer")
-    checkpoint = Checkpoint(find_checkpoint(folder))
-    model = _on_meta(checkpoint.run.architecture)
-    state = {
-        name: checkpoint.read_whole(stored_key(checkpoint, name, weights)) for name in model.state_dict()
-    }
-    model.load_state_dict(state, assign=True)
-    return model.eval()
+    return open_model(user_path(path), weights, Moved(base=None if base is None else str(base))).load()
 
 
-def load_pipeline(path: Path, weights: WeightsName, vae_path: str | None = None) -> "MoEDiffPipeline":
-    """`vae_path` says where the run's VAE is now."""
-    from moediff.interop.pipeline import MoEDiffPipeline  # Takes seconds, and training needs none.
-
-    vae: dict[str, Any] | None
-    if is_export(path):
-        index = _read_index(path, weights)
-        settings = {key: index[key] for key in ("objective", "sample", "id2label", "step")}
-        vae = {"path": str(path / "vae")} if index["vae"][0] else None
+def open_model(
+    source: str | Path, weights: WeightsName | None = None, moved: Moved = NOTHING_MOVED
+) -> StoredModel:
+    """A string may also name a pipeline on the hub. Without `weights`, the run's `sample.weights` decide."""
+    path = user_path(source)
+    if isinstance(source, str) and not path.exists() and _may_be_on_hub(source):
+        stored = open_pipeline(download_pipeline(source), source)
+    elif is_export(path):
+        stored = _open_export(path.resolve(), weights)
     else:
-        path = find_checkpoint(path)
-        run = Checkpoint(path).run
-        settings = {key: run.config[key] for key in ("objective", "sample")}
-        settings |= {
-            "id2label": {str(label): name for label, name in enumerate(run.class_names or [])},
-            "step": run.progress.step,
-        }
-        vae = run.config.get("vae")
-    if vae_path is not None:
-        if vae is None or is_export(path):
-            raise UserError(f"{path} needs no VAE from elsewhere. Leave out --vae.")
-        vae = vae | {"path": vae_path, "subfolder": None}
-    return MoEDiffPipeline(load_model(path, weights), vae and _autoencoder(vae), weights=weights, **settings)
+        stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, moved)
+    return with_moved_parts(stored, moved)
+
+
+def open_base(checkpoint: Checkpoint, moved: Moved = NOTHING_MOVED) -> StoredModel:
+    """The model that the adapters in `checkpoint` were trained on."""
+    recorded = checkpoint.run.config["base"]
+    cure = "Say where it is now with --base."
+    try:
+        base = open_model(moved.base or recorded["path"], recorded["weights"])
+    except UserError as error:
+        raise UserError(f"Cannot open the base of {checkpoint.folder}. {error}\n{cure}") from error
+    if base.checksum != recorded["checksum"]:
+        raise UserError(
+            f"{base.origin} is not the base of {checkpoint.folder}: its checksum is {base.checksum}, "
+            f"not {recorded['checksum']}.\n{cure}"
+        )
+    return base
+
+
+def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> StoredModel:
+    """What a checkpoint holds by itself. For an adapter's, `read` gives only the adapter."""
+    run = checkpoint.run
+    usage = validate(Usage, {key: run.config[key] for key in Usage.model_fields if key in run.config})
+    chosen = weights or usage.sample.weights
+    return StoredModel(
+        origin=str(checkpoint.folder),
+        network=Network(run.model_class, run.architecture),
+        read=lambda name, start, stop: checkpoint.read(_stored_key(checkpoint, name, chosen), start, stop),
+        usage=usage,
+        weights=chosen,
+        step=run.progress.step,
+        class_names=run.class_names,
+        constants={
+            key.removeprefix("constants/"): checkpoint.read_whole(key)
+            for key in checkpoint.tensors
+            if key.startswith("constants/")
+        },
+    )
 
 
 def is_export(path: Path) -> bool:
     return (path / INDEX_FILE).exists()
 
 
-def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
+def check_export_version(version: object) -> None:
+    if version != EXPORT_FORMAT_VERSION:
+        raise UserError(
+            f"This export has format {version}, and this moediff reads {EXPORT_FORMAT_VERSION}. "
+            "Upgrade moediff."
+        )
+
+
+def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
+    usage = stored.usage
+    for name, title, change in (("vae", "VAE", {"subfolder": None}), ("text_encoder", "text encoder", {})):
+        if (path := getattr(moved, name)) is None:
+            continue
+        if (section := getattr(usage, name)) is None:
+            raise UserError(f"{stored.origin} needs no {title}. Leave out --{name.replace('_', '-')}.")
+        usage = usage.model_copy(update={name: section.model_copy(update={"path": path, **change})})
+    return replace(stored, usage=usage)
+
+
+def _may_be_on_hub(name: str) -> bool:
+    """`runs/typo` is a mistake, and not worth a download."""
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
+
+
+def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:
+    stored, config = checkpoint_model(checkpoint, weights), checkpoint.run.config
+    if config.get("adapters"):
+        raise UserError(
+            f"{checkpoint.folder} holds conditional adapters, which cannot be merged into a model. "
+            "Use it with `moediff sample --condition`."
+        )
+    if config.get("lora"):
+        from moediff.interop.lora import merged_model  # peft is slow to import.
+
+        return merged_model(open_base(checkpoint, moved), stored, config["lora"])
+    if moved.base is not None:
+        raise UserError(f"{checkpoint.folder} holds a whole model, and needs no base. Leave out --base.")
+    return stored
+
+
+def _stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
     """Only trained tensors have an average. The EMA model shares the others."""
     return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
 
 
-def _on_meta(architecture: dict[str, Any]) -> DiT:
-    with torch.device("meta"):
-        return DiT(**{key: value for key, value in architecture.items() if not key.startswith("_")})
-
-
-def _autoencoder(settings: dict[str, Any]) -> Any:
-    vae, _ = load_vae(validate(VaeConfig, settings))
-    vae.module.register_to_config(scaling_factor=vae.scaling)
-    return vae.module
-
-
-def _read_index(folder: Path, weights: WeightsName) -> dict[str, Any]:
-    from moediff.interop.pipeline import MoEDiffPipeline, check_format_version
-
-    try:
-        index = json.loads((folder / INDEX_FILE).read_bytes())
-        kind = index["_class_name"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {folder / INDEX_FILE}. {summary(error)}.") from error
-    if kind != MoEDiffPipeline.__name__:
-        raise UserError(f"{folder} holds a {kind}, which diffusers loads. Give a run, or a MoEDiffPipeline.")
-    check_format_version(index.get("format_version"))
-    if index["weights"] != weights:
+def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
+    index = read_json(folder / INDEX_FILE)
+    if index.get("_class_name") != "MoEDiffPipeline":
+        return open_pipeline(folder, str(folder))
+    check_export_version(index.get("format_version"))
+    if weights not in (None, index["weights"]):
         raise UserError(f"{folder} holds only the {index['weights']} weights. Ask for those.")
-    return index
-
-
-def _exported_model(folder: Path) -> DiT:
-    """Strictly: diffusers would leave a missing tensor at its initial value."""
-    try:
-        model = _on_meta(json.loads((folder / "config.json").read_bytes()))
-        state = {
-            key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()
-        }
-        model.load_state_dict(state, assign=True)
-    except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"The export in {folder} is damaged: {' '.join(str(error).split())[:400]}") from error
-    return model.float().eval()
+    vae = {"path": str(folder / "vae")} if index["vae"][0] else None
+    names = index["id2label"]
+    return StoredModel(
+        str(folder),
+        *open_component(folder / "transformer"),
+        validate(Usage, {"objective": index["objective"], "sample": index["sample"], "vae": vae}),
+        weights=index["weights"],
+        step=index["step"],
+        class_names=[names[label] for label in sorted(names, key=int)] or None,
+    )

@@ -13,26 +13,14 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
-from moediff.config.section import Section, validate
-from moediff.data.vae import Vae
-from moediff.diffusion.config import ObjectiveConfig, SampleConfig
+from moediff.config.section import validate
+from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError
-from moediff.interop.generation import ImageMaker
+from moediff.interop.conditioning import LabelConditioning
+from moediff.interop.generation import ImageMaker, with_overrides
+from moediff.interop.loading import EXPORT_FORMAT_VERSION, check_export_version
+from moediff.interop.stored import StoredModel, Usage
 from moediff.models.dit import DiT
-
-FORMAT_VERSION = 1
-
-
-class _Settings(Section):
-    objective: ObjectiveConfig
-    sample: SampleConfig
-
-
-def check_format_version(version: object) -> None:
-    if version != FORMAT_VERSION:
-        raise UserError(
-            f"This export has format {version}, and this moediff reads {FORMAT_VERSION}. Upgrade moediff."
-        )
 
 
 class MoEDiffPipeline(DiffusionPipeline):
@@ -54,11 +42,11 @@ class MoEDiffPipeline(DiffusionPipeline):
         id2label: dict[str, str] | None = None,
         weights: str = "ema",
         step: int = 0,
-        format_version: int = FORMAT_VERSION,
+        format_version: int = EXPORT_FORMAT_VERSION,
     ) -> None:
         """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin."""
         super().__init__()
-        check_format_version(format_version)
+        check_export_version(format_version)
         self.register_modules(transformer=transformer, vae=vae)
         self.register_to_config(
             objective=objective or {},
@@ -106,7 +94,7 @@ class MoEDiffPipeline(DiffusionPipeline):
             raise UserError("class_labels is empty. Give one label for each image.")
 
         def drawn() -> Iterator[Tensor]:
-            shape = len(labels), *maker.model_config.sample_shape
+            shape = len(labels), *maker.shape
             while True:
                 yield randn_tensor(shape, generator=generator, device=maker.device, dtype=torch.float32)
 
@@ -128,18 +116,34 @@ class MoEDiffPipeline(DiffusionPipeline):
         return operator.index(label)
 
 
+def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
+    usage, autoencoder = stored.usage, None
+    if usage.vae:
+        vae, _ = load_vae(usage.vae)
+        autoencoder = vae.module
+        autoencoder.register_to_config(scaling_factor=vae.scaling)
+    return MoEDiffPipeline(
+        stored.load(),
+        autoencoder,
+        objective=usage.objective.model_dump(mode="json"),
+        sample=usage.sample.model_dump(mode="json"),
+        id2label={str(label): name for label, name in enumerate(stored.class_names or [])},
+        weights=stored.weights,
+        step=stored.step,
+    )
+
+
 def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMaker:
-    """`overrides` that are not None replace keys of the `sample` section."""
-    sample = pipeline.config.sample | {key: value for key, value in overrides.items() if value is not None}
-    settings = validate(_Settings, {"objective": pipeline.config.objective, "sample": sample})
+    usage = validate(Usage, {"objective": pipeline.config.objective, "sample": pipeline.config.sample})
     model = pipeline.transformer.settings
-    try:
-        settings.sample.check_against(settings.objective, model.in_channels, model.null_label is not None)
-    except ValueError as error:
-        raise UserError(f"{error}.") from None
-    vae = None if pipeline.vae is None else Vae(pipeline.vae)
     return ImageMaker(
-        pipeline.transformer, model, vae, settings.objective, settings.sample, pipeline._execution_device
+        pipeline.transformer,
+        LabelConditioning(model),
+        model.sample_shape,
+        None if pipeline.vae is None else Vae(pipeline.vae),
+        usage.objective,
+        with_overrides(usage.sample, overrides),
+        pipeline._execution_device,
     )
 
 

@@ -14,6 +14,7 @@ from moediff.errors import UserError
 from moediff.interop.generation import ImageMaker
 from moediff.interop.pipeline import MoEDiffPipeline, image_maker
 from moediff.kernels.backend import NORM_EPSILON
+from moediff.models.config import DiTConfig
 from moediff.models.dit import DiT
 from moediff.models.embeddings import timestep_features
 
@@ -37,11 +38,11 @@ RENAMES = [
 
 def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
     maker = image_maker(pipeline, {})
-    if misfits := _misfits(maker):
+    if misfits := _misfits(pipeline.transformer.settings, maker):
         raise UserError(
             f"diffusers' DiTPipeline cannot hold this model: {'; '.join(misfits)}.\nLeave out --format."
         )
-    model, config, objective = pipeline.transformer, maker.model_config, maker.objective
+    model, config, objective = pipeline.transformer, pipeline.transformer.settings, maker.objective
     assert isinstance(objective, DdpmConfig)
     transformer = DiTTransformer2DModel(
         num_attention_heads=config.num_heads,
@@ -65,18 +66,23 @@ def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
     }
     transformer.load_state_dict(_renamed_state(model) | copies)
     scheduler = DDIMScheduler(
-        objective.num_train_timesteps, objective.beta_start, objective.beta_end, clip_sample=False
+        objective.num_train_timesteps,
+        objective.beta_start,
+        objective.beta_end,
+        objective.beta_schedule,
+        clip_sample=False,
+        prediction_type="epsilon" if objective.prediction == "noise" else "v_prediction",
     )
     stock = DiTPipeline(transformer.eval(), pipeline.vae, scheduler, pipeline.config.id2label or None)
     stock.register_to_config(id2label=pipeline.config.id2label or None)
     return stock
 
 
-def _misfits(maker: ImageMaker) -> list[str]:
-    config = maker.model_config
+def _misfits(config: DiTConfig, maker: ImageMaker) -> list[str]:
     problems = {
         "it has experts": config.moe is not None,
         "its objective is not ddpm": not isinstance(maker.objective, DdpmConfig),
+        "it is a consistency model": maker.settings.solver == "lcm",
         "it has no VAE": maker.vae is None,
         "its VAE shifts the latents": maker.vae is not None and maker.vae.shift != 0,
         "it has qk_norm": config.qk_norm,

@@ -36,6 +36,7 @@ class DiT(ModelMixin, ConfigMixin):
 
     _supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012
+    fixed_tables = ("position_table",)  # Never trained, and yet saved.
     ignore_for_config = ["kernel"]  # noqa: RUF012  # It belongs to the machine, not to the model.
 
     @register_to_config

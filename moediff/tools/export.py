@@ -5,21 +5,44 @@ import shutil
 from pathlib import Path
 
 from moediff.errors import UserError, explain_os_errors
-from moediff.interop.loading import WeightsName, load_pipeline
+from moediff.interop.loading import Moved, open_model
+from moediff.interop.pipeline import pipeline_of
 from moediff.interop.stock_dit import to_stock_pipeline
+from moediff.interop.stored import WeightsName
 
 
-def export(run: Path, out: Path, weights: WeightsName, stock: bool, vae_path: str | None) -> None:
+def export(run: Path, out: Path, weights: WeightsName | None, kind: str, moved: Moved) -> None:
     """`out` appears whole or not at all."""
     target = out.resolve()
     draft = target.with_name(f".{os.getpid()}.{target.name}")
     with explain_os_errors(f"write {out}"):
         if target.exists() and any(target.iterdir()):
             raise UserError(f"{out} is not empty. Remove it, or choose another --out.")
-        pipeline = load_pipeline(run, weights, vae_path)
         try:
             draft.mkdir(parents=True)
-            (to_stock_pipeline(pipeline) if stock else pipeline).save_pretrained(draft)
+            _write(run, draft, weights, kind, moved)
             draft.rename(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write(run: Path, folder: Path, weights: WeightsName | None, kind: str, moved: Moved) -> None:
+    if kind == "peft":
+        from moediff.interop.lora import write_peft_folder  # Each of these is slow to import.
+
+        return write_peft_folder(run, weights, moved, folder)
+    stored = open_model(run, weights, moved)
+    if kind == "model":
+        return stored.load().save_pretrained(folder)
+    if stored.network.dit:
+        pipeline = pipeline_of(stored)
+        return (to_stock_pipeline(pipeline) if kind == "dit" else pipeline).save_pretrained(folder)
+    if kind == "dit":
+        raise UserError(f"{run} holds a {stored.network.class_name}, not a DiT. Leave out --format.")
+    if stored.network.family.condition == "text":
+        from moediff.interop.stock_text import write_text_pipeline
+
+        return write_text_pipeline(stored, folder)
+    from moediff.interop.stock_unet import write_unet_pipeline
+
+    return write_unet_pipeline(stored, folder)

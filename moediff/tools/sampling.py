@@ -2,18 +2,20 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from torch import nn
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
 from moediff.console import console, progress_bar
 from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError, either
-from moediff.interop.generation import ImageMaker
-from moediff.interop.loading import WeightsName, is_export, load_pipeline
-from moediff.interop.pipeline import image_maker
-from moediff.models.dit import DiT
+from moediff.interop.families import image_maker_of
+from moediff.interop.generation import ImageMaker, with_overrides
+from moediff.interop.loading import Moved, is_export, open_model
+from moediff.interop.stored import WeightsName
 from moediff.tools.sample_folder import SampleFolder
 
 logger = logging.getLogger(__name__)
@@ -27,11 +29,11 @@ class Request:
     out: Path
     num: int | None
     seed: int
-    weights: WeightsName
+    weights: WeightsName | None
     checkpoints: list[int | Literal["all"]]  # Steps. With none, the newest.
     guidances: list[float]  # With none, the run's own.
     overrides: dict[str, Any]  # Of the run's `sample` section.
-    vae_path: str | None
+    moved: Moved
 
     @property
     def is_sweep(self) -> bool:
@@ -64,26 +66,34 @@ def _sources(request: Request) -> list[Path]:
 
 def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
     with cluster.together():
-        pipeline = load_pipeline(source, request.weights, request.vae_path)
-        model = {
-            "step": pipeline.config.step,
-            "weights": request.weights,
-            "model": _fingerprint(pipeline.transformer),
-        }
-        pipeline.to(cluster.device)
+        stored = open_model(source, request.weights, request.moved)
+        if request.overrides.get("prompts") and stored.network.family.condition != "text":
+            raise UserError(f"The model of {source} reads no text. Leave out --prompt.")
+        module = stored.load().to(cluster.device)
+        model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
+        default = image_maker_of(stored, module, cluster.device)
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
-        makers = [image_maker(pipeline, request.overrides | {"guidance": scale}) for scale in guidances]
+        makers = [
+            replace(
+                default, settings=with_overrides(default.settings, request.overrides | {"guidance": scale})
+            )
+            for scale in guidances
+        ]
         num = request.num or makers[0].settings.num
         if num is None:
             raise UserError("Say how many images with --num, as the run has no sample.num.")
         if num > MAX_IMAGES:
             raise UserError(f"--num {num} is too many. Ask for at most {MAX_IMAGES}.")
     for maker in makers:
-        name = f"step-{pipeline.config.step:08d}-guidance-{maker.settings.guidance:.12g}"
+        name = f"step-{stored.step:08d}-guidance-{maker.settings.guidance:.12g}"
         folder = SampleFolder(
             request.out / name if request.is_sweep else request.out, maker.labels(request.seed, range(num))
         )
-        settings = {**model, "seed": request.seed, **maker.settings.model_dump(mode="json", exclude={"num"})}
+        settings = {
+            **model,
+            "seed": request.seed,
+            **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
+        }
         _fill(folder, settings, maker, request.seed, cluster)
 
 
@@ -113,13 +123,13 @@ def _fill(
             bar.advance(task, sum(map(len, batches)))
     with cluster.together():
         if cluster.is_main:
-            samples, grid = folder.pack(maker.model_config.num_classes)
+            samples, grid = folder.pack(len(maker.prompts))
             console.print(f"Samples: {samples}\nGrid: {grid}")
 
 
-def _fingerprint(model: DiT) -> str:
+def _fingerprint(model: nn.Module) -> str:
     """Training changes every tensor, so a few values of each tell two models apart."""
     digest = hashlib.sha256()
     for _, values in sorted(model.state_dict().items()):
-        digest.update(values.flatten()[:1024].numpy().tobytes())
+        digest.update(values.flatten()[:1024].cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

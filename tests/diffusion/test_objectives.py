@@ -26,15 +26,14 @@ def trajectory(model, objective, steps=4, **settings):
     """The state after each step, for a solver with one evaluation a step."""
     seen = []
 
-    def recording(x, t, y):
-        if y[0] != 1000:
+    def recording(x, t, condition):
+        if condition["label"][0] != 1000:
             seen.append(x[:2])
-        return model(x, t, y)
+        return model(x, t, condition["label"]).sample
 
     noises = iter([WANT["sample/noise"], *WANT["sample/ddpm/step_noise"]])
-    final = sample(
-        recording, noises, WANT["sample/y"], 1000, objective, SampleConfig(steps=steps, **settings)
-    )
+    condition, null = {"label": WANT["sample/y"]}, {"label": torch.full_like(WANT["sample/y"], 1000)}
+    final = sample(recording, noises, condition, null, objective, SampleConfig(steps=steps, **settings))
     return torch.stack([*seen[1:], final])
 
 

@@ -113,7 +113,7 @@ def test_the_preview_shows_the_ema(runs, layout):
     with Image.open(run / "previews/step-00000002.png") as preview:
         ema, live = (
             ImageChops.difference(
-                preview, recipe.preview(load_model(list_checkpoints(run)[0], weights), "cpu")
+                preview, recipe.preview(load_model(list_checkpoints(run)[0], weights), "cpu").grid
             ).getextrema()[1]
             for weights in ("ema", "live")
         )

@@ -89,8 +89,8 @@ def test_held_out_loss_is_that_of_the_saved_ema_in_one_process(run):
 
 def test_training_sees_all_but_the_held_out_tenth():
     examples, read = PretrainRecipe(tiny_config("unused", "dense", "validation.samples=500")).examples, []
-    source_read = examples.source.read
-    examples.source.read = lambda index, mirrored: read.append(index) or source_read(index, mirrored)
+    source_read = examples.task.source.read
+    examples.task.source.read = lambda index, mirrored: read.append(index) or source_read(index, mirrored)
     for index in range(len(examples)):
         examples.example(index, np.random.default_rng(0))
     assert len(examples.held_out) == 179

@@ -12,7 +12,7 @@ from moediff.config.loading import load_config
 from moediff.engine.loop import train
 from moediff.engine.plan import plan_run
 from moediff.engine.saving import Saver
-from moediff.engine.state import initialize
+from moediff.engine.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
@@ -77,7 +77,7 @@ class RandomWeightsRecipe(PretrainRecipe):
 
 
 def plan_for(recipe, cluster):
-    return plan_run(recipe.config, recipe.config.model.moe, cluster.ranks)
+    return plan_run(recipe.config, recipe.experts_of(recipe.config), cluster.ranks)
 
 
 def run_recipe(recipe, cluster):
@@ -86,8 +86,9 @@ def run_recipe(recipe, cluster):
 
 def make_trainer(recipe, cluster):
     trainer = Trainer(recipe, plan_for(recipe, cluster), cluster)
+    load_unsaved(trainer)
     initialize(trainer, recipe.initial_weights())
-    trainer.model.stage.publish()
+    trainer.publish()
     return trainer
 
 

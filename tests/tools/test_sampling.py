@@ -94,7 +94,7 @@ def test_sweep(run, alone, tmp_path):
         (["--weights", "live"], "weights was ema and is now live"),
         (["--num", "5"], "holds more than 5 images"),
         (["--checkpoints", "7"], "Steps that work: 3, 4 or 5"),
-        (["--solver", "heun"], "Use ddpm or ddim"),
+        (["--solver", "heun"], "Use ddpm, ddim or lcm"),
         (["--steps", "11"], "2 to 10 steps"),
         (["--guided-channels", "2"], "1 channel(s)"),
         (["--guidance", "nan"], "sample.guidance"),

@@ -32,6 +32,10 @@ class Settings(NamedTuple):
 
 def read_settings(name: str) -> Settings:
     path, values = read_yaml(name)
+    if values.get("recipe", "pretrain") != "pretrain":
+        raise UserError(
+            f"This command takes a config of the pretrain recipe, and {path} is for {values['recipe']}."
+        )
     if is_promoe_yaml(values):
         upstream, translate = "ProMoE", translate_promoe_yaml
     elif is_diffmoe_yaml(values):

@@ -1,16 +1,15 @@
 """`init_from`: a new run that starts from another run's weights."""
 
 import logging
-from pathlib import Path
 
 from torch import Tensor
 
-from moediff.checkpoint.folders import find_checkpoint
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import flatten
-from moediff.engine.recipe import RangeReader
 from moediff.errors import UserError
-from moediff.interop.loading import WeightsName, stored_key
+from moediff.files import user_path
+from moediff.interop.loading import open_model
+from moediff.interop.stored import WeightsName
 from moediff.models.initialization import InitialWeights
 
 logger = logging.getLogger(__name__)
@@ -18,26 +17,25 @@ logger = logging.getLogger(__name__)
 LABEL_TABLE = "label_embedding.weight"
 
 
-def warm_start(path: Path, weights: WeightsName, fresh: InitialWeights) -> RangeReader:
+def warm_start(path: str, weights: WeightsName, fresh: InitialWeights) -> RangeReader:
     """The weights at `path`. With other classes, the label table alone comes from `fresh`."""
-    checkpoint = Checkpoint(find_checkpoint(path))
-    old, new = flatten(checkpoint.run.architecture), flatten(fresh.config.architecture())
+    stored = open_model(user_path(path), weights)
+    if not stored.network.dit:
+        raise UserError(f"init_from {stored.origin} holds a {stored.network.class_name}, not a DiT.")
+    old, new = flatten(stored.network.architecture), flatten(fresh.config.architecture())
     changes = {
         key: f"model.{key} was {old.get(key)} and is now {new.get(key)}"
         for key in old | new
         if old.get(key) != new.get(key)
     }
 
-    old_shapes = {
-        key.removeprefix("weights/"): tuple(tensor.shape)
-        for key, tensor in checkpoint.tensors.items()
-        if key.startswith("weights/")
-    }
-    misfits = [name for name in old_shapes | fresh.shapes if old_shapes.get(name) != fresh.shapes.get(name)]
+    misfits = [
+        name for name in stored.shapes | fresh.shapes if stored.shapes.get(name) != fresh.shapes.get(name)
+    ]
     # Other heads fit the same tensors, but read them as nonsense.
     if set(misfits) - {LABEL_TABLE} or "num_heads" in changes:
         raise UserError(
-            f"init_from {checkpoint.folder} does not fit this model: {'; '.join(changes.values())}.\n"
+            f"init_from {stored.origin} does not fit this model: {'; '.join(changes.values())}.\n"
             "Keep the model's shape; only its classes may change."
         )
 
@@ -46,13 +44,13 @@ def warm_start(path: Path, weights: WeightsName, fresh: InitialWeights) -> Range
     logger.info(
         "Starting from the %s weights of %s%s.",
         weights,
-        checkpoint.folder,
+        stored.origin,
         "".join(f"; {note}" for note in notes),
     )
 
     def read(name: str, start: int, stop: int) -> Tensor:
         if new_labels and name == LABEL_TABLE:
             return fresh(name, start, stop)
-        return checkpoint.read(stored_key(checkpoint, name, weights), start, stop)
+        return stored.read(name, start, stop)
 
     return read

@@ -1,35 +1,31 @@
 """From a checkpoint of the ProMoE, DiffMoE or DiT repository to a run folder."""
 
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from moediff.checkpoint.folders import checkpoint_folder
-from moediff.checkpoint.manifest import Progress, RunState
-from moediff.checkpoint.writer import Piece, commit, write_pieces
-from moediff.config.loading import as_literal, dump_config, resolve
+from moediff.checkpoint.writer import Piece
+from moediff.config.loading import as_literal, resolve
 from moediff.config.section import flatten, validate
-from moediff.errors import UserError, either, explain_os_errors
-from moediff.files import replacing, user_path
+from moediff.errors import UserError, either
+from moediff.files import user_path
 from moediff.interop.upstream.checkpoint_file import UpstreamCheckpoint, read_upstream_checkpoint
 from moediff.interop.upstream.layout import UpstreamLayout
 from moediff.interop.upstream.translation import merged, published_settings
 from moediff.models.cost import meta_model
+from moediff.models.network import Network
 from moediff.models.presets import PRESETS
 from moediff.moe.config import ProMoEConfig
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.settings import Settings, read_settings
+from moediff.tools.importing.run_folder import write_run
 
-BYTES_IN_A_FILE = 2**29  # Bounds the memory that an import needs.
 NAMED_FAULTS = 5
 UPSTREAM_NULL_LABEL = 1000  # ProMoE's routers test for this label, whatever the class count.
 UPSTREAM_GUIDED_CHANNELS = 3
 
 
 def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
-    """Write the run folder `out`, and return lines that describe it. `name` is a YAML file or a preset."""
-    _require_empty(out)
     settings = _read_yaml_or_preset(name)
     source = read_upstream_checkpoint(file)
     config = _config_for(source, file, settings, overrides, out)
@@ -37,15 +33,7 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     config, notes = _with_upstream_null_routing(source, config)
 
     model = meta_model(config.model)
-    run = RunState(
-        progress=Progress(step=source.step, examples_seen=source.step * config.train.global_batch_size),
-        data_fingerprint="imported",  # Matches no data, so that nothing resumes without optimizer state.
-        loss_scale=None,
-        model_class=type(model).__name__,
-        architecture=config.model.architecture(),
-        config=config.model_dump(mode="json"),
-    )
-    _write_run(out, config, run, _pieces(source, UpstreamLayout(model)))
+    write_run(out, config, Network.of(model), source.step, _pieces(source, UpstreamLayout(model)))
 
     moe = config.model.moe
     family = f"{moe.router} with {moe.num_experts} routed experts" if moe else "dense"
@@ -59,12 +47,6 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         *notes,
         f"Run: {out}",
     ]
-
-
-def _require_empty(out: Path) -> None:
-    with explain_os_errors(f"use {out} as --out"):
-        if out.exists() and any(out.iterdir()):
-            raise UserError(f"{out} is not empty, and an import overwrites nothing. Choose a new --out.")
 
 
 def _read_yaml_or_preset(name: str) -> Settings:
@@ -148,28 +130,3 @@ def _pieces(source: UpstreamCheckpoint, layout: UpstreamLayout) -> Iterator[Piec
         for name in layout.parts:
             tensor = layout.assemble(name, state)
             yield Piece(f"{prefix}/{name}", tensor.shape, 0, tensor)
-
-
-def _in_files(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-    held: list[Piece] = []
-    for piece in pieces:
-        if sum(other.values.nbytes for other in held) >= BYTES_IN_A_FILE:
-            yield held
-            held = []
-        held.append(piece)
-    yield held
-
-
-def _write_run(out: Path, config: PretrainConfig, run: RunState, pieces: Iterator[Piece]) -> None:
-    folder = checkpoint_folder(out, run.progress.step)
-    with explain_os_errors(f"create {folder.parent}"):
-        folder.parent.mkdir(parents=True)  # Of two imports at once, the second fails here.
-    try:
-        for number, held in enumerate(_in_files(pieces)):
-            write_pieces(folder, number, held)
-        commit(folder, number + 1, run)
-        with replacing(out / "config.yaml") as draft:
-            draft.write_text(dump_config(config), encoding="utf-8")
-    except BaseException:
-        shutil.rmtree(folder.parent, ignore_errors=True)  # So that the command can be repeated.
-        raise

@@ -1,0 +1,100 @@
+"""Consistency functions (Song et al.) on a teacher's grid of times, as in LCM (Luo et al.).
+
+A student stays a network of its teacher's objective. What changes is how its output is read, and the sampler.
+"""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moediff.diffusion.config import BaseFlowConfig, DdpmConfig, ObjectiveConfig
+from moediff.diffusion.ddpm import Ddpm
+from moediff.diffusion.flow import Flow, sampling_levels
+from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.errors import UserError
+
+TIMESTEP_SCALING = 10
+DATA_DEVIATION = 0.5  # Fixed in diffusers' LCMScheduler.
+
+
+class Consistency(Protocol):
+    """`output` is always the model's, at `x` and `time`. All arithmetic is in fp32."""
+
+    objective: Objective
+    grid: Tensor  # N + 1 rising times. Interval i starts at grid[i + 1] and ends at grid[i].
+
+    def timestep(self, time: Tensor) -> Tensor:
+        """What the model is told."""
+
+    def origin(self, output: Tensor, x: Tensor, time: Tensor) -> Tensor:
+        """The consistency function f, which is x at time 0."""
+
+    def solver_step(self, output: Tensor, x: Tensor, time: Tensor, end: Tensor) -> Tensor:
+        """One deterministic step down to `end`."""
+
+
+class DdpmConsistency(Consistency):
+    def __init__(self, config: DdpmConfig, grid_steps: int) -> None:
+        self.ddpm = self.objective = Ddpm(config)
+        stride = config.num_train_timesteps // grid_steps
+        self.grid = (stride * torch.arange(grid_steps + 1) - 1).clamp(min=0).float()
+
+    def timestep(self, time: Tensor) -> Tensor:
+        return time
+
+    def origin(self, output: Tensor, x: Tensor, time: Tensor) -> Tensor:
+        skip, out = boundary_scalings(per_sample(time))
+        return skip * x + out * self._data_and_noise(output, x, time)[0]
+
+    def solver_step(self, output: Tensor, x: Tensor, time: Tensor, end: Tensor) -> Tensor:
+        return self.ddpm.model_inputs(*self._data_and_noise(output, x, time), end)[0]  # DDIM
+
+    def _data_and_noise(self, output: Tensor, x: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
+        step = self.ddpm.steps_at(time)
+        noise = self.ddpm.noise_in(x, output[:, : x.shape[1]].float(), step)
+        return step.denoise(x, noise), noise
+
+
+class FlowConsistency(Consistency):
+    def __init__(self, flow: Flow, grid_steps: int) -> None:
+        self.flow = self.objective = flow
+        self.grid = torch.tensor(sampling_levels(grid_steps, flow.config.shift)[::-1])
+
+    def timestep(self, time: Tensor) -> Tensor:
+        return self.flow.timestep(time)
+
+    def origin(self, output: Tensor, x: Tensor, time: Tensor) -> Tensor:
+        return self.solver_step(output, x, time, torch.zeros_like(time))
+
+    def solver_step(self, output: Tensor, x: Tensor, time: Tensor, end: Tensor) -> Tensor:
+        return x + per_sample(end - time) * self.flow.sign * output[:, : x.shape[1]].float()  # Euler
+
+
+def make_consistency(config: ObjectiveConfig, grid_steps: int) -> Consistency:
+    if isinstance(config, DdpmConfig):
+        return DdpmConsistency(config, grid_steps)
+    if isinstance(config, BaseFlowConfig):
+        return FlowConsistency(Flow(config), grid_steps)
+    raise UserError(f"Consistency models need a ddpm or flow objective, not {config.kind}.")
+
+
+def boundary_scalings(timestep: Tensor) -> tuple[Tensor, Tensor]:
+    """c_skip and c_out."""
+    scaled = TIMESTEP_SCALING * timestep
+    total = scaled.square() + DATA_DEVIATION**2
+    return DATA_DEVIATION**2 / total, scaled / total.sqrt()
+
+
+def sample_consistency(
+    consistency: Consistency, model: Model, noises: Iterator[Tensor], steps: int
+) -> Tensor:
+    """Alternate f with fresh noise. The times are those that diffusers' LCMScheduler picks."""
+    x, intervals = next(noises), len(consistency.grid) - 1
+    for index in range(steps):
+        time = consistency.grid[intervals - index * intervals // steps].to(x.device).expand(len(x))
+        if index > 0:
+            x, _ = consistency.objective.model_inputs(x, next(noises), time)
+        x = consistency.origin(model(x, consistency.timestep(time)), x, time)
+    return x

@@ -1,0 +1,147 @@
+"""Reading a diffusers pipeline, from a folder or the hub, one tensor at a time."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.section import validate
+from moediff.errors import UserError, summary
+from moediff.files import read_settings_text
+from moediff.interop.stored import StoredModel, Usage
+from moediff.models.network import Network
+
+INDEX_FILE = "model_index.json"
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+
+# Older files, such as google/ddpm-cifar10-32, have these names in their attention layers.
+OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α files.
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_settings_text(path)))
+    except (json.JSONDecodeError, TypeError) as error:
+        raise UserError(f"Cannot read {path}. {summary(error)}.") from error
+
+
+def download_pipeline(name: str) -> Path:
+    """Its settings and its denoiser. The VAE and the text encoders come when they are needed."""
+    from huggingface_hub import snapshot_download
+
+    weights = [f"{part}{WEIGHTS_FILE}" for part in ("", "transformer/", "unet/")]
+    shards = [f"{part}/diffusion_pytorch_model-*-of-?????.safetensors" for part in ("transformer", "unet")]
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", *weights, *shards]))
+    except Exception as error:  # The hub reports a missing model in many ways.
+        raise UserError(
+            f"{name} does not exist here, and cannot be downloaded from Hugging Face. {summary(error)}."
+        ) from error
+
+
+def open_pipeline(folder: Path, origin: str) -> StoredModel:
+    index = read_json(folder / INDEX_FILE)
+    part = next((part for part in ("transformer", "unet") if part in index), None)
+    if part is None:
+        raise UserError(f"{folder / INDEX_FILE} names no transformer and no unet.")
+    network, read = open_component(_component(folder, part))
+    scheduler = read_json(_component(folder, "scheduler") / "scheduler_config.json")
+    usage = {
+        "objective": _objective(scheduler, origin),
+        "sample": _sample_settings(scheduler, network),
+        "vae": {"path": origin, "subfolder": "vae"} if _has(index, "vae") else None,
+        "text_encoder": None,
+    }
+    if network.family.condition == "text":
+        usage["text_encoder"] = {
+            "path": origin if _has(index, "text_encoder") else None,
+            "max_length": {"PixArtAlphaPipeline": 120, "PixArtSigmaPipeline": 300}.get(index["_class_name"]),
+        }
+    return StoredModel(origin, network, read, validate(Usage, usage))
+
+
+def open_component(folder: Path) -> tuple[Network, RangeReader]:
+    """Strictly: diffusers would leave a missing tensor at its initial value."""
+    config = read_json(folder / "config.json")
+    class_name = str(config.get("_class_name"))
+    if class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single":
+        class_name = "PixArtTransformer2DModel"  # As the published PixArt files still call it.
+    network = Network.from_config(class_name, config)
+    model = network.build()
+    files = [folder / WEIGHTS_FILE] if (folder / WEIGHTS_FILE).exists() else _shard_files(folder)
+    try:
+        opened = [safe_open(file, "pt") for file in files]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The model in {folder} is damaged: {error}.") from error
+    homes = {_present_name(key): (file, key) for file in opened for key in file.keys()}  # noqa: SIM118
+    found = {
+        name: file.get_slice(key).get_shape() for name, (file, key) in homes.items() if name not in UNUSED
+    }
+    wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    if misfits := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
+        raise UserError(
+            f"The model in {folder} is damaged: {len(misfits)} tensor(s) are missing, unknown or of "
+            f"another shape than its config.json says, such as {misfits[0]}."
+        )
+
+    def read(name: str, start: int, stop: int) -> Tensor:
+        file, key = homes[name]
+        row = math.prod(found[name][1:])
+        first = start // row
+        rows = file.get_slice(key)[first : -(-stop // row)] if found[name] else file.get_tensor(key)
+        values = rows.flatten()[start - first * row : stop - first * row]
+        return values.float() if values.is_floating_point() else values
+
+    return Network.of(model), read
+
+
+def _component(folder: Path, name: str) -> Path:
+    """The oldest pipelines keep all their files in one folder."""
+    return folder / name if (folder / name).is_dir() else folder
+
+
+def _has(index: dict[str, Any], name: str) -> bool:
+    return bool(index.get(name, [None])[0])
+
+
+def _shard_files(folder: Path) -> list[Path]:
+    if files := sorted(folder.glob("diffusion_pytorch_model-*-of-?????.safetensors")):
+        return files
+    raise UserError(f"{folder} has no {WEIGHTS_FILE}. Save the model again with diffusers' save_pretrained.")
+
+
+def _present_name(key: str) -> str:
+    return re.sub(
+        r"(?<=attentions\.\d\.)(query|key|value|proj_attn)(?=\.)", lambda old: OLD_NAMES[old[0]], key
+    )
+
+
+def _objective(scheduler: dict[str, Any], origin: str) -> dict[str, Any]:
+    prediction = {"epsilon": "noise", "v_prediction": "velocity"}.get(
+        scheduler.get("prediction_type", "epsilon")
+    )
+    is_plain = not (scheduler.get("trained_betas") or scheduler.get("rescale_betas_zero_snr"))
+    if not (prediction and is_plain and scheduler.get("beta_schedule") in ("linear", "scaled_linear")):
+        raise UserError(
+            f"The scheduler of {origin} is not supported. It needs linear or scaled_linear betas that are "
+            "not rescaled, and a model that predicts epsilon or v."
+        )
+    keys = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule")
+    return {"kind": "ddpm", "prediction": prediction, **{key: scheduler[key] for key in keys}}
+
+
+def _sample_settings(scheduler: dict[str, Any], network: Network) -> dict[str, Any]:
+    """The steps and the guidance that the stock pipelines default to."""
+    if scheduler.get("_class_name") == "LCMScheduler":
+        return {"solver": "lcm", "steps": 4, "grid_steps": scheduler["original_inference_steps"]}
+    if network.class_name == "PixArtTransformer2DModel":
+        return {"solver": "ddim", "spacing": "trailing", "steps": 20, "guidance": 4.5}
+    if network.family.condition == "text":
+        return {"solver": "ddim", "spacing": "leading", "guidance": 7.5}
+    return {"solver": "ddim", "spacing": "leading"}

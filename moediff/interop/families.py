@@ -1,0 +1,39 @@
+"""From a stored model to the things that make pictures with it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from moediff.data.text.config import TextEncoderConfig
+from moediff.data.vae import load_vae
+from moediff.interop.conditioning import Conditioning, Forward, LabelConditioning, NoConditioning
+from moediff.interop.generation import ImageMaker
+from moediff.interop.stored import StoredModel
+from moediff.models.network import Network
+
+
+def conditioning_of(
+    network: Network, text_encoder: TextEncoderConfig | None, constants: Mapping[str, Tensor]
+) -> Conditioning:
+    if dit := network.dit:
+        return LabelConditioning(dit)
+    if network.family.condition == "none":
+        return NoConditioning()
+    from moediff.interop.text_conditioning import text_conditioning  # transformers is slow to import.
+
+    return text_conditioning(network, text_encoder or TextEncoderConfig(), constants)
+
+
+def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:
+    """With the stored `sample` section."""
+    usage = stored.usage
+    return ImageMaker(
+        model,
+        conditioning_of(stored.network, usage.text_encoder, stored.constants),
+        stored.network.sample_shape,
+        load_vae(usage.vae)[0] if usage.vae else None,
+        usage.objective,
+        usage.sample,
+        device,
+    )

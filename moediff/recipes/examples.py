@@ -1,0 +1,41 @@
+"""A task's samples, with the random numbers that training needs for each."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+
+import numpy as np
+
+from moediff.data.stream import Example
+from moediff.recipes.tasks.task import Task
+from moediff.seeding import normal_pair, random_stream
+
+# Adds what a recipe needs beyond the noise. Loader processes run it.
+Draw = Callable[[Example, np.random.Generator], Example]
+
+
+class NoisedExamples:
+    """All but the `held_out` samples of a task."""
+
+    def __init__(self, task: Task, held_out: np.ndarray, drop_probability: float, draw: Draw) -> None:
+        self.task, self.held_out, self.drop_probability, self.draw = task, held_out, drop_probability, draw
+        self.fingerprint = task.fingerprint
+        self._kept_before = (np.sort(held_out) - np.arange(len(held_out))).tolist()
+
+    def __len__(self) -> int:
+        return len(self.task) - len(self.held_out)
+
+    def example(self, index: int, random: np.random.Generator) -> Example:
+        index += bisect_right(self._kept_before, index)
+        return self._with_noise(self.task.read(index, random, self.drop_probability), random)
+
+    def held_out_example(self, number: int) -> Example:
+        example = self.task.read(int(self.held_out[number]), None, 0)
+        return self._with_noise(example, random_stream(0, "held out", number))
+
+    def _with_noise(self, example: Example, random: np.random.Generator) -> Example:
+        shape = self.task.sample_shape(example)
+        if self.task.vae is None:
+            example["noise"] = random.standard_normal(shape, dtype=np.float32)
+        else:
+            example["noise"], example["latent_noise"] = normal_pair(random, shape)
+        return example | self.draw(example, random)

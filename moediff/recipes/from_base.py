@@ -1,0 +1,107 @@
+"""Recipes that start from a trained model, which brings its architecture, objective and encoders along."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.section import validate
+from moediff.data.config import DataConfig
+from moediff.errors import UserError
+from moediff.interop.loading import open_model
+from moediff.interop.stored import StoredModel, Usage
+from moediff.moe.config import BaseMoEConfig
+from moediff.recipes.base_config import FromBaseConfig
+from moediff.recipes.denoising import DenoisingRecipe
+from moediff.recipes.tasks.classes import ClassTask
+from moediff.recipes.tasks.task import Task
+
+
+class FromBaseRecipe(DenoisingRecipe):
+    defining_sections: tuple[str, ...] = ("base", "objective", "vae", "text_encoder")
+
+    def __init__(self, config: FromBaseConfig, notes: Sequence[str] = ()) -> None:
+        self.base = base = _open(config)
+        if config.base.checksum not in (None, base.checksum):
+            raise UserError(
+                f"{base.origin} has the checksum {base.checksum}, but base.checksum is "
+                f"{config.base.checksum}.\nGive the path of the right model."
+            )
+        usage = _overlaid(base.usage, self.changed_defaults(config), config)
+        identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
+        config = config.model_copy(update={"base": config.base.model_copy(update=identity), **dict(usage)})
+        task = _open_task(config, base)
+        if config.prompt_dropout and not task.conditioning.has_null:
+            raise UserError(f"{base.origin} has no null condition, so prompt_dropout must be 0.")
+        try:
+            usage.sample.check_against(
+                usage.objective, base.network.sample_shape[0], task.conditioning.has_null
+            )
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
+        super().__init__(config, base.network, task, config.prompt_dropout, notes)
+        self.kernel, self.flops_per_sample = config.base.kernel, 0
+
+    def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
+        """By section, the keys in which the result differs from its base. The user's keys come last."""
+        return {}
+
+    @classmethod
+    def experts_of(cls, config: FromBaseConfig) -> BaseMoEConfig | None:
+        return _open(config).network.moe
+
+    def describe(self) -> list[str]:
+        base = self.base
+        return [*super().describe(), f"Base: {base.origin}, {base.weights} weights, checksum {base.checksum}"]
+
+    def initial_weights(self) -> RangeReader:
+        return self.base.read
+
+
+def _open(config: FromBaseConfig) -> StoredModel:
+    try:
+        return open_model(config.base.path, config.base.weights)
+    except UserError as error:
+        raise UserError(f"base.path: {error}") from error
+
+
+def _overlaid(usage: Usage, defaults: Mapping[str, Mapping[str, Any]], config: FromBaseConfig) -> Usage:
+    values = usage.model_dump()
+    for name in values:
+        given = getattr(config, name)
+        if isinstance(given, BaseModel):
+            given = given.model_dump(exclude_unset=True)
+        if not isinstance(given, Mapping | None):
+            raise UserError(f"{name} is a section and takes keys, not the value {given!r}.")
+        if given and values[name] is None:
+            raise UserError(f"The base has no {name}, so that section does not apply. Remove it.")
+        if name == "vae" and given and "path" in given:
+            given = {"subfolder": None, **given}
+        if values[name] is not None:
+            values[name] |= {**defaults.get(name, {}), **(given or {})}
+    if (kind := values["objective"]["kind"]) != usage.objective.kind:
+        raise UserError(f"objective.kind is {kind}, but the base was trained for {usage.objective.kind}.")
+    return validate(Usage, values)
+
+
+def _open_task(config: FromBaseConfig, base: StoredModel) -> Task:
+    network, reads_text = base.network, base.network.family.condition == "text"
+    if reads_text == isinstance(config.data, DataConfig):
+        needs = "captions" if reads_text else "no captions"
+        raise UserError(
+            f"The base is a {network.class_name} and reads {needs}, "
+            f"so data.kind={config.data.kind} does not suit it."
+        )
+    if not isinstance(config.data, DataConfig):
+        from moediff.recipes.tasks.text import TextTask  # transformers is slow to import.
+
+        return TextTask(
+            network, config.data, config.vae, config.text_encoder, base.constants, config.sample.prompts
+        )
+    task = ClassTask(network, config.data, config.vae)
+    if (dit := network.dit) and task.source.num_classes != dit.num_classes:
+        raise UserError(
+            f"The base has {dit.num_classes} classes, but the data have {task.source.num_classes}."
+        )
+    return task

@@ -1,0 +1,51 @@
+"""From a config file to its recipe. Schemas import at once, and recipes, which need torch, later."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from moediff.config.loading import read_yaml, resolve
+from moediff.config.section import validate
+from moediff.errors import UserError, either
+from moediff.recipes.pretrain.settings import load_run_config
+
+# `recipe` → the package, whose `config` holds <stem>Config and whose `recipe` holds <stem>Recipe.
+RECIPES = {
+    "pretrain": ("pretrain", "Pretrain"),
+    "pixart": ("pixart", "PixArt"),
+    "pixel": ("pixel", "Pixel"),
+    "lcm": ("lcm", "Lcm"),
+    "lora": ("lora", "Lora"),
+    "lcm_lora": ("lcm_lora", "LcmLora"),
+    "conditional_lora": ("conditional_lora", "ConditionalLora"),
+}
+
+
+def recipe_name(name: str, overrides: Sequence[str] = ()) -> str:
+    """Of the file, or bundled config, `name`."""
+    chosen = [text.removeprefix("recipe=") for text in overrides if text.startswith("recipe=")]
+    return chosen[-1] if chosen else str(read_yaml(name)[1].get("recipe", "pretrain"))
+
+
+def load_recipe_config(name: str, overrides: Sequence[str], report: Callable[[str], object]) -> Any:
+    """`report` gets the notes on a file in another project's format."""
+    recipe = recipe_name(name, overrides)
+    if recipe == "pretrain":
+        return load_run_config(name, overrides, report)
+    schema = schema_class(recipe)
+    return validate(schema, resolve(schema, read_yaml(name)[1], overrides))
+
+
+def schema_class(recipe: str) -> Any:
+    return _member(recipe, "config", "Config")
+
+
+def recipe_class(recipe: str) -> Any:
+    return _member(recipe, "recipe", "Recipe")
+
+
+def _member(recipe: str, module: str, suffix: str) -> Any:
+    if recipe not in RECIPES:
+        raise UserError(f"recipe should be {either(RECIPES)}, but is {recipe!r}.")
+    package, stem = RECIPES[recipe]
+    return getattr(import_module(f"moediff.recipes.{package}.{module}"), stem + suffix)

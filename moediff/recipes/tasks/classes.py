@@ -1,0 +1,51 @@
+"""Labelled pictures or latents, for our DiT and for networks that pass over the label."""
+
+import numpy as np
+
+from moediff.data.config import DataConfig, VaeConfig
+from moediff.data.opening import open_source
+from moediff.data.source import spell_shape
+from moediff.data.stream import Batch, Example
+from moediff.data.vae import load_vae
+from moediff.diffusion.objective import Condition
+from moediff.interop.conditioning import LabelConditioning, NoConditioning
+from moediff.models.network import Network
+from moediff.recipes.tasks.task import Task
+
+
+class ClassTask(Task):
+    def __init__(self, network: Network, data: DataConfig, vae: VaeConfig | None) -> None:
+        # Synthetic latents stand for no pictures, so a timing run needs no download.
+        self.vae, vae = load_vae(vae) if vae and data.kind != "synthetic" else (None, None)
+        self.data, self.shape, self.resolved = data, network.sample_shape, {"vae": vae}
+        self.source = open_source(data, self.shape, dit.num_classes if (dit := network.dit) else 1, self.vae)
+        # A host that may list the files but not read them is refused now.
+        self.has_pictures = self.source.read(0, mirrored=False).deviation is None
+        self.fingerprint, self.class_names = self.source.fingerprint, self.source.class_names
+        self.serve(network)
+
+    def serve(self, network: Network) -> None:
+        """Again, once a new network has taken its class count from the data."""
+        self.dit = network.dit
+        self.conditioning = LabelConditioning(self.dit) if self.dit else NoConditioning()
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def describe(self) -> str:
+        data = self.data
+        origin = "synthetic (random numbers, good for timing only)" if data.kind == "synthetic" else data.path
+        return (
+            f"{origin or data.kind}, {len(self):,} samples of {spell_shape(self.shape)} "
+            f"in {self.source.num_classes} classes"
+        )
+
+    def read(self, index: int, random: np.random.Generator | None, drop_probability: float) -> Example:
+        flip, drop = (1, 1) if random is None else random.random(2)
+        sample = self.source.read(index, self.data.flip and flip < 0.5)
+        label = self.dit.num_classes if self.dit and drop < drop_probability else sample.label
+        example = {"data": sample.values, "label": np.array(label)}
+        return example if sample.deviation is None else example | {"deviation": sample.deviation}
+
+    def condition(self, batch: Batch) -> Condition:
+        return {"label": batch["label"]} if self.dit else {}

@@ -1,0 +1,61 @@
+"""What recipes need of their data, whatever the network. So LCM or LoRA is written once for all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from moediff.data.source import Shape
+from moediff.data.stream import Batch, Example
+from moediff.data.vae import Vae
+from moediff.diffusion.objective import Condition
+from moediff.interop.conditioning import Conditioning
+from moediff.seeding import random_stream
+
+
+class Task(ABC):
+    """An example's `data` is a picture in [-1, 1], or a latent's mean if it comes with a `deviation`."""
+
+    conditioning: Conditioning
+    vae: Vae | None
+    fingerprint: str
+    has_pictures: bool
+    resolved: dict[str, Any]  # The config's sections with what the task has filled in, by name.
+    class_names: list[str] | None = None
+    constants: Mapping[str, Tensor] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def describe(self) -> str:
+        """For the log."""
+
+    @abstractmethod
+    def read(self, index: int, random: np.random.Generator | None, drop_probability: float) -> Example:
+        """Without `random`, as the data hold it: not mirrored, and with its condition."""
+
+    @abstractmethod
+    def condition(self, batch: Batch) -> Condition: ...
+
+    def pick_held_out(self, count: int) -> np.ndarray:
+        """Up to `count` samples of one shape. Which ones depends on no seed."""
+        return random_stream(0, "held out").choice(len(self), count, replace=False)
+
+    def sample_shape(self, example: Example) -> Shape:
+        """Of what the network sees."""
+        channels, height, width = example["data"].shape
+        if self.vae is None or "deviation" in example:
+            return channels, height, width
+        downscale = self.vae.downscale
+        return self.vae.module.config.latent_channels, height // downscale, width // downscale
+
+    def clean_samples(self, batch: Batch) -> Tensor:
+        if self.vae is None:
+            return batch["data"]
+        moments = (
+            (batch["data"], batch["deviation"]) if "deviation" in batch else self.vae.moments(batch["data"])
+        )
+        return self.vae.latents(*moments, batch["latent_noise"])
