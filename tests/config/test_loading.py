@@ -9,6 +9,7 @@ from moediff.engine.plan import plan_run
 from moediff.errors import UserError
 from moediff.models.presets import PRESETS
 from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.registry import RECIPES, schema_class
 
 ROOT = Path(__file__).parents[2]
 DIGITS = (ROOT / "configs/digits.yaml").read_text()
@@ -121,7 +122,11 @@ def test_a_missing_file_lists_the_bundled_ones():
 
 
 def test_the_manual_lists_exactly_the_keys_that_exist():
-    keys = schema_keys(PretrainConfig)
+    keys = {key for recipe in RECIPES for key in schema_keys(schema_class(recipe))}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
-    assert {key for row in rows for key in re.findall(r"`([\w.]+)`", row)} == leaves
+    documented = set()
+    for page in (ROOT / "docs").glob("*.md"):
+        for table in re.findall(r"^\| Key \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
+            for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
+                documented |= set(re.findall(r"`([\w.]+)`", cell))
+    assert documented == leaves
