@@ -1,6 +1,7 @@
 """Recipes that start from a trained model, which brings its architecture, objective and encoders along."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,10 +9,13 @@ from pydantic import BaseModel
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import validate
 from moediff.data.config import DataConfig
+from moediff.data.stream import Batch
+from moediff.engine.recipe import BatchResult, Models
 from moediff.errors import UserError
 from moediff.interop.loading import open_model
 from moediff.interop.stored import StoredModel, Usage
 from moediff.moe.config import BaseMoEConfig
+from moediff.moe.context import RoutingContext
 from moediff.recipes.base_config import FromBaseConfig
 from moediff.recipes.denoising import DenoisingRecipe
 from moediff.recipes.tasks.classes import ClassTask
@@ -57,6 +61,10 @@ class FromBaseRecipe(DenoisingRecipe):
 
     def initial_weights(self) -> RangeReader:
         return self.base.read
+
+    def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult:
+        # The base has been through its capacity schedule, which this run's step count would start again.
+        return super().losses(models, batch, replace(routing, step=None))
 
 
 def _open(config: FromBaseConfig) -> StoredModel:
