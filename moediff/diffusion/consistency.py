@@ -23,7 +23,12 @@ class Consistency(Protocol):
     """`output` is always the model's, at `x` and `time`. All arithmetic is in fp32."""
 
     objective: Objective
-    grid: Tensor  # N + 1 rising times. Interval i starts at grid[i + 1] and ends at grid[i].
+    grid: Tensor  # N + 1 rising times.
+
+    def interval(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The times at which these intervals start and end, on the way down. 0 ends at the data."""
+        self.grid = self.grid.to(index.device)
+        return self.grid[index + 1], self.grid[index]
 
     def timestep(self, time: Tensor) -> Tensor:
         """What the model is told."""

@@ -1,0 +1,40 @@
+"""Teachers and settings from which no student could learn, though the loss would look healthy."""
+
+from typing import Any
+
+from moediff.errors import UserError
+from moediff.interop.stored import StoredModel
+
+# An untrained network's is zero. Each of our families has one of these names.
+OUTPUT_WEIGHTS = ("head.linear.weight", "proj_out.weight", "conv_out.weight")
+
+
+def check_teacher(teacher: StoredModel) -> None:
+    if teacher.usage.sample.solver == "lcm":
+        raise UserError(
+            f"{teacher.origin} is a consistency model, and cannot teach another. "
+            "Set base.path to the diffusion model that it was distilled from."
+        )
+    for name in teacher.shapes.keys() & OUTPUT_WEIGHTS:
+        if not teacher.tensor(name).any():
+            raise UserError(
+                f"The teacher {teacher.origin} is untrained: its {name} is all zeros, so its output "
+                "ignores its input.\nSet base.path to a trained model."
+            )
+
+
+def check_settings(config: Any, teacher: StoredModel, has_null: bool) -> None:
+    lcm, sample = config.lcm, config.sample
+    if lcm.guidance != 1 and not has_null:
+        raise UserError(
+            f"lcm.guidance is {lcm.guidance:g}, but {teacher.origin} has no null condition to be guided "
+            "against. Set it to 1."
+        )
+    if (sample.solver, sample.grid_steps) != ("lcm", lcm.grid_steps):
+        raise UserError(
+            f"The student is sampled by the lcm solver, on its grid of lcm.grid_steps ({lcm.grid_steps}). "
+            "Remove sample.solver and sample.grid_steps."
+        )
+    for key, value in teacher.usage.objective:
+        if key != "shift" and getattr(config.objective, key) != value:  # The shift places a flow's grid.
+            raise UserError(f"A student keeps its teacher's objective.{key}, which is {value}. Remove it.")
