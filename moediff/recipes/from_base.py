@@ -26,21 +26,14 @@ class FromBaseRecipe(DenoisingRecipe):
     defining_sections: tuple[str, ...] = ("base", "objective", "vae", "text_encoder")
 
     def __init__(self, config: FromBaseConfig, notes: Sequence[str] = ()) -> None:
-        self.base = base = _open(config)
-        if config.base.checksum not in (None, base.checksum):
-            raise UserError(
-                f"{base.origin} has the checksum {base.checksum}, but base.checksum is "
-                f"{config.base.checksum}.\nGive the path of the right model."
-            )
-        usage = _overlaid(base.usage, self.changed_defaults(config), config)
-        identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
-        config = config.model_copy(update={"base": config.base.model_copy(update=identity), **dict(usage)})
+        self.base, config = with_base(config, self.changed_defaults(config))
+        base = self.base
         task = _open_task(config, base)
         if config.prompt_dropout and not task.conditioning.has_null:
             raise UserError(f"{base.origin} has no null condition, so prompt_dropout must be 0.")
         try:
-            usage.sample.check_against(
-                usage.objective, base.network.sample_shape[0], task.conditioning.has_null
+            config.sample.check_against(
+                config.objective, base.network.sample_shape[0], task.conditioning.has_null
             )
         except ValueError as error:
             raise UserError(f"{error}.") from None
@@ -65,6 +58,21 @@ class FromBaseRecipe(DenoisingRecipe):
     def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult:
         # The base has been through its capacity schedule, which this run's step count would start again.
         return super().losses(models, batch, replace(routing, step=None))
+
+
+def with_base(
+    config: FromBaseConfig, defaults: Mapping[str, Mapping[str, Any]] | None = None
+) -> tuple[StoredModel, Any]:
+    """The base, and `config` with its identity and with the sections that it brings along."""
+    base = _open(config)
+    if config.base.checksum not in (None, base.checksum):
+        raise UserError(
+            f"{base.origin} has the checksum {base.checksum}, but base.checksum is "
+            f"{config.base.checksum}.\nGive the path of the right model."
+        )
+    usage = _overlaid(base.usage, defaults or {}, config)
+    identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
+    return base, config.model_copy(update={"base": config.base.model_copy(update=identity), **dict(usage)})
 
 
 def _open(config: FromBaseConfig) -> StoredModel:

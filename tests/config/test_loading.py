@@ -128,5 +128,5 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
     for page in (ROOT / "docs").glob("*.md"):
         for table in re.findall(r"^\| Key \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
             for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
-                documented |= set(re.findall(r"`([\w.]+)`", cell))
+                documented |= set(re.findall(r"`([\w.]+)`", cell.replace(".NAME.", ".")))
     assert documented == leaves
