@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from moediff.kernels.plan import Choice
+from moediff.kernels.plan import Choice, RoutingPlan
 from moediff.kernels.selection import KernelModule
-from moediff.kernels.weights import MlpShape, Weights, matmul_dtype
+from moediff.kernels.weights import MlpShape, Weights, activation, matmul_dtype
 
 
 class FeedForward(KernelModule):
@@ -18,6 +19,10 @@ class FeedForward(KernelModule):
         self.down = nn.Linear(shape.width, shape.hidden_size, bias=not shape.swiglu)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        if type(self.up) is not nn.Linear or type(self.down) is not nn.Linear:
+            # A fused op reads the weights, and would pass over a wrapper such as peft's.
+            hidden = self.up(tokens.to(matmul_dtype(self.up.weight)))
+            return self.down(activation(hidden, self.shape.swiglu))
         weights = Weights(self.up.weight, self.up.bias, self.down.weight, self.down.bias)
         x = tokens.flatten(0, -2).to(matmul_dtype(weights.up))
         return self.backend(x).mlp(x, weights).view(tokens.shape)
@@ -26,6 +31,8 @@ class FeedForward(KernelModule):
 class Experts(KernelModule):
     """MLPs stacked along the first axis of each parameter, so that an idle one gets a zero gradient."""
 
+    _disable_adapters = False  # Named as in peft's layers.
+
     def __init__(self, count: int, shape: MlpShape) -> None:
         super().__init__()
         self.count, self.shape = count, shape
@@ -33,6 +40,8 @@ class Experts(KernelModule):
         self.up_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.up_width))
         self.down_weight = nn.Parameter(torch.empty(count, shape.hidden_size, shape.width))
         self.down_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.hidden_size))
+        # By a weight's name, what turns that stack into another. Their parameters are stacked likewise.
+        self.adapters = nn.ModuleDict()
 
     @property
     def weights(self) -> Weights:
@@ -41,15 +50,26 @@ class Experts(KernelModule):
     def forward(self, x: Tensor, choice: Choice, base: Tensor | None = None, sparse: bool = False) -> Tensor:
         """See `Backend.experts`. `x` [N, D] arrives in the matmuls' dtype."""
         backend = self.backend(x)
-        return backend.experts(x, backend.plan(choice), self.weights, base, sparse)
+        plan = backend.plan(choice)
+        if self._disable_adapters or not self.adapters:
+            return backend.experts(x, plan, self.weights, base, sparse)
+        # Kept until backward, the adapted stacks would add up to a model that is not sharded.
+        return checkpoint(self._adapted, x, plan, base, sparse, use_reentrant=False, preserve_rng_state=False)
+
+    def _adapted(self, x: Tensor, plan: RoutingPlan, base: Tensor | None, sparse: bool) -> Tensor:
+        adapted = {
+            name.removesuffix("_weight"): adapter(getattr(self, name))
+            for name, adapter in self.adapters.items()
+        }
+        return self.backend(x).experts(x, plan, self.weights._replace(**adapted), base, sparse)
 
     def keep_only(self, first: int, count: int) -> None:
         """Drop all experts but `count` consecutive ones."""
         self.count = count
         for name, stack in list(self.named_parameters()):
-            setattr(
-                self, name, nn.Parameter(stack.detach()[first : first + count].clone(), stack.requires_grad)
-            )
+            owner, _, attribute = name.rpartition(".")
+            kept = nn.Parameter(stack.detach()[first : first + count].clone(), stack.requires_grad)
+            setattr(self.get_submodule(owner), attribute, kept)
 
     def extra_repr(self) -> str:
         return f"{self.count} × {self.shape}"

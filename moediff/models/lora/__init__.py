@@ -1,0 +1,1 @@
+"""Low-rank adapters (Hu et al.), with DoRA (Liu et al.) and rsLoRA (Kalajdzievski)."""

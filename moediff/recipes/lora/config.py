@@ -1,0 +1,11 @@
+"""The schema of `recipe: lora`."""
+
+from typing import Literal
+
+from moediff.models.lora.settings import LoraSettings
+from moediff.recipes.base_config import FromBaseConfig
+
+
+class LoraConfig(FromBaseConfig):
+    recipe: Literal["lora"] = "lora"
+    lora: LoraSettings = LoraSettings()

@@ -1,0 +1,47 @@
+"""LoRA: the base stays frozen, and checkpoints hold only its adapters."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.models.lora.layers import add_adapters
+from moediff.models.lora.targets import find_targets
+from moediff.models.lora.weights import initial_weights
+from moediff.recipes.from_base import FromBaseRecipe
+
+
+class WithAdapters(FromBaseRecipe):
+    """Put first among a recipe's bases, it trains the adapters of the `lora` section instead of the model."""
+
+    saves_buffers = False
+
+    def __init__(self, config: Any, notes: Sequence[str] = ()) -> None:
+        super().__init__(config, notes)
+        self.targets = find_targets(self.network.build(), config.lora.targets)
+
+    def describe(self) -> list[str]:
+        lora = self.config.lora
+        parameters = sum(each.numel() for each in self.build_model().parameters() if each.requires_grad)
+        return [
+            *super().describe(),
+            f"{'DoRA' if lora.dora else 'LoRA'}: rank {lora.rank}, scale {lora.scale:.3g}, "
+            f"on {len(self.targets)} weights, {parameters:,} parameters",
+        ]
+
+    def defines_run(self, key: str) -> bool:
+        return key.startswith("lora.") or super().defines_run(key)
+
+    def build_model(self) -> nn.Module:
+        return add_adapters(super().build_model(), self.targets, self.config.lora)
+
+    def initial_weights(self) -> RangeReader:
+        return initial_weights(super().initial_weights(), self.targets, self.config.lora, self.config.seed)
+
+
+class LoraRecipe(WithAdapters):
+    def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
+        """As the published recipe has it: no variance term, and no average."""
+        objective = {"variance_loss": False} if self.base.usage.objective.kind == "ddpm" else {}
+        return {"objective": objective, "sample": {"weights": "live"}}
