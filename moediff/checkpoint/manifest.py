@@ -48,6 +48,7 @@ class RunState(BaseModel):
     architecture: dict[str, Any]
     config: dict[str, Any]
     class_names: list[str] | None = None
+    optimizer_groups: dict[str, dict[str, bool | int | float]] = {}
 
 
 class Manifest(BaseModel):

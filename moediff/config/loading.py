@@ -10,6 +10,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from moediff.config.schema import ALTERNATIVES
 from moediff.config.section import Section, SectionT, schema_keys, validate
 from moediff.errors import UserError
 from moediff.files import find_settings_file, read_settings_text
@@ -72,6 +73,11 @@ def _apply(config: DictConfig, override: str, schema: type[Section]) -> None:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise UserError(f"Cannot read the override {override!r}. Write key=value, such as train.steps=100.")
+    for pair in ALTERNATIVES:
+        if key in pair and text != "null":
+            section, _, other = pair[1 - pair.index(key)].partition(".")
+            if isinstance(config.get(section), DictConfig) and other in config[section].keys():  # noqa: SIM118
+                del config[section][other]
     # Read as YAML, a path such as `007` or `a #1` would turn into another one.
     if schema_keys(schema).get(key) in (str, str | None) and text != "null":
         OmegaConf.update(config, key, text)

@@ -24,7 +24,7 @@ class Section(BaseModel):
         # pydantic would read `steps: yes` as 1.
         for name, field in cls.model_fields.items():
             value = values.get(name) if isinstance(values, Mapping) else None
-            if isinstance(value, bool) and field.annotation is not bool:
+            if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
                 context = {"error": f"it is not a switch, so it cannot be {str(value).lower()}"}
                 problem = InitErrorDetails(type="value_error", loc=(name,), input=value, ctx=context)
                 raise ValidationError.from_exception_data(cls.__name__, [problem])

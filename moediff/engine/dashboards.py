@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
 
 from moediff.config.schema import LogConfig, RunConfig
+from moediff.engine.recipe import Preview
 from moediff.errors import UserError
 from moediff.files import replacing
+
+TAG_LENGTH = 80
 
 
 class Dashboard(Protocol):
     def scalars(self, step: int, values: dict[str, float]) -> None: ...
 
-    def preview(self, step: int, grid: Image.Image) -> None: ...
+    def preview(self, step: int, preview: Preview) -> None: ...
 
     def close(self, has_failed: bool) -> None: ...
 
@@ -50,8 +52,17 @@ class TensorBoard:
         for name, value in values.items():
             self.writer.add_scalar(name, value, step)
 
-    def preview(self, step: int, grid: Image.Image) -> None:
-        self.writer.add_image("preview", np.asarray(grid.convert("RGB")), step, dataformats="HWC")
+    def preview(self, step: int, preview: Preview) -> None:
+        pictures = {"preview": preview.grid}
+        for number, (caption, picture) in enumerate(preview.captioned):
+            # A slash would open a group, and TensorBoard reads text as Markdown unless it is indented.
+            tag = (
+                f"captioned/{number:02d} {' '.join(caption.replace('/', '∕').split())[:TAG_LENGTH]}".rstrip()
+            )
+            pictures[tag] = picture
+            self.writer.add_text(tag, "\n".join(f"    {line}" for line in caption.splitlines()), step)
+        for tag, picture in pictures.items():
+            self.writer.add_image(tag, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
 
     def close(self, has_failed: bool) -> None:
         self.writer.close()
@@ -80,8 +91,11 @@ class Wandb:
     def scalars(self, step: int, values: dict[str, float]) -> None:
         self.run.log({"step": step, **values})
 
-    def preview(self, step: int, grid: Image.Image) -> None:
-        self.run.log({"step": step, "preview": self.picture(grid)})
+    def preview(self, step: int, preview: Preview) -> None:
+        values = {"step": step, "preview": self.picture(preview.grid)}
+        if preview.captioned:
+            values["captioned"] = [self.picture(image, caption=text) for text, image in preview.captioned]
+        self.run.log(values)
 
     def close(self, has_failed: bool) -> None:
         self.run.finish(exit_code=int(has_failed))

@@ -9,20 +9,32 @@ from moediff.config.schema import EmaConfig
 from moediff.engine.stages import Stage
 
 
-def ema_decay(config: EmaConfig, step: int) -> float:
-    """The decay after update number `step`. Without a warm-up, a short run's EMA stays near its start."""
-    return min(config.decay, step / (step + 9)) if config.warmup else config.decay
+def ema_decay(config: EmaConfig, update: int) -> float:
+    """The decay of update number `update`. Without a warm-up, a short run's EMA stays near its start."""
+    if config.warmup == "power":
+        return min(config.decay, 1 - update ** (-2 / 3))
+    return min(config.decay, update / (update + 9)) if config.warmup else config.decay
 
 
 class ShardedEma:
+    """Switched off, it stands for the weights themselves, and takes no memory."""
+
     def __init__(self, stage: Stage, config: EmaConfig) -> None:
         self.stage, self.config = stage, config
-        self.values = [shard.weights.clone() for shard in stage.owned]
+        self.values = [shard.weights for shard in stage.owned]
+        if config.enabled:
+            self.values = [values.to("cpu" if config.on_cpu else None, copy=True) for values in self.values]
 
-    def update(self, step: int) -> None:
-        if self.values:
-            weights = [shard.weights for shard in self.stage.owned]
-            torch._foreach_lerp_(self.values, weights, 1 - ema_decay(self.config, step))
+    def update(self, step: int, is_last: bool) -> None:
+        every = self.config.every
+        if not (self.config.enabled and self.values and (step % every == 0 or is_last)):
+            return
+        share = 1 - ema_decay(self.config, -(-step // every))
+        if not self.config.on_cpu:
+            torch._foreach_lerp_(self.values, [shard.weights for shard in self.stage.owned], share)
+            return
+        for average, shard in zip(self.values, self.stage.owned, strict=True):
+            average.lerp_(shard.weights.cpu(), share)
 
     @contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
@@ -34,7 +46,10 @@ class ShardedEma:
             self._swap()
 
     def _swap(self) -> None:
+        if not self.config.enabled:
+            return
         for index, shard in enumerate(self.stage.owned):
-            average, self.values[index] = self.values[index], shard.weights.clone()
+            average = self.values[index]
+            self.values[index] = shard.weights.to(average.device, copy=True)
             shard.weights.copy_(average)
         self.stage.publish()

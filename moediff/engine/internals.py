@@ -97,8 +97,9 @@ class ExpertMarker(MoE):
         """The groups exist already."""
 
 
-def parameter_groups(parameters: Sequence[nn.Parameter]) -> list[dict[str, Any]]:
-    return split_params_into_different_moe_groups_for_optimizer({"name": "dense", "params": list(parameters)})
+def with_experts_apart(parameter_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    split = split_params_into_different_moe_groups_for_optimizer(parameter_groups)
+    return [group for group in split if group["params"]]
 
 
 class Partitioner:

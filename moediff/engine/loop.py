@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
-    """Train until `train.steps` or a request to stop, from the newest checkpoint if there is one."""
+    """Train until the last step or a request to stop, from the newest checkpoint if there is one."""
     config, run = recipe.config, user_path(recipe.config.output_dir)
     _check_data(recipe, cluster)
     with ExitStack() as stack:
@@ -49,18 +49,17 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
             use_kernel(model.module, kernel)
         load_starting_state(trainer, run)
         request = None
-        if trainer.progress.step >= config.train.steps:
-            logger.info("%s has reached step %d. Raise train.steps to go on.", run, trainer.progress.step)
+        if (step := trainer.progress.step) >= trainer.timetable.steps:
+            length = "train.steps" if config.train.steps else "train.epochs"
+            logger.info("%s has reached step %d. Raise %s to go on.", run, step, length)
         else:
             tracker = profiler = None
             with cluster.together():
                 if cluster.is_main:
                     write_status(run, "running")
-                    tracker = stack.enter_context(Tracker(run, config, trainer.progress.step))
+                    tracker = stack.enter_context(Tracker(run, config, trainer.timetable, step))
             if cluster.is_main and config.train.profile:
-                profiler = stack.enter_context(
-                    closing(Profiler(run, trainer.progress.step, config.train.steps))
-                )
+                profiler = stack.enter_context(closing(Profiler(run, step, trainer.timetable.steps)))
             saver = stack.enter_context(closing(Saver(trainer, run)))
             batches = stack.enter_context(closing(trainer.batches()))
             internals.set_timeout(config.parallel.timeout_seconds)
@@ -94,7 +93,7 @@ class _Loop:
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
-        while progress.step < self.trainer.config.train.steps and not (request := self._poll()):
+        while progress.step < self.trainer.timetable.steps and not (request := self._poll()):
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
                 result = self._step(self._next_batches())
             if result.applied:
@@ -146,30 +145,30 @@ class _Loop:
         return result
 
     def _after_update(self, result: StepResult) -> None:
-        config, step = self.trainer.config, self.trainer.progress.step
-
-        def is_due(every: int | None) -> bool:
-            return every is not None and every > 0 and (step % every == 0 or step == config.train.steps)
-
+        config, timetable, step = self.trainer.config, self.trainer.timetable, self.trainer.progress.step
         self.speedometer.count_step()
         if self.tracker:
-            self.tracker.count_step(step)
+            self.tracker.count_step(step, result.lr)
         held_out = {}
         if config.validation.samples and step % config.validation.every == 0:
             with never_fatal(f"measure the held-out loss of step {step}"):
                 held_out = validate(self.trainer)
-        if held_out or is_due(config.log.every):
+        if held_out or step % config.log.every == 0 or step == timetable.steps:
             speed = self.speedometer.metrics()
             if self.tracker:
                 with never_fatal(f"record the metrics of step {step}"):
                     self.tracker.record_step(step, step_metrics(result) | held_out | speed)
-        if is_due(config.checkpoint.every) or is_due(config.checkpoint.keep_every):
+        saves, log = config.checkpoint, config.log
+        if timetable.is_due(step, saves.every, saves.every_epochs) or timetable.is_due(
+            step, saves.keep_every
+        ):
             self.saver.save()
-        if is_due(config.log.preview_every):
+        preview_steps = None if log.preview_every_epochs else log.preview_every
+        if log.preview_every and timetable.is_due(step, preview_steps, log.preview_every_epochs):
             with never_fatal(f"make the preview of step {step}"):
                 preview = self.trainer.preview()
                 if self.tracker and preview:
-                    self.tracker.record_preview(step, preview.grid)
+                    self.tracker.record_preview(step, preview)
 
     def _save_and_wait(self) -> None:
         self.saver.save()

@@ -77,7 +77,7 @@ class Speedometer:
         ranks = cluster.gather(own)
         return {
             "speed/images_per_second": images_per_second,
-            "speed/tflops": tflops,
-            **({"speed/mfu": tflops / self.peak_tflops} if self.peak_tflops else {}),
+            **({"speed/tflops": tflops} if tflops else {}),
+            **({"speed/mfu": tflops / self.peak_tflops} if tflops and self.peak_tflops else {}),
             **{name: max(rank[name] for rank in ranks) for name in own},
         }

@@ -1,26 +1,81 @@
-"""The optimizer and its learning rate, which is a function of the step alone."""
+"""The optimizer, and its groups of parameters."""
 
-import math
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from moediff.config.schema import OptimizerConfig
+from moediff.config.dotted import import_class, instantiate
+from moediff.config.optimizer import OptimizerConfig
+from moediff.errors import UserError
 
-WARMUP_START = 0.001  # The fraction of the learning rate that a warm-up begins from.
+
+class Treatment(NamedTuple):
+    """What the parameters of one group have in common."""
+
+    lr_scale: float
+    decays: bool
+
+    def as_group(self) -> dict[str, Any]:
+        name = f"lr × {self.lr_scale:g}{'' if self.decays else ', no decay'}"
+        decay = {} if self.decays else {"weight_decay": 0.0}
+        return {"name": name, "treatment": name, "lr_scale": self.lr_scale, **decay}
+
+
+def treatments(model: nn.Module, config: OptimizerConfig) -> dict[str, Treatment]:
+    """For each trained parameter, from the config and from its own `lr_scale` and `no_weight_decay`."""
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for key in "lr_scales", "no_decay":
+        for pattern in getattr(config, key):
+            if trained and not any(fnmatchcase(name, pattern) for name in trained):
+                raise UserError(
+                    f"optimizer.{key} has {pattern!r}, which matches no trained parameter. "
+                    f"A pattern matches a whole name, such as {next(iter(trained))}; * stands for any text."
+                )
+    in_norms = {
+        parameter
+        for module in model.modules()
+        if not config.decay_norms and _is_norm(module)
+        for parameter in module.parameters(recurse=False)
+    }
+    return {
+        name: Treatment(
+            _first_match(name, config.lr_scales, default=float(getattr(parameter, "lr_scale", 1))),
+            decays=parameter not in in_norms
+            and not getattr(parameter, "no_weight_decay", False)
+            and not any(fnmatchcase(name, pattern) for pattern in config.no_decay),
+        )
+        for name, parameter in trained.items()
+    }
+
+
+def _first_match(name: str, scales: Mapping[str, float], default: float) -> float:
+    return next((scale for pattern, scale in scales.items() if fnmatchcase(name, pattern)), default)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """By name, because diffusers, transformers and users each have an RMSNorm of their own."""
+    return any(kind.__name__.rstrip("123d").endswith("Norm") for kind in type(module).__mro__)
 
 
 def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
+    betas: Any = config.betas
+    eps: Any = config.eps
     if config.name == "sgd":
-        return torch.optim.SGD(groups, config.lr, momentum=config.momentum, weight_decay=config.weight_decay)
-    return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+        return torch.optim.SGD(groups, momentum=config.momentum, **shared)
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True, **shared)
+    if config.name in ("lion", "came"):
+        from pytorch_optimizer import CAME, Lion  # Slow to import.
 
-
-def learning_rate(config: OptimizerConfig, step: int, total_steps: int) -> float:
-    """The rate of the update that follows `step` finished ones."""
-    if step < config.warmup_steps:
-        return config.lr * (WARMUP_START + (1 - WARMUP_START) * (step + 1) / config.warmup_steps)
-    if config.schedule == "constant":
-        return config.lr
-    progress = (step - config.warmup_steps) / (total_steps - config.warmup_steps)
-    return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+        if config.name == "lion":
+            return Lion(groups, betas=betas, **shared)
+        return CAME(groups, betas=betas, eps1=eps[0], eps2=eps[1], **shared)
+    found = import_class("optimizer.name", config.name, torch.optim.Optimizer)
+    if not config.weight_decay and "weight_decay" not in inspect.signature(found).parameters:
+        del shared["weight_decay"]
+    return instantiate("optimizer.arguments", found, shared | config.arguments, groups)

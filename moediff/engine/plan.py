@@ -9,6 +9,7 @@ from moediff.config.schema import RunConfig
 from moediff.distributed.device import uses_gpu
 from moediff.engine.dashboards import check_installed
 from moediff.engine.deepspeed_config import DeepSpeedFile, read_deepspeed_file
+from moediff.engine.optimizer_trial import check_optimizer
 from moediff.errors import UserError
 from moediff.kernels.extension import cpu_compiler
 from moediff.moe.config import BaseMoEConfig
@@ -31,6 +32,7 @@ def plan_run(config: RunConfig, moe: BaseMoEConfig | None, ranks: int) -> RunPla
         uses_routing_groups=moe is not None and moe.uses_routing_groups,
     )
     check_installed(config.log)
+    check_optimizer(config)
     file = read_deepspeed_file(config)
     if config.train.compile and not uses_gpu() and not (compiler := cpu_compiler()).is_installed:
         raise UserError(f"train.compile needs a compiler, but {compiler.if_missing}.")

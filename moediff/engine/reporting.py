@@ -2,6 +2,8 @@
 
 import logging
 
+from torch import Tensor
+
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name, peak_memory
 from moediff.engine import internals
@@ -41,7 +43,7 @@ def state_bytes(trainer: Trainer) -> int:
             for each in other.placements
         ),
     ]
-    storages = (tensor.untyped_storage() for tensor in tensors)
+    storages = (tensor.untyped_storage() for tensor in tensors if isinstance(tensor, Tensor))
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 

@@ -18,6 +18,7 @@ DEFINING_KEYS = (
     "seed",
     "train.global_batch_size",
     "train.routing_group_size",
+    "train.batch_reuse",
     "optimizer.name",
     "validation.samples",
 )
@@ -116,8 +117,9 @@ def _describe_changes(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
             f"Cannot resume from {checkpoint.folder}: {'; '.join(refused)}.\n"
             "Undo the change, or start a new run in another output_dir; init_from can take the weights along."
         )
-    if "train.steps" in changes and recipe.config.optimizer.schedule == "cosine":
-        changes["train.steps"] += ", so the learning rate jumps to the cosine that ends there"
+    length = "train.steps" if recipe.config.train.steps else "train.epochs"
+    if length in changes and recipe.config.optimizer.schedule.startswith("cosine"):
+        changes[length] += ", so the learning rate jumps to the cosine that ends there"
     return list(changes.values())
 
 

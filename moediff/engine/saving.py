@@ -71,7 +71,7 @@ class Saver:
             self._thread.join(self.trainer.config.parallel.timeout_seconds)
 
     def _copy_to_host(self, piece: writer.Piece) -> writer.Piece:
-        if piece.key not in self._host_copies:
+        if piece.key not in self._host_copies or piece.values.dim() == 0:  # An int may have become a float.
             self._host_copies[piece.key] = torch.empty_like(piece.values, device="cpu")
         return piece._replace(values=self._host_copies[piece.key].copy_(piece.values))
 

@@ -12,7 +12,8 @@ from moediff.config.schema import RunConfig
 from moediff.distributed.cluster import Cluster
 from moediff.engine import internals
 from moediff.engine.deepspeed_config import complete_settings
-from moediff.engine.optimizer import build_optimizer
+from moediff.engine.optimizer import Treatment, build_optimizer, treatments
+from moediff.engine.optimizer_state import GroupCounters
 from moediff.engine.placement import moe_layers, place_model, stored_buffers
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.shards import Shard
@@ -67,6 +68,7 @@ class ShardedModel(PlacedModel):
 
     def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
         _apply_options(model, config)
+        treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
         super().__init__(model, config, plan, cluster)
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
@@ -77,9 +79,13 @@ class ShardedModel(PlacedModel):
         trained = [placed for placed in self.placements if placed.parameter.requires_grad]
         if not trained:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
-        groups = internals.parameter_groups([placement.parameter for placement in trained])
-        self.optimizer = build_optimizer(config.optimizer, groups)
+        members: dict[Treatment, list[nn.Parameter]] = {}
+        for placement in trained:
+            members.setdefault(treated[placement.name], []).append(placement.parameter)
+        groups = [treatment.as_group() | {"params": parameters} for treatment, parameters in members.items()]
+        self.optimizer = build_optimizer(config.optimizer, internals.with_experts_apart(groups))
         self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks)
+        self.counters = GroupCounters(self.optimizer)
         # The cache would keep a 16-bit copy of every gathered weight until the forward pass ends.
         torch.set_autocast_cache_enabled(False)
 
@@ -90,9 +96,10 @@ class ShardedModel(PlacedModel):
         else:
             self.stage = Partitioned(self.engine, trained)
 
-    def set_learning_rate(self, rate: float) -> None:
+    def begin_step(self, learning_rate: float) -> None:
+        self.counters.begin_step()
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = learning_rate * group["lr_scale"]
 
 
 class FrozenModel(PlacedModel):

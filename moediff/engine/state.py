@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-import torch
-
 from moediff.checkpoint.manifest import RunState
 from moediff.checkpoint.reader import Checkpoint, RangeReader
 from moediff.checkpoint.writer import Piece
 from moediff.engine.loss_scale import LossScale
+from moediff.engine.optimizer_state import optimizer_pieces, restore_optimizer
 from moediff.engine.placement import stored_buffers
 from moediff.engine.trainer import Trainer
 
@@ -39,21 +38,12 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.progress = checkpoint.run.progress.model_copy()
     if trainer.loss_scale and checkpoint.run.loss_scale:
         trainer.loss_scale = LossScale(**checkpoint.run.loss_scale)
+    has_average = trainer.config.ema.enabled and any(key.startswith("ema/") for key in checkpoint.tensors)
     for shard, average in zip(trainer.model.stage.owned, trainer.ema.values, strict=True):
-        average.copy_(checkpoint.read(f"ema/{shard.name}", shard.start, shard.stop))
-
-    trainer.model.optimizer.state.clear()
-    slots = {key.split("/")[1] for key in checkpoint.tensors if key.startswith("optimizer/")}
-    for shard in trainer.model.stage.held:
-        state = trainer.model.optimizer.state[shard.master]
-        for slot in slots:
-            key = f"optimizer/{slot}/{shard.name}"
-            if checkpoint.tensors[key].shape == []:
-                state[slot] = checkpoint.read_whole(key).to(shard.master.device)
-                continue
-            if slot not in state:
-                state[slot] = torch.zeros_like(shard.master)
-            shard.within(state[slot]).copy_(checkpoint.read(key, shard.start, shard.stop))
+        key = f"ema/{shard.name}"
+        average.copy_(checkpoint.read(key, shard.start, shard.stop) if has_average else shard.weights)
+    restore_optimizer(trainer.model.optimizer, trainer.model.stage.held, checkpoint)
+    trainer.model.counters.restore(checkpoint.run.optimizer_groups)
 
 
 def _load_weights(trainer: Trainer, read: RangeReader) -> None:
@@ -68,13 +58,9 @@ def state_pieces(trainer: Trainer) -> Iterator[Piece]:
     """This rank's part of a checkpoint, as views of the live state."""
     for shard, average in zip(trainer.model.stage.owned, trainer.ema.values, strict=True):
         yield Piece(f"weights/{shard.name}", shard.whole_shape, shard.start, shard.weights)
-        yield Piece(f"ema/{shard.name}", shard.whole_shape, shard.start, average)
-        for slot, values in trainer.model.optimizer.state.get(shard.master, {}).items():
-            key = f"optimizer/{slot}/{shard.name}"
-            if values.dim() > 0:
-                yield Piece(key, shard.whole_shape, shard.start, shard.within(values))
-            elif shard.start == 0:  # A step count is written by whoever has the tensor's first element.
-                yield Piece(key, values.shape, 0, values)
+        if trainer.config.ema.enabled:
+            yield Piece(f"ema/{shard.name}", shard.whole_shape, shard.start, average)
+    yield from optimizer_pieces(trainer.model.optimizer, trainer.model.stage.owned)
     if trainer.cluster.is_main:
         buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
         for prefix, tensors in (("weights", buffers), ("constants", trainer.recipe.constants)):
@@ -92,4 +78,5 @@ def run_state(trainer: Trainer) -> RunState:
         architecture=network.architecture,
         config=trainer.config.model_dump(mode="json"),
         class_names=trainer.recipe.class_names,
+        optimizer_groups=trainer.model.counters.changed(),
     )

@@ -10,19 +10,20 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
-from PIL import Image
-
 from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
+from moediff.config.timetable import Timetable
 from moediff.console import progress_bar
 from moediff.distributed.cluster import is_lost_contact
 from moediff.engine.dashboards import Dashboard, openers
 from moediff.engine.metrics import Metrics
+from moediff.engine.recipe import Preview
 from moediff.errors import explain_os_errors
 from moediff.files import replacing
 
 logger = logging.getLogger(__name__)
 
+ON_THE_BAR = {"shown_by_progress_bar": True}
 CONFIG_HEADER = b"# Written by moediff, and replaced at every start.\n"
 
 
@@ -67,12 +68,13 @@ def logging_to(run: Path) -> Iterator[None]:
 class Tracker:
     """Follows a run from `step` on, on rank 0. Use it as a context manager."""
 
-    def __init__(self, run: Path, config: RunConfig, step: int) -> None:
+    def __init__(self, run: Path, config: RunConfig, timetable: Timetable, step: int) -> None:
+        self.timetable = timetable
         self.run, self.config, self.metrics_file = run, config, run / "metrics.jsonl"
         _write_config(run / "config.yaml", config)
         self._forget_metrics_after(step)
         self.bar = progress_bar("step")
-        self.task = self.bar.add_task("", total=config.train.steps, completed=step)
+        self.task = self.bar.add_task("", total=timetable.steps, completed=step)
         self.dashboards: dict[str, Dashboard] = {}
         for name, open_dashboard in openers(run, config, step).items():
             with never_fatal(f"start {name}"):
@@ -87,30 +89,37 @@ class Tracker:
             self.bar.stop()
         self._tell_dashboards(lambda dashboard: dashboard.close(has_failed=error is not None))
 
-    def count_step(self, step: int) -> None:
+    def count_step(self, step: int, lr: float) -> None:
         self.bar.update(self.task, completed=step)
+        epoch = self.timetable.epochs_after(step - 1)
+        if self.config.train.epochs and epoch > self.timetable.epochs_after(step - 2):
+            logger.info("Epoch %d began with step %d, at lr %.3g", epoch + 1, step, lr, extra=ON_THE_BAR)
 
     def record_step(self, step: int, metrics: Metrics) -> None:
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
 
-        total_steps, speed = self.config.train.steps, metrics["speed/images_per_second"]
+        total_steps, speed = self.timetable.steps, metrics["speed/images_per_second"]
         left = timedelta(seconds=round((total_steps - step) * self.config.train.global_batch_size / speed))
         status = f"loss {metrics['loss']:.4f}  {speed:,.1f} images/s  {left} left"
         self.bar.update(self.task, description=status)
-        logger.info("step %d/%d  %s", step, total_steps, status, extra={"shown_by_progress_bar": True})
+        details = (
+            f"epoch {float(step / self.timetable.steps_per_epoch):.2f}  lr {metrics['lr']:.3g}  "
+            f"data wait {metrics['speed/data_wait']:.0%}"
+        )
+        logger.info("step %d/%d  %s  %s", step, total_steps, status, details, extra=ON_THE_BAR)
         if "held_out/loss" in metrics:
             logger.info("Held-out loss at step %d: %.4f", step, metrics["held_out/loss"])
         scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
         self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
-    def record_preview(self, step: int, grid: Image.Image) -> None:
+    def record_preview(self, step: int, preview: Preview) -> None:
         path = self.run / "previews" / f"step-{step:08d}.png"
         with replacing(path) as draft:
             draft.parent.mkdir(exist_ok=True)
-            grid.save(draft)
+            preview.grid.save(draft)
         logger.info("Preview: %s", path)
-        self._tell_dashboards(lambda dashboard: dashboard.preview(step, grid))
+        self._tell_dashboards(lambda dashboard: dashboard.preview(step, preview))
 
     def _tell_dashboards(self, tell: Callable[[Dashboard], None]) -> None:
         for name, dashboard in self.dashboards.items():

@@ -9,13 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moediff.checkpoint.manifest import Progress
+from moediff.config.timetable import Timetable
 from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.engine.ema import ShardedEma
 from moediff.engine.loss_scale import LossScale
-from moediff.engine.optimizer import learning_rate
 from moediff.engine.plan import RunPlan
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
+from moediff.engine.schedule import Schedule
 from moediff.engine.sharded_model import FrozenModel, ShardedModel
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
@@ -39,6 +40,10 @@ class Trainer:
 
     def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         self.recipe, self.config, self.layout, self.cluster = recipe, recipe.config, plan.layout, cluster
+        self.timetable = Timetable(self.config, len(recipe.examples))
+        self.schedule = Schedule(self.config, self.timetable)
+        if self.config.train.tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
         self.model = ShardedModel(recipe.build_model(), self.config, plan, cluster)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
         self.frozen_sources = recipe.frozen_models()
@@ -82,8 +87,8 @@ class Trainer:
     def step(self, batches: Iterator[Batch]) -> StepResult:
         """Train on one global batch. If its gradient is not finite, only the data and the loss scale move."""
         stage, scale = self.model.stage, self.loss_scale.value if self.loss_scale else 1.0
-        lr = learning_rate(self.config.optimizer, self.progress.step, self.config.train.steps)
-        self.model.set_learning_rate(lr)
+        lr = self.schedule(self.progress.step)
+        self.model.begin_step(lr)
 
         results = []
         for index in range(self.layout.accumulation):
@@ -100,7 +105,7 @@ class Trainer:
             self.loss_scale.update(overflowed=not result.applied)
         if result.applied:
             self.progress.step += 1
-            self.ema.update(self.progress.step)
+            self.ema.update(self.progress.step, is_last=self.progress.step == self.timetable.steps)
             for name, statistic in router_statistics.items():
                 cast(Router, self.model.module.get_submodule(name)).observe(statistic)
             self._refresh_average()

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
+from moediff.config.dotted import is_dotted, search_beside
 from moediff.config.loading import read_yaml, resolve
+from moediff.config.schema import RunConfig
 from moediff.config.section import validate
 from moediff.errors import UserError, either
 from moediff.recipes.pretrain.settings import load_run_config
@@ -30,10 +32,16 @@ def recipe_name(name: str, overrides: Sequence[str] = ()) -> str:
 def load_recipe_config(name: str, overrides: Sequence[str], report: Callable[[str], object]) -> Any:
     """`report` gets the notes on a file in another project's format."""
     recipe = recipe_name(name, overrides)
+    path, values = read_yaml(name)
+    config: RunConfig
     if recipe == "pretrain":
-        return load_run_config(name, overrides, report)
-    schema = schema_class(recipe)
-    return validate(schema, resolve(schema, read_yaml(name)[1], overrides))
+        config = load_run_config(name, overrides, report)
+    else:
+        schema = schema_class(recipe)
+        config = validate(schema, resolve(schema, values, overrides))
+    if is_dotted(config.optimizer.name) or is_dotted(config.optimizer.schedule):
+        search_beside(path)
+    return config
 
 
 def schema_class(recipe: str) -> Any:

@@ -1,0 +1,65 @@
+"""Users' classes by dotted path. Only a config that the user runs gets here, never a stored one."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import AfterValidator
+
+from moediff.errors import UserError, summary
+
+
+def is_dotted(name: str) -> bool:
+    return "." in name and all(part.isidentifier() for part in name.split("."))
+
+
+def name_or_class(*names: str) -> AfterValidator:
+    """For a key that takes one of `names` or a path. It imports nothing."""
+
+    def check(name: str) -> str:
+        if name in names or is_dotted(name):
+            return name
+        raise ValueError(f"it should be {', '.join(names)} or a path such as my_module.MyClass, not {name!r}")
+
+    return AfterValidator(check)
+
+
+def search_beside(config: Path) -> None:
+    """These come last, so that a stray file there cannot take the place of a library."""
+    for folder in map(str, (Path.cwd(), config.resolve().parent)):
+        if folder not in sys.path:
+            sys.path.append(folder)
+
+
+def import_class(key: str, path: str, base: type = object) -> Any:
+    module_name, _, name = path.rpartition(".")
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise UserError(f"{key}: {module_name} imports {error.name}, which is not installed.") from error
+        raise UserError(
+            f"{key} is {path}, but there is no module {error.name}.\n"
+            "Put it in the working folder or beside the config, or install it."
+        ) from error
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        raise UserError(f"{key} is {path}, but {module.__file__ or module_name} has no class {name}.")
+    if not issubclass(found, base):
+        raise UserError(f"{key} is {path}, which is no subclass of {base.__name__}.")
+    return found
+
+
+def instantiate(key: str, found: type, arguments: Mapping[str, Any], *first: Any) -> Any:
+    """`key` is where the config holds the `arguments`."""
+    try:
+        inspect.signature(found).bind(*first, **arguments)
+    except TypeError as error:
+        raise UserError(f"{key} do not suit {found.__name__}: {error}.") from error
+    try:
+        return found(*first, **arguments)
+    except (ValueError, OSError) as error:
+        raise UserError(f"{found.__name__} refuses {key}. {summary(error)}.") from error

@@ -1,0 +1,91 @@
+"""The `optimizer` section."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from moediff.config.dotted import is_dotted, name_or_class
+from moediff.config.section import Fraction, Section
+
+# Where an optimizer's authors advise other values than AdamW's.
+OWN_DEFAULTS = {
+    "lion": {"betas": (0.9, 0.99)},
+    "came": {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)},
+}
+
+
+class OptimizerConfig(Section):
+    name: Annotated[str, name_or_class("adamw", "sgd", "lion", "came")] = "adamw"
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    elementwise: bool = False
+    betas: tuple[Fraction, ...] = (0.9, 0.999)
+    eps: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1e-8
+    momentum: Fraction = 0.0
+    max_grad_norm: NonNegativeFloat = 0.5
+
+    weight_decay: NonNegativeFloat = 0.0
+    decay_norms: bool = True
+    no_decay: tuple[str, ...] = ()
+    lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+
+    lr: NonNegativeFloat = 1e-4
+    lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    lr_batch_size: PositiveInt = 256
+    warmup_steps: NonNegativeInt = 0
+    warmup_epochs: NonNegativeInt | None = None
+    warmup_start: Fraction = 0.001
+    schedule: Annotated[str, name_or_class("constant", "cosine", "cosine_to_constant", "multistep")] = (
+        "constant"
+    )
+    schedule_arguments: dict[str, Any] = Field(default_factory=dict)
+    min_lr: NonNegativeFloat = 0.0
+    decay_step: PositiveInt = 1
+    milestones: tuple[PositiveInt, ...] = ()
+    gamma: PositiveFloat = 0.1
+
+    def batch_factor(self, global_batch: int) -> float:
+        """What `lr_scaling` multiplies the rates by."""
+        return (global_batch / self.lr_batch_size) ** {"none": 0, "sqrt": 0.5, "linear": 1}[self.lr_scaling]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_own_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        return {**OWN_DEFAULTS.get(str(values.get("name")), {}), **values}
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        betas, epsilons = (3, 2) if self.name == "came" else (2, 1)
+        if is_dotted(self.name):
+            self._refuse(("betas", "eps", "momentum"), "a class takes its own under optimizer.arguments")
+            if taken := {"params", "lr", "weight_decay"} & self.arguments.keys():
+                raise ValueError(f"arguments cannot hold {min(taken)}, which this section's own keys set")
+        elif len(self.betas) != betas or isinstance(self.eps, tuple) != (epsilons == 2):
+            raise ValueError(
+                f"{self.name} takes {betas} betas and {epsilons} eps. Leave them out for its own"
+            )
+        else:
+            self._refuse(("arguments", "elementwise"), "it is for an optimizer named by its class's path")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if self.warmup_steps and self.warmup_epochs:
+            raise ValueError("give warmup_steps or warmup_epochs, not both")
+        if self.schedule == "multistep" and not self.milestones:
+            raise ValueError("the multistep schedule needs milestones, such as [1000, 2000]")
+        if self.schedule != "multistep":
+            self._refuse(("milestones", "gamma"), "it is for schedule: multistep")
+        if not self.schedule.startswith("cosine"):
+            self._refuse(("decay_step",), "it is for the cosine schedules")
+        if not is_dotted(self.schedule):
+            self._refuse(("schedule_arguments",), "it is for a schedule named by its class's path")
+        return self
+
+    def _refuse(self, keys: tuple[str, ...], reason: str) -> None:
+        """By value, since a run's config.yaml spells out every default."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                raise ValueError(f"{key} would have no effect: {reason}")

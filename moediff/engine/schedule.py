@@ -1,0 +1,92 @@
+"""The learning rate, which is a function of the step alone."""
+
+import math
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from moediff.config.dotted import import_class, instantiate, is_dotted
+from moediff.config.schema import RunConfig
+from moediff.config.timetable import Timetable
+from moediff.errors import UserError, summary
+
+COSINE_SHARE = 0.667  # Of the run, after which PixArt's `cosine_to_constant` is flat.
+
+
+class Schedule:
+    def __init__(self, config: RunConfig, timetable: Timetable) -> None:
+        self.settings = settings = config.optimizer
+        self.timetable, factor = timetable, settings.batch_factor(config.train.global_batch_size)
+        self.peak, self.floor, self.end = factor * settings.lr, factor * settings.min_lr, timetable.steps
+        self.warmup_steps = settings.warmup_steps or timetable.steps_in(settings.warmup_epochs or 0)
+        if settings.schedule == "cosine_to_constant":
+            self.floor, self.end = settings.lr, int(COSINE_SHARE * timetable.steps)
+        self._users = _users_schedule(config, self.peak) if is_dotted(settings.schedule) else None
+
+    def __call__(self, step: int) -> float:
+        """The rate of the update that follows `step` finished ones."""
+        settings = self.settings
+        if step < self.warmup_steps:
+            if epochs := settings.warmup_epochs:
+                done, length = self.timetable.epochs_after(step) + 1, epochs
+            else:
+                done, length = step + 1, self.warmup_steps
+            return self.peak * (settings.warmup_start + (1 - settings.warmup_start) * done / length)
+        if self._users:
+            return self._users(step)
+        if settings.schedule == "constant":
+            return self.peak
+        return self.floor + (self.peak - self.floor) * self._height(step)
+
+    def _height(self, step: int) -> float:
+        settings = self.settings
+        if settings.schedule == "multistep":
+            return settings.gamma ** sum(milestone <= step for milestone in settings.milestones)
+        if step >= self.end:
+            return 0
+        done = (step - self.warmup_steps) // settings.decay_step * settings.decay_step
+        return (1 + math.cos(math.pi * (done / (self.end - self.warmup_steps)))) / 2
+
+
+def _users_schedule(config: RunConfig, peak: float) -> Callable[[int], float]:
+    path, key = config.optimizer.schedule, "optimizer.schedule_arguments"
+    found, arguments = import_class("optimizer.schedule", path), config.optimizer.schedule_arguments
+    if issubclass(found, LRScheduler):
+        return _Replay(lambda optimizer: instantiate(key, found, arguments, optimizer), peak)
+    factor = instantiate(key, found, arguments)
+    if not callable(factor):
+        raise UserError(f"{path} should be a torch LRScheduler, or have a method __call__(self, step).")
+
+    def rate(step: int) -> float:
+        value = factor(step)
+        if not (isinstance(value, int | float) and 0 <= value < math.inf):
+            raise UserError(f"{path} gives {value!r} for step {step}, not a factor of 0 or more.")
+        return peak * value
+
+    rate(0)
+    return rate
+
+
+class _Replay:
+    """One of torch's schedulers. Its state is never saved: after a resume it goes through the steps again."""
+
+    def __init__(self, make: Callable[[torch.optim.Optimizer], LRScheduler], peak: float) -> None:
+        # With no setting but the rate, it makes a scheduler that would change others refuse.
+        trial, self.optimizer = (torch.optim.Optimizer([torch.zeros(1)], {"lr": peak}) for _ in range(2))
+        try:
+            self._advance(make(trial))
+        except TypeError as error:
+            raise UserError(f"optimizer.schedule must depend on the step alone. {summary(error)}.") from error
+        self.scheduler = make(self.optimizer)
+
+    def __call__(self, step: int) -> float:
+        while self.scheduler.last_epoch < step:
+            self._advance(self.scheduler)
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    @staticmethod
+    def _advance(scheduler: LRScheduler) -> None:
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # Its optimizer never steps.
+            scheduler.step()
