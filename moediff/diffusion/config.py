@@ -46,6 +46,7 @@ class DdpmConfig(Section):
     variance_loss: bool = True
     min_snr: PositiveFloat | None = None
     noise_offset: NonNegativeFloat = 0.0
+    time_input: Literal["index", "fraction"] = "index"
 
     @model_validator(mode="after")
     def _check_signal(self) -> Self:
@@ -55,12 +56,31 @@ class DdpmConfig(Section):
         return self
 
 
+class EdmConfig(Section):
+    solvers: ClassVar[tuple[Solver, ...]] = ("heun", "euler")
+
+    kind: Literal["edm"] = "edm"
+    sigma_data: PositiveFloat = 0.5
+    log_sigma_mean: Annotated[float, Field(ge=-10, le=10)] = -1.2
+    log_sigma_std: Annotated[float, Field(gt=0, le=5)] = 1.2
+    sigma_min: PositiveFloat = 0.002
+    sigma_max: PositiveFloat = 80.0
+    rho: Annotated[float, Field(ge=1)] = 7.0
+    time_scale: PositiveFloat = 1.0
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if self.sigma_min >= self.sigma_max:
+            raise ValueError(f"sigma_min ({self.sigma_min}) must lie below sigma_max ({self.sigma_max})")
+        return self
+
+
 def _flow_by_default(values: Any) -> Any:
     return {"kind": "flow", **values} if isinstance(values, Mapping) else values
 
 
 ObjectiveConfig = Annotated[
-    FlowConfig | DiffMoEFlowConfig | DdpmConfig,
+    FlowConfig | DiffMoEFlowConfig | DdpmConfig | EdmConfig,
     Field(discriminator="kind"),
     BeforeValidator(_flow_by_default),
 ]
@@ -73,6 +93,8 @@ class SampleConfig(Section):
     guided_channels: PositiveInt | None = None
     shift: PositiveFloat | None = None
     spacing: Literal["even", "leading", "trailing"] = "even"
+    eta: Annotated[float, Field(ge=0, le=1)] = 0.0
+    clip: bool = False
     grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50
     weights: Literal["ema", "live"] = "ema"
     labels: Literal["cycle", "random"] = "cycle"
@@ -98,9 +120,22 @@ class SampleConfig(Section):
             )
         if self.solver == "lcm" and self.steps > self.grid_steps:
             raise ValueError(f"The lcm solver takes at most the {self.grid_steps} steps of its grid")
+        if self.solver == "lcm" and self.shift is not None:
+            raise ValueError("The lcm solver keeps to the grid that it was distilled on. Remove the shift")
+        if self.eta and self.solver != "ddim" and not isinstance(objective, EdmConfig):
+            raise ValueError(
+                f"eta is for the ddim solver and for objective.kind=edm. Set it to 0, not {self.eta}"
+            )
+        if isinstance(objective, BaseFlowConfig):
+            if self.clip:
+                raise ValueError(f"sample.clip is for ddpm and edm, not for {objective.kind}. Remove it")
+        elif self.shift is not None:
+            raise ValueError(
+                f"A sampling shift is for flow, not for objective.kind={objective.kind}. Remove it"
+            )
+        if isinstance(objective, EdmConfig) and self.steps < 2:
+            raise ValueError("EDM samples in 2 steps or more, not 1")
         if isinstance(objective, DdpmConfig):
-            if self.shift is not None:
-                raise ValueError("A sampling shift is for flow, not for objective.kind=ddpm. Remove it")
             if self.solver == "lcm":
                 if objective.num_train_timesteps % self.grid_steps:
                     raise ValueError(

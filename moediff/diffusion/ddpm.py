@@ -1,6 +1,6 @@
 """DDPM (Ho et al.) with a learned variance (Nichol and Dhariwal), and DDIM (Song et al.).
 
-The time is the whole number t, which the model is told as it is. It predicts the noise, or the velocity of
+The time is the index of a timestep, from 0 to T − 1. The model predicts the noise, or the velocity of
 Salimans and Ho. A second half of channels, if it has one, says where the variance lies between its bounds.
 """
 
@@ -31,6 +31,9 @@ class Step(NamedTuple):
 
     def denoise(self, x: Tensor, noise: Tensor) -> Tensor:
         return (x - self.spread * noise) / self.signal
+
+    def noise_between(self, x: Tensor, data: Tensor) -> Tensor:
+        return (x - self.signal * data) / self.spread
 
     def posterior_mean(self, data: Tensor, x: Tensor) -> Tensor:
         return self.data_weight * data + self.noised_weight * x
@@ -86,7 +89,11 @@ class Ddpm:
 
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         step = self.steps_at(time)
-        return step.signal * data + step.spread * noise, time
+        return step.signal * data + step.spread * noise, self.timestep(time)
+
+    def timestep(self, time: Tensor) -> Tensor:
+        """What the model is told: the index, or t / T for a t that counts from 1."""
+        return time if self.config.time_input == "index" else (time + 1) / self.total
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
         predicted, *variance = output.float().split(data.shape[1], dim=1)
@@ -113,12 +120,18 @@ class Ddpm:
         steps = [Step(*row) for row in step_table(self.alpha_bar[timesteps]).to(x.device)]
         for index in reversed(range(len(steps))):
             step, t = steps[index], torch.full((len(x),), float(timesteps[index]), device=x.device)
-            predicted, *variance = model(x, t).split(x.shape[1], dim=1)
+            predicted, *variance = model(x, self.timestep(t)).split(x.shape[1], dim=1)
             predicted = self.noise_in(x, predicted, step)
             data = step.denoise(x, predicted)
+            if settings.clip:
+                data = data.clamp(-1, 1)
+                predicted = step.noise_between(x, data)
             if index == 0:
                 x = data
             elif settings.solver == "ddim":
+                if settings.eta:  # At 1, the fresh noise has the posterior's variance.
+                    share = settings.eta**2 * step.log_posterior_variance.exp() / steps[index - 1].spread ** 2
+                    predicted = (1 - share).clamp(min=0).sqrt() * predicted + share.sqrt() * next(noises)
                 x = steps[index - 1].signal * data + steps[index - 1].spread * predicted
             else:
                 log_variance = step.log_variance(variance[0]) if variance else step.log_beta

@@ -6,16 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
+from moediff.diffusion.config import DdpmConfig, EdmConfig, ObjectiveConfig, SampleConfig
 from moediff.diffusion.consistency import make_consistency, sample_consistency
 from moediff.diffusion.ddpm import Ddpm
+from moediff.diffusion.edm import Edm
 from moediff.diffusion.flow import Flow
 from moediff.diffusion.objective import Condition, ConditionedModel, Objective, guided
 from moediff.seeding import random_stream
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:
-    return Ddpm(config) if isinstance(config, DdpmConfig) else Flow(config)
+    if isinstance(config, DdpmConfig):
+        return Ddpm(config)
+    return Edm(config) if isinstance(config, EdmConfig) else Flow(config)
 
 
 def numbered_labels(seed: int, numbers: Sequence[int], num_classes: int, settings: SampleConfig) -> list[int]:

@@ -1,6 +1,7 @@
 """The schema of a pre-training run."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -8,6 +9,9 @@ from moediff.config.schema import RunConfig
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
 from moediff.models.config import DiTConfig
+
+# It spreads ln(σ) / 4 over the periods of the DiT's sinusoids, which were chosen for timesteps up to 1000.
+EDM_TIME_SCALE = 1000.0
 
 
 class PretrainConfig(RunConfig):
@@ -20,7 +24,23 @@ class PretrainConfig(RunConfig):
     objective: ObjectiveConfig = FlowConfig()
     sample: SampleConfig = SampleConfig()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_edm_to_the_dit(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        if "augment_probability" in values:
+            raise ValueError(
+                "augment_probability needs recipe=pixel: the DiT cannot take the label. Remove it"
+            )
+        objective = values.get("objective")
+        if isinstance(objective, Mapping) and objective.get("kind") == "edm":
+            return {**values, "objective": {"time_scale": EDM_TIME_SCALE, **objective}}
+        return values
+
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
         self.sample.check_against(self.objective, self.model.in_channels, self.model.null_label is not None)
+        if self.sample.clip and self.vae:
+            raise ValueError("sample.clip would cut a VAE's latents off at ±1. Remove it")
         return self
