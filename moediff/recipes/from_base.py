@@ -41,7 +41,7 @@ class FromBaseRecipe(DenoisingRecipe):
         self.kernel, self.flops_per_sample = config.base.kernel, 0
 
     def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
-        """By section, the keys in which the result differs from its base. The user's keys come last."""
+        """By section, the keys in which the result differs from a base that has them. The user's come last."""
         return {}
 
     @classmethod
@@ -95,7 +95,8 @@ def _overlaid(usage: Usage, defaults: Mapping[str, Mapping[str, Any]], config: F
         if name == "vae" and given and "path" in given:
             given = {"subfolder": None, **given}
         if values[name] is not None:
-            values[name] |= {**defaults.get(name, {}), **(given or {})}
+            apt = {key: value for key, value in defaults.get(name, {}).items() if key in values[name]}
+            values[name] |= {**apt, **(given or {})}
     if (kind := values["objective"]["kind"]) != usage.objective.kind:
         raise UserError(f"objective.kind is {kind}, but the base was trained for {usage.objective.kind}.")
     return validate(Usage, values)
