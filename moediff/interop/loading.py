@@ -151,11 +151,16 @@ def _stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
 
 def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
     index = read_json(folder / INDEX_FILE)
-    if index.get("_class_name") != "MoEDiffPipeline":
-        return open_pipeline(folder, str(folder))
+    is_ours = index.get("_class_name") == "MoEDiffPipeline"
+    stored = _open_own_pipeline(folder, index) if is_ours else open_pipeline(folder, str(folder))
+    # A pipeline from elsewhere has one set of weights, which goes by either name.
+    if (is_ours or stored.step) and weights not in (None, stored.weights):
+        raise UserError(f"{folder} holds only the {stored.weights} weights. Ask for those.")
+    return stored
+
+
+def _open_own_pipeline(folder: Path, index: dict[str, Any]) -> StoredModel:
     check_export_version(index.get("format_version"))
-    if weights not in (None, index["weights"]):
-        raise UserError(f"{folder} holds only the {index['weights']} weights. Ask for those.")
     vae = {"path": str(folder / "vae")} if index["vae"][0] else None
     names = index["id2label"]
     return StoredModel(

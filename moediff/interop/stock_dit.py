@@ -70,7 +70,7 @@ def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
         objective.beta_start,
         objective.beta_end,
         objective.beta_schedule,
-        clip_sample=False,
+        clip_sample=maker.settings.clip,
         prediction_type="epsilon" if objective.prediction == "noise" else "v_prediction",
     )
     stock = DiTPipeline(transformer.eval(), pipeline.vae, scheduler, pipeline.config.id2label or None)
@@ -83,6 +83,7 @@ def _misfits(config: DiTConfig, maker: ImageMaker) -> list[str]:
         "it has experts": config.moe is not None,
         "its objective is not ddpm": not isinstance(maker.objective, DdpmConfig),
         "it is a consistency model": maker.settings.solver == "lcm",
+        "it is told t/T": getattr(maker.objective, "time_input", "index") != "index",
         "it has no VAE": maker.vae is None,
         "its VAE shifts the latents": maker.vae is not None and maker.vae.shift != 0,
         "it has qk_norm": config.qk_norm,

@@ -41,7 +41,7 @@ class FromBaseRecipe(DenoisingRecipe):
         self.kernel, self.flops_per_sample = config.base.kernel, 0
 
     def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
-        """By section, the keys in which the result differs from a base that has them. The user's come last."""
+        """By section, the keys in which the result differs from a base that has them. The user's win."""
         return {}
 
     @classmethod
