@@ -38,8 +38,13 @@ def _server():
             "pytest",
             "sklearn.datasets",
             "deepspeed.runtime.zero.muon.muon_optimizer",
+            "diffusers.models.autoencoders.autoencoder_kl",
+            "diffusers.models.transformers.pixart_transformer_2d",
+            "transformers.models.t5.modeling_t5",
             "moediff.engine.loop",
             "moediff.interop.pipeline",
+            "moediff.recipes.lora.recipe",
+            "moediff.recipes.pixart.recipe",
             "moediff.recipes.pretrain.recipe",
         ]
     )
