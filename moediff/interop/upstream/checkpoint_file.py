@@ -46,7 +46,7 @@ class UpstreamCheckpoint(NamedTuple):
 
 
 def read_upstream_checkpoint(path: Path) -> UpstreamCheckpoint:
-    content = _load(path)
+    content = load_torch_file(path)
     if not isinstance(content, dict):
         content = {}
     if states := _states(content, "model_state_dict", "ema_model_state_dict"):
@@ -74,6 +74,23 @@ def read_upstream_checkpoint(path: Path) -> UpstreamCheckpoint:
     )
 
 
+def read_pixart_checkpoint(path: Path) -> UpstreamCheckpoint:
+    content = load_torch_file(path)
+    if not isinstance(content, dict):
+        content = {}
+    states = _states(content, "state_dict", "state_dict_ema") or _states({"the state": content}, "the state")
+    if not all("t_block.1.weight" in state for state in states.values()):
+        raise UserError(
+            f"{path} is no checkpoint of PixArt's own trainer. Such a file is a state dict with "
+            "t_block.1.weight, or holds one as state_dict.\nA diffusers pipeline needs no import: "
+            "give its folder as base.path."
+        )
+    named = re.fullmatch(r"epoch_[0-9]+_step_([0-9]+)", path.stem)  # Only the name tells.
+    return UpstreamCheckpoint(
+        "a checkpoint of PixArt's trainer", ("ddpm",), int(named[1]) if named else 0, states
+    )
+
+
 def _states(content: dict[Any, Any], *names: str) -> dict[str, dict[str, Any]]:
     states = {}
     for name in names:
@@ -84,7 +101,7 @@ def _states(content: dict[Any, Any], *names: str) -> dict[str, dict[str, Any]]:
     return states
 
 
-def _load(path: Path) -> Any:
+def load_torch_file(path: Path) -> Any:
     with explain_os_errors(f"read {path}"), path.open("rb") as file:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
