@@ -1,9 +1,9 @@
 """The schema of a consistency distillation."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
 from moediff.config.schema import EmaConfig
 from moediff.config.section import Section
@@ -24,10 +24,20 @@ class DistillationConfig(FromBaseConfig):
     lcm: LcmSettings = LcmSettings()
 
 
-def _with_target_defaults(values: Any) -> Any:
-    return {**TARGET_EMA, **values} if isinstance(values, Mapping) else values
+def section_defaults(defaults: Mapping[str, Any]) -> BeforeValidator:
+    """For a shared section of which a user gives some keys, and leaves the others to this recipe."""
+    return BeforeValidator(lambda values: {**defaults, **values} if isinstance(values, Mapping) else values)
 
 
 class LcmConfig(DistillationConfig):
     recipe: Literal["lcm"] = "lcm"
-    ema: Annotated[EmaConfig, BeforeValidator(_with_target_defaults)] = EmaConfig(**TARGET_EMA)
+    ema: Annotated[EmaConfig, section_defaults(TARGET_EMA)] = EmaConfig(**TARGET_EMA)
+
+    @model_validator(mode="after")
+    def _check_target(self) -> Self:
+        if not self.ema.enabled:
+            raise ValueError(
+                "The EMA is the student's target, so ema.enabled must be true. "
+                "For a target that equals the student, set ema.decay to 0"
+            )
+        return self

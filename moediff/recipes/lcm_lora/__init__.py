@@ -1,0 +1,1 @@
+"""Consistency distillation into low-rank adapters."""

@@ -1,0 +1,13 @@
+"""The schema of `recipe: lcm_lora`."""
+
+from typing import Annotated, Any, Literal
+
+from moediff.models.lora.settings import LoraSettings
+from moediff.recipes.lcm.config import DistillationConfig, section_defaults
+
+PUBLISHED_LORA: dict[str, Any] = {"rank": 32, "init": "kaiming"}
+
+
+class LcmLoraConfig(DistillationConfig):
+    recipe: Literal["lcm_lora"] = "lcm_lora"
+    lora: Annotated[LoraSettings, section_defaults(PUBLISHED_LORA)] = LoraSettings(**PUBLISHED_LORA)

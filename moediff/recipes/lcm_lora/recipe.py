@@ -1,0 +1,24 @@
+"""LCM-LoRA (Luo et al.): one set of weights is the teacher with its adapters off, and else the student."""
+
+from typing import Any
+
+from moediff.engine.recipe import Forward, Models
+from moediff.models.lora.layers import adapters_off
+from moediff.recipes.lcm.distillation import DistillationRecipe
+from moediff.recipes.lora.recipe import WithAdapters
+
+
+class LcmLoraRecipe(WithAdapters, DistillationRecipe):
+    def teacher(self, models: Models) -> Forward:
+        def predict(*arguments: Any, **options: Any) -> Any:
+            with adapters_off(models.module), models.evaluating():
+                return models(*arguments, **options)
+
+        return predict
+
+    def target(self, models: Models) -> Forward:
+        def predict(*arguments: Any, **options: Any) -> Any:
+            with models.evaluating():
+                return models(*arguments, **options)
+
+        return predict
