@@ -3,9 +3,12 @@
 import io
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from moediff.data.source import Shape
 from moediff.errors import either
@@ -27,9 +30,35 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
     return image.crop((left, top, left + size, top + size))
 
 
-def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) -> np.ndarray:
-    """The picture as a viewer shows it, cropped to `shape` and scaled to [-1, 1]."""
-    channels, size, _ = shape
+def cover_crop(
+    image: Image.Image,
+    size: tuple[int, int],
+    resampling: Image.Resampling,
+    place: tuple[float, float] | None = None,
+) -> Image.Image:
+    """Resize until it just covers `size` (height, width), and cut that out.
+
+    `place` says how far from the top and from the left, each in [0, 1). None is the centre.
+    """
+    height, width = size
+    covering = (
+        max(height, image.height * width // image.width),
+        max(width, image.width * height // image.height),
+    )
+    top, left = (
+        round((whole - part) / 2) if share is None else int(share * (whole - part + 1))
+        for whole, part, share in zip(covering, size, place or (None, None), strict=True)
+    )
+    # Only the part that is kept is resized, so that a very narrow picture costs no memory.
+    (upper, lower), (first, last) = (
+        (start * old / new, (start + part) * old / new)
+        for start, part, old, new in zip((top, left), size, image.size[::-1], covering, strict=True)
+    )
+    return image.resize((width, height), resampling, (first, upper, last, lower))
+
+
+def upright(image: Image.Image, channels: int) -> Image.Image:
+    """The picture as a viewer shows it, in 8-bit grey or colour."""
     image = ImageOps.exif_transpose(image)
     if image.mode in ("F", "I"):
         raise ValueError("its 32-bit values have no fixed range. Save it with 8 or 16 bits.")
@@ -37,28 +66,54 @@ def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) ->
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    pixels = np.asarray(center_crop(image.convert("L" if channels == 1 else "RGB"), size), dtype=np.float32)
-    if mirrored:
-        pixels = pixels[:, ::-1]
-    return pixels.reshape(size, size, channels).transpose(2, 0, 1) / 127.5 - 1
+    return image.convert("L" if channels == 1 else "RGB")
 
 
-def decode_image(content: bytes, shape: Shape, mirrored: bool) -> np.ndarray:
-    """`image_to_sample` for a file's bytes. Too large a picture is refused from its header."""
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The height and width that `upright` would give, from the header."""
+    # To look for EXIF data behind its pixels, Pillow would decode a PNG. It turns a TIFF by itself.
+    is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size if is_turned else (image.height, image.width)
+
+
+def picture_to_sample(image: Image.Image, mirrored: bool) -> np.ndarray:
+    """float32 [C, H, W] in [-1, 1]"""
+    pixels = np.atleast_3d(np.asarray(image, dtype=np.float32))
+    return (pixels[:, ::-1] if mirrored else pixels).transpose(2, 0, 1) / 127.5 - 1
+
+
+def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) -> np.ndarray:
+    """The picture as a viewer shows it, cropped to `shape` and scaled to [-1, 1]."""
+    return picture_to_sample(center_crop(upright(image, shape[0]), shape[1]), mirrored)
+
+
+@contextmanager
+def open_image(file: Path | bytes) -> Iterator[Image.Image]:
+    """Too large a picture is refused from its header."""
     limit = f"the limit is {MAX_PIXELS:,} pixels"
     # Pillow's warnings, on size and on odd metadata, name no file.
     with warnings.catch_warnings(action="ignore"):
         try:
-            image = Image.open(io.BytesIO(content), formats=FORMATS)
+            image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
         except Image.UnidentifiedImageError:
-            raise ValueError(f"it is no {either(FORMATS)} picture" if content else "it is empty") from None
+            size = len(file) if isinstance(file, bytes) else file.stat().st_size
+            raise ValueError(f"it is no {either(FORMATS)} picture" if size else "it is empty") from None
         except Image.DecompressionBombError:
             raise ValueError(f"it is far too large, and {limit}") from None
+        with image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it is {image.width}×{image.height}, and {limit}")
+            yield image
+
+
+def decode_image(content: bytes, shape: Shape, mirrored: bool) -> np.ndarray:
+    """`image_to_sample` for a file's bytes."""
+    with open_image(content) as image:
         width, height = image.size
-        if width * height > MAX_PIXELS:
-            raise ValueError(f"it is {width}×{height}, and {limit}")
         if shape[1] ** 2 * max(width, height) > MAX_PIXELS * min(width, height):
-            raise ValueError(f"at {width}×{height} it is too narrow to be enlarged, as {limit}")
+            raise ValueError(
+                f"at {width}×{height} it is too narrow to be enlarged, as the limit is {MAX_PIXELS:,} pixels"
+            )
         return image_to_sample(image, shape, mirrored)
 
 
@@ -67,13 +122,13 @@ def samples_to_bytes(samples: np.ndarray) -> np.ndarray:
     return np.clip(127.5 * samples + 128, 0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
 
 
-def make_grid(images: np.ndarray, num_classes: int) -> Image.Image:
+def make_grid(images: np.ndarray, num_classes: int, columns: int | None = None) -> Image.Image:
     """Lay out uint8 [N, H, W, C] whose labels cycle through the classes, a class a column if they are few.
 
     Latents show their first three channels.
     """
     count, height, width, channels = images.shape
-    columns = min(count, 20 // num_classes * num_classes or 10)
+    columns = min(count, columns or 20 // num_classes * num_classes or 10)
     zoom = max(1, GRID_CELL_PIXELS // width)
     gap = 2
     step_x, step_y = width * zoom + gap, height * zoom + gap

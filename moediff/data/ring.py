@@ -3,29 +3,38 @@
 DataLoader makes new shared memory for each batch. Faulting that in is a third of the cost of a cached latent.
 """
 
+import math
 import mmap
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Shapes = dict[str, tuple[int, ...]]
+
 
 class Ring:
-    def __init__(self, like: dict[str, Tensor], slots: int) -> None:
-        """Batch n has slot `n % slots`. Make the ring before the workers are forked."""
-        self.slots = [{name: _shared_like(values) for name, values in like.items()} for _ in range(slots)]
+    def __init__(self, like: list[dict[str, np.ndarray]], batch_size: int, slots: int) -> None:
+        """Batch n has slot `n % slots`, with room for the largest of `like`. Make it before workers fork."""
+        largest = [(name, max((one[name] for one in like), key=np.size)) for name in like[0]]
+        self.slots = [{name: _shared(one, batch_size) for name, one in largest} for _ in range(slots)]
 
-    def put(self, number: int, examples: list[dict[str, np.ndarray]]) -> None:
-        for name, values in self.slots[number % len(self.slots)].items():
-            parts = [example[name] for example in examples]
-            assert parts[0].shape == values.shape[1:], f"{name} must have one shape in all examples"
-            np.stack(parts, out=values.numpy())
+    def put(self, number: int, examples: list[dict[str, np.ndarray]]) -> Shapes:
+        shapes = {name: (len(examples), *np.shape(values)) for name, values in examples[0].items()}
+        for name, values in self._batch(number, shapes).items():
+            np.stack([example[name] for example in examples], out=values.numpy())
+        return shapes
 
-    def take(self, number: int, pin_memory: bool) -> dict[str, Tensor]:
+    def take(self, number: int, shapes: Shapes, pin_memory: bool) -> dict[str, Tensor]:
+        batch = self._batch(number, shapes)
+        return {name: values.pin_memory() if pin_memory else values.clone() for name, values in batch.items()}
+
+    def _batch(self, number: int, shapes: Shapes) -> dict[str, Tensor]:
         slot = self.slots[number % len(self.slots)]
-        return {name: values.pin_memory() if pin_memory else values.clone() for name, values in slot.items()}
+        return {name: slot[name][: math.prod(shape)].view(tuple(shape)) for name, shape in shapes.items()}
 
 
-def _shared_like(values: Tensor) -> Tensor:
+def _shared(like: np.ndarray, count: int) -> Tensor:
     # An anonymous mapping, which a container's small /dev/shm does not limit.
-    return torch.frombuffer(mmap.mmap(-1, values.nbytes), dtype=values.dtype).view(values.shape)
+    like = np.asarray(like)
+    return torch.from_numpy(np.frombuffer(mmap.mmap(-1, count * like.nbytes), dtype=like.dtype))

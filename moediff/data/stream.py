@@ -8,13 +8,14 @@ from collections.abc import Generator
 from contextlib import closing
 from functools import lru_cache
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.data.ring import Ring
+from moediff.data.bucket_order import BucketOrder
+from moediff.data.ring import Ring, Shapes
 from moediff.data.workers import TASKS_AHEAD, in_workers
 from moediff.seeding import random_stream
 
@@ -23,7 +24,14 @@ Example = dict[str, np.ndarray]
 Picks = list[tuple[int, int]]  # Examples' numbers, each with the index of its sample.
 
 
+class Bucketing(NamedTuple):
+    buckets: np.ndarray  # For each sample. Those of one bucket have one shape.
+    batch_size: int  # The global one.
+
+
 class Examples(Protocol):
+    """Those that come in several shapes also have a `bucketing`."""
+
     fingerprint: str
 
     def __len__(self) -> int: ...
@@ -31,7 +39,7 @@ class Examples(Protocol):
     def example(self, index: int, random: np.random.Generator) -> Example:
         """Sample `index` with everything random that training needs for it, drawn from `random`.
 
-        All examples have the same names, shapes and types.
+        All examples have the same names and types, and those of a bucket the same shapes.
         """
 
 
@@ -40,17 +48,26 @@ class ExampleStream:
 
     def __init__(self, examples: Examples, seed: int) -> None:
         self.examples, self.seed = examples, seed
+        bucketing: Bucketing | None = getattr(examples, "bucketing", None)
+        self.order = BucketOrder(*bucketing, seed) if bucketing else None
 
     def batch(self, numbers: range) -> Batch:
         return collate(self.read(self.pick(numbers)))
 
     def pick(self, numbers: range) -> Picks:
         """The rank does this, so that no worker holds a shuffle."""
+        if self.order:
+            return [(n, self.order[n]) for n in numbers]
         length = len(self.examples)
         return [(n, int(_shuffle(self.seed, n // length, length)[n % length])) for n in numbers]
 
     def read(self, picks: Picks) -> list[Example]:
         return [self.examples.example(index, random_stream(self.seed, "example", n)) for n, index in picks]
+
+    def one_of_each_shape(self, number: int) -> list[Example]:
+        if self.order:
+            return self.read([(number, int(members[0])) for members in self.order.members])
+        return self.read(self.pick(range(number, number + 1)))
 
 
 def collate(examples: list[Example]) -> Batch:
@@ -67,17 +84,15 @@ def micro_batches(
             lambda task: collate(stream.read(task)), picks, workers=0, pin_memory=pin_memory
         )
         return
-    like = {
-        name: one.expand(size, *one.shape[1:]) for name, one in stream.batch(range(first, first + 1)).items()
-    }
-    ring = Ring(like, slots=TASKS_AHEAD * workers + 1)  # One is being taken while the others are filled.
+    # One slot is being taken while the others are filled.
+    ring = Ring(stream.one_of_each_shape(first), size, slots=TASKS_AHEAD * workers + 1)
 
-    def fill(task: tuple[int, Picks]) -> None:
-        ring.put(task[0], stream.read(task[1]))
+    def fill(task: tuple[int, Picks]) -> Shapes:
+        return ring.put(task[0], stream.read(task[1]))
 
     with closing(in_workers(fill, enumerate(picks), workers=workers)) as filled:
-        for number, _ in enumerate(filled):
-            yield ring.take(number, pin_memory)
+        for number, shapes in enumerate(filled):
+            yield ring.take(number, shapes, pin_memory)
 
 
 @lru_cache(maxsize=2)

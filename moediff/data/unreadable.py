@@ -3,9 +3,10 @@
 import math
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from moediff.seeding import random_stream
 
 MAX_FILE_BYTES = 2**28
 CANDIDATES = 16  # Tried from the sample's own class, and then as many from all classes.
+
+Found = TypeVar("Found")
 
 
 class UnreadableError(UserError):
@@ -41,19 +44,60 @@ def check_file_size(name: object, size: int) -> None:
         )
 
 
-class FileSource(ABC):
+class Substitutes:
     """Puts another sample in the place of an unreadable one. Which one depends on the data alone."""
 
+    def __init__(self, labels: np.ndarray, max_unreadable: float, keeps_to_label: bool = False) -> None:
+        self.labels, self.keeps_to_label = labels, keeps_to_label
+        self.allowance = math.ceil(Fraction(str(max_unreadable)) * len(labels))
+        # Shared with the workers forked later, so that they all add to one count.
+        self._is_unreadable = np.frombuffer(mmap.mmap(-1, len(labels)), dtype=bool)
+        self._named: set[int] = set()  # Not shared: another worker's batch may never be used.
+
+    def read(self, index: int, read_exactly: Callable[[int], Found]) -> Found:
+        """`read_exactly` may raise `UnreadableError`."""
+        first_error = None
+        for candidate in self._candidates(index):
+            try:
+                return read_exactly(candidate)
+            except UnreadableError as error:
+                first_error = first_error or error
+                self._count(candidate, error)
+        raise UserError(f"{first_error}\nNo file tried in its place could be read either. Mend the data.")
+
+    def was_replaced(self, index: int) -> bool:
+        return bool(self._is_unreadable[index])
+
+    def check_share(self, unreadable: int, cause: str) -> None:
+        if unreadable > self.allowance:
+            raise UserError(
+                f"{cause}\nThat makes {unreadable:,} unreadable of {len(self.labels):,} files, and "
+                f"data.max_unreadable allows {self.allowance:,}. Put good files in their place, or raise it."
+            )
+
+    def _candidates(self, index: int) -> Iterator[int]:
+        yield index
+        random, count = random_stream(0, "replacement", int(index)), len(self.labels)
+        classmates = np.flatnonzero(self.labels == self.labels[index])
+        yield from random.permutation(classmates)[:CANDIDATES].tolist()
+        if not self.keeps_to_label:
+            yield from random.choice(count, min(CANDIDATES, count), replace=False).tolist()
+
+    def _count(self, index: int, error: UnreadableError) -> None:
+        self._is_unreadable[index] = True
+        self.check_share(int(np.count_nonzero(self._is_unreadable)), str(error))
+        if index not in self._named:
+            self._named.add(index)
+            warn(f"{error} Another sample takes its place.")
+
+
+class FileSource(ABC):
     num_classes: int
     class_names: list[str] | None
     fingerprint: str
 
     def __init__(self, labels: np.ndarray, max_unreadable: float) -> None:
-        self.labels = labels
-        self.allowance = math.ceil(Fraction(str(max_unreadable)) * len(labels))
-        # Shared with the workers forked later, so that they all add to one count.
-        self._is_unreadable = np.frombuffer(mmap.mmap(-1, len(labels)), dtype=bool)
-        self._named: set[int] = set()  # Not shared: another worker's batch may never be used.
+        self.labels, self.substitutes = labels, Substitutes(labels, max_unreadable)
 
     @abstractmethod
     def read_exactly(self, index: int, mirrored: bool) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
@@ -63,37 +107,8 @@ class FileSource(ABC):
         return len(self.labels)
 
     def read(self, index: int, mirrored: bool) -> Sample:
-        first_error = None
-        for candidate in self._candidates(index):
-            try:
-                found, label = self.read_exactly(candidate, mirrored), int(self.labels[candidate])
-            except UnreadableError as error:
-                first_error = first_error or error
-                self._count(candidate, error)
-            else:
-                return Sample(found[0], label, found[1]) if isinstance(found, tuple) else Sample(found, label)
-        raise UserError(f"{first_error}\nNo file tried in its place could be read either. Mend the data.")
+        def labelled(candidate: int) -> Sample:
+            found, label = self.read_exactly(candidate, mirrored), int(self.labels[candidate])
+            return Sample(found[0], label, found[1]) if isinstance(found, tuple) else Sample(found, label)
 
-    def was_replaced(self, index: int) -> bool:
-        return bool(self._is_unreadable[index])
-
-    def check_share(self, unreadable: int, cause: str) -> None:
-        if unreadable > self.allowance:
-            raise UserError(
-                f"{cause}\nThat makes {unreadable:,} unreadable of {len(self):,} files, and "
-                f"data.max_unreadable allows {self.allowance:,}. Put good files in their place, or raise it."
-            )
-
-    def _candidates(self, index: int) -> Iterator[int]:
-        yield index
-        random = random_stream(0, "replacement", int(index))
-        classmates = np.flatnonzero(self.labels == self.labels[index])
-        yield from random.permutation(classmates)[:CANDIDATES].tolist()
-        yield from random.choice(len(self), min(CANDIDATES, len(self)), replace=False).tolist()
-
-    def _count(self, index: int, error: UnreadableError) -> None:
-        self._is_unreadable[index] = True
-        self.check_share(int(np.count_nonzero(self._is_unreadable)), str(error))
-        if index not in self._named:
-            self._named.add(index)
-            warn(f"{error} Another sample takes its place.")
+        return self.substitutes.read(index, labelled)

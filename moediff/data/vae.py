@@ -16,13 +16,17 @@ PIXELS_AT_ONCE = 2**21  # 32 pictures of 256×256, whose activations take a few 
 
 
 class Vae:
-    """A diffusers `AutoencoderKL`. It computes in fp32, on the device of whatever it is given."""
+    """A diffusers `AutoencoderKL` or `AutoencoderTiny`. It computes in fp32, on the device of its input."""
 
     def __init__(self, module: Any, scaling: float | None = None) -> None:
         self.module = module.eval().requires_grad_(False)
         self.scaling = float(scaling or module.config.scaling_factor)
         self.shift = float(module.config.shift_factor or 0)
-        self.downscale = 2 ** (len(module.config.block_out_channels) - 1)
+        self.is_tiny = type(module).__name__ == "AutoencoderTiny"
+        levels = (
+            module.config.encoder_block_out_channels if self.is_tiny else module.config.block_out_channels
+        )
+        self.downscale = 2 ** (len(levels) - 1)
         self._fingerprint: str | None = None
 
     def image_shape(self, latent_shape: Shape) -> Shape:
@@ -36,9 +40,11 @@ class Vae:
 
     def moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Pictures [B, C, H, W] in [-1, 1] → the unscaled mean and deviation of their latents."""
-        parts = [
-            self._on(part, "encode").latent_dist for part in images.split(self._batch_size(images.shape))
-        ]
+        outputs = [self._on(part, "encode") for part in images.split(self._batch_size(images.shape))]
+        if self.is_tiny:  # It is not variational.
+            mean = torch.cat([output.latents for output in outputs])
+            return mean, torch.zeros_like(mean)
+        parts = [output.latent_dist for output in outputs]
         return torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
 
     def latents(self, mean: Tensor, deviation: Tensor, noise: Tensor) -> Tensor:
@@ -71,13 +77,18 @@ class Vae:
 
 def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
     """The VAE, and `config` with its scaling and fingerprint filled in."""
-    from diffusers import AutoencoderKL  # Slow to import, and runs on pixels do without.
+    import diffusers  # Slow to import, and runs on pixels do without.
 
     folder = user_path(config.path)
     try:
         warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it.
-        module, report = AutoencoderKL.from_pretrained(
-            str(folder) if folder.exists() else config.path,
+        source = str(folder) if folder.exists() else config.path
+        settings = diffusers.AutoencoderKL.load_config(source, subfolder=config.subfolder)
+        class_name = (
+            "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"
+        )
+        module, report = getattr(diffusers, class_name).from_pretrained(
+            source,
             subfolder=config.subfolder,
             low_cpu_mem_usage=False,
             output_loading_info=True,
@@ -88,7 +99,7 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
             "Set vae.path to the folder or the Hugging Face name of a diffusers AutoencoderKL."
         ) from error
     if report["missing_keys"]:
-        raise UserError(f"{config.path} is no whole AutoencoderKL: it lacks {report['missing_keys'][0]}.")
+        raise UserError(f"{config.path} is no whole {class_name}: it lacks {report['missing_keys'][0]}.")
 
     vae = Vae(module, config.scaling)
     fingerprint = vae.fingerprint()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moediff.data.stream import Example
+from moediff.data.stream import Bucketing, Example
 from moediff.recipes.tasks.task import Task
 from moediff.seeding import normal_pair, random_stream
 
@@ -16,10 +16,17 @@ Draw = Callable[[Example, np.random.Generator], Example]
 class NoisedExamples:
     """All but the `held_out` samples of a task."""
 
-    def __init__(self, task: Task, held_out: np.ndarray, drop_probability: float, draw: Draw) -> None:
+    def __init__(
+        self, task: Task, held_out: np.ndarray, drop_probability: float, draw: Draw, batch_size: int = 0
+    ) -> None:
+        """`batch_size` is the global one, which a task with buckets needs."""
         self.task, self.held_out, self.drop_probability, self.draw = task, held_out, drop_probability, draw
         self.fingerprint = task.fingerprint
         self._kept_before = (np.sort(held_out) - np.arange(len(held_out))).tolist()
+        self.bucketing = None
+        if task.buckets is not None:
+            assert batch_size, "each global batch is taken from one bucket"
+            self.bucketing = Bucketing(np.delete(task.buckets, held_out), batch_size)
 
     def __len__(self) -> int:
         return len(self.task) - len(self.held_out)

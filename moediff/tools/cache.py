@@ -79,12 +79,12 @@ def _survey(out: Path, plan: Plan, source: Source, cluster: Cluster) -> tuple[li
 
 def _is_unreadable(source: Source, index: int) -> bool:
     source.read(index, mirrored=False)
-    return isinstance(source, FileSource) and source.was_replaced(index)
+    return isinstance(source, FileSource) and source.substitutes.was_replaced(index)
 
 
 def _check_share(source: Source, replaced: list[int]) -> None:
     if isinstance(source, FileSource):
-        source.check_share(len(replaced), "The ranks could not read the files named above.")
+        source.substitutes.check_share(len(replaced), "The ranks could not read the files named above.")
 
 
 def _rounds(shards: int, cluster: Cluster) -> Iterator[None]:

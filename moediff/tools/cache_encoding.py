@@ -47,7 +47,7 @@ def _read(source: Source, indices: range) -> Batch:
     batch = {
         "labels": torch.tensor([sample.label for sample in samples]),
         "replaced": torch.tensor(
-            [isinstance(source, FileSource) and source.was_replaced(i) for i in indices]
+            [isinstance(source, FileSource) and source.substitutes.was_replaced(i) for i in indices]
         ),
     }
     if samples[0].deviation is None:

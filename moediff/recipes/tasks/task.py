@@ -7,12 +7,17 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from moediff.data.images import make_grid
 from moediff.data.source import Shape
 from moediff.data.stream import Batch, Example
 from moediff.data.vae import Vae
 from moediff.diffusion.objective import Condition
+from moediff.engine.recipe import Preview
 from moediff.interop.conditioning import Conditioning
+from moediff.interop.generation import ImageMaker
 from moediff.seeding import random_stream
+
+PREVIEW_IMAGES = 40
 
 
 class Task(ABC):
@@ -25,6 +30,7 @@ class Task(ABC):
     resolved: dict[str, Any]  # The config's sections with what the task has filled in, by name.
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = {}
+    buckets: np.ndarray | None = None  # For each sample, if they come in several shapes.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -43,6 +49,9 @@ class Task(ABC):
     def pick_held_out(self, count: int) -> np.ndarray:
         """Up to `count` samples of one shape. Which ones depends on no seed."""
         return random_stream(0, "held out").choice(len(self), count, replace=False)
+
+    def preview(self, maker: ImageMaker, seed: int) -> Preview | None:
+        return Preview(make_grid(maker.numbered_images(seed, range(PREVIEW_IMAGES)), len(maker.prompts)))
 
     def sample_shape(self, example: Example) -> Shape:
         """Of what the network sees."""

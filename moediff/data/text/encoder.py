@@ -1,0 +1,173 @@
+"""The frozen text encoders: PixArt's T5, Stable Diffusion's CLIP, and SDXL's two CLIPs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moediff.data.text.config import TextEncoderConfig
+from moediff.data.text.text_files import clean_caption
+from moediff.errors import UserError, summary
+from moediff.files import read_settings_text, user_path
+
+EncoderKind = Literal["t5", "clip", "two_clips"]
+
+CLASSES = {
+    "t5": ("T5EncoderModel",),
+    "clip": ("CLIPTextModel",),
+    "two_clips": ("CLIPTextModel", "CLIPTextModelWithProjection"),
+}
+T5_LENGTH = 120  # PixArt-α's.
+GPU_BATCH = 8
+MEMO_BYTES = 2**27
+FINGERPRINT_ELEMENTS = 4096  # Of each tensor. T5-XXL has 4.8 billion in all.
+
+
+class TextEncoder:
+    """It computes in fp16 on a GPU and in fp32 on a CPU, and remembers the latest captions."""
+
+    def __init__(self, kind: EncoderKind, config: TextEncoderConfig, device: torch.device) -> None:
+        self.kind, self.device = kind, device
+        dtype = torch.float32 if device.type == "cpu" else torch.float16
+        self.pipeline_settings, self.tokenizers, self.modules = _load(kind, str(config.path), dtype)
+        self.fingerprint = _fingerprint(self.modules)
+        if config.fingerprint not in (None, self.fingerprint):
+            raise UserError(
+                f"{config.path} is not the text encoder that the model or its cache was made with: "
+                f"its weights have the fingerprint {self.fingerprint}, not {config.fingerprint}.\n"
+                "Give the path of the right one."
+            )
+        for module in self.modules:
+            module.eval().requires_grad_(False).to(device)
+        self.width = sum(module.config.hidden_size for module in self.modules)
+        positions = None if kind == "t5" else self.modules[0].config.max_position_embeddings
+        self.length = config.max_length or positions or T5_LENGTH
+        if positions and self.length > positions:
+            raise UserError(f"text_encoder.max_length is {self.length}, but CLIP reads at most {positions}.")
+        self.tokenize = lru_cache(maxsize=1024)(self._tokenize)
+        self._memo: dict[bytes, dict[str, Tensor]] = {}  # The least recently used comes first.
+
+    def _tokenize(self, text: str) -> np.ndarray:
+        """[2, length]: T5's tokens and their mask, or the tokens of the first and of the last CLIP."""
+        found = [
+            tokenizer(
+                clean_caption(text, "The prompt"),
+                padding="max_length",
+                max_length=self.length,
+                truncation=True,
+            )
+            for tokenizer in self.tokenizers
+        ]
+        second = found[-1]["attention_mask" if self.kind == "t5" else "input_ids"]
+        return np.array([found[0]["input_ids"], second], dtype=np.int64)
+
+    def __call__(self, tokens: np.ndarray) -> dict[str, Tensor]:
+        """[B, 2, length] → `caption` [B, length, width], with T5's `mask` or SDXL's `pooled`."""
+        rows = {row.tobytes(): row for row in tokens}
+        new = [key for key in rows if key not in self._memo]
+        # Rounding depends on the batch's size. It is fixed, so that neither memo nor layout changes a result.
+        size = 1 if self.device.type == "cpu" else GPU_BATCH
+        for start in range(0, len(new), size):
+            keys = new[start : start + size]
+            batch = torch.from_numpy(np.stack([rows[key] for key in (keys * size)[:size]]))
+            encoded = self._encode(batch.to(self.device))
+            for number, key in enumerate(keys):
+                self._memo[key] = {name: values[number].clone() for name, values in encoded.items()}
+        found = [self._memo[row.tobytes()] for row in tokens]
+        for key in rows:
+            self._memo[key] = self._memo.pop(key)
+        while len(self._memo) * found[0]["caption"].nbytes > MEMO_BYTES:
+            del self._memo[next(iter(self._memo))]
+        return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+
+    @torch.no_grad()
+    def _encode(self, tokens: Tensor) -> dict[str, Tensor]:
+        first, second = tokens.unbind(1)
+        with torch.autocast(self.device.type, enabled=False):
+            if self.kind == "t5":
+                return {"caption": self.modules[0](first, attention_mask=second)[0], "mask": second}
+            if self.kind == "clip":
+                return {"caption": self.modules[0](first)[0]}
+            outputs = [
+                module(ids, output_hidden_states=True)
+                for module, ids in zip(self.modules, (first, second), strict=True)
+            ]
+            caption = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)
+            return {"caption": caption, "pooled": outputs[1].text_embeds}
+
+
+def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, Any], list[Any], list[Any]]:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a worker's fork.
+    import transformers  # Slow to import, and stored features do without.
+
+    source = str(user_path(path)) if user_path(path).exists() else path
+    tokenizers, modules = [], []
+    try:
+        pipeline = _pipeline_settings(source)
+        for class_name, suffix in zip(CLASSES[kind], ("", "_2"), strict=False):
+            folders = [
+                f"{part}{suffix}" if pipeline or suffix else "" for part in ("text_encoder", "tokenizer")
+            ]
+            with _quietly(transformers.utils.logging):
+                module, report = getattr(transformers, class_name).from_pretrained(
+                    source, subfolder=folders[0], dtype=dtype, output_loading_info=True
+                )
+                if report["missing_keys"]:
+                    raise ValueError(f"it is no whole {class_name}: it lacks {min(report['missing_keys'])}")
+                tokenizer_class = transformers.T5Tokenizer if kind == "t5" else transformers.CLIPTokenizer
+                tokenizer = tokenizer_class.from_pretrained(source, subfolder=folders[1])
+            if len(tokenizer) - len(tokenizer.all_special_tokens) <= 1:  # transformers makes up an empty one.
+                raise ValueError("its tokenizer's files are missing")
+            tokenizers.append(tokenizer)
+            modules.append(module)
+    except Exception as error:  # transformers and the hub report a missing model in many ways.
+        raise UserError(
+            f"Cannot load the text encoder {path}. {summary(error)}.\nSet text_encoder.path to the folder or "
+            f"the Hugging Face name of a diffusers pipeline that holds a {' and a '.join(CLASSES[kind])}"
+            f"{'' if kind == 'two_clips' else ', or of that encoder itself'}."
+        ) from error
+    return pipeline, tokenizers, modules
+
+
+def _pipeline_settings(source: str) -> dict[str, Any]:
+    """Empty if `source` is an encoder by itself."""
+    from huggingface_hub import errors, hf_hub_download
+
+    name = "model_index.json"
+    try:
+        file = Path(source, name) if Path(source).exists() else Path(hf_hub_download(source, name))
+    except errors.EntryNotFoundError:
+        return {}
+    return json.loads(read_settings_text(file)) if file.exists() else {}
+
+
+@contextmanager
+def _quietly(logging: Any) -> Iterator[None]:
+    """Every rank would draw a progress bar, and list the decoder's weights as unused."""
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
+def _fingerprint(modules: list[Any]) -> str:
+    """Of the weights in fp16 and without their names, so that no device and no export changes it."""
+    heads = [
+        weight.detach().flatten()[:FINGERPRINT_ELEMENTS].half().numpy().tobytes()
+        for module in modules
+        for weight in module.parameters()
+    ]
+    return hashlib.sha256(b"".join(sorted(set(heads)))).hexdigest()[:16]

@@ -1,0 +1,33 @@
+"""Captions and their lists, as editors and scripts save them."""
+
+import codecs
+from pathlib import Path
+
+from moediff.errors import UserError, explain_os_errors
+
+MAX_CAPTION_CHARACTERS = 2**16
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 with or without a BOM, or UTF-16 with one. Every line ends in a line feed."""
+    with explain_os_errors(f"read {path}"):
+        raw = path.read_bytes()
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+    if "\0" in text:  # As in UTF-16 without a BOM.
+        raise UserError(f"{path} is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def clean_caption(value: object, origin: object) -> str:
+    """Stripped, and in its own case. JSON's null is the empty caption."""
+    if not isinstance(value, str | None):
+        raise UserError(f"{origin}: a caption should be text, but is {str(value)[:40]}. Put it in quotes.")
+    if len(value or "") > MAX_CAPTION_CHARACTERS:
+        raise UserError(f"{origin}: a caption may have {MAX_CAPTION_CHARACTERS:,} characters. Shorten it.")
+    # Scrapers cut emoji in half, and no tokenizer takes the half.
+    return (value or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()

@@ -1,0 +1,26 @@
+"""The schema of a run that trains all of a PixArt."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from moediff.config.schema import RunConfig
+from moediff.data.config import VaeConfig
+from moediff.data.text.config import TextDataConfig, TextEncoderConfig
+from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
+from moediff.models.pixart_config import PixArtModelConfig
+
+
+class PixArtConfig(RunConfig):
+    """With `init_from`, keys that `model` and the last four sections leave out are the stored model's."""
+
+    recipe: Literal["pixart"] = "pixart"
+    init_from: str | None = None
+    init_weights: Literal["ema", "live"] | None = None
+    model: PixArtModelConfig = PixArtModelConfig()
+    data: TextDataConfig
+    prompt_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
+    vae: VaeConfig | None = None
+    text_encoder: TextEncoderConfig = TextEncoderConfig()
+    objective: ObjectiveConfig = DdpmConfig()
+    sample: SampleConfig = SampleConfig()

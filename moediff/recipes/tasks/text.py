@@ -1,0 +1,161 @@
+"""Captioned pictures or latents, for PixArt, Stable Diffusion and SDXL."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moediff.data.config import VaeConfig
+from moediff.data.images import make_grid
+from moediff.data.source import spell_shape
+from moediff.data.stream import Batch, Example
+from moediff.data.text.config import TextDataConfig, TextEncoderConfig
+from moediff.data.text.opening import open_text_source
+from moediff.data.text.source import Features, View
+from moediff.data.vae import load_vae
+from moediff.diffusion.objective import Condition
+from moediff.distributed.device import uses_gpu
+from moediff.engine.recipe import Preview
+from moediff.errors import UserError
+from moediff.interop.generation import ImageMaker
+from moediff.interop.text_conditioning import TextConditioning, text_conditioning, widened
+from moediff.models.network import Network
+from moediff.recipes.tasks.task import PREVIEW_IMAGES, Task
+from moediff.seeding import random_stream
+
+PREVIEW_PIXELS = 2**20  # In one pass of the network. Larger models draw each prompt once.
+
+
+class TextTask(Task):
+    conditioning: TextConditioning
+
+    def __init__(
+        self,
+        network: Network,
+        data: TextDataConfig,
+        vae: VaeConfig | None,
+        text_encoder: TextEncoderConfig | None,
+        constants: Mapping[str, Tensor],
+        prompts: Sequence[str],
+    ) -> None:
+        """`constants` are those of a stored model. They save loading the encoder for what they hold."""
+        self.data, self.prompts = data, prompts
+        self.device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
+        self.vae, vae = load_vae(vae) if vae else (None, None)
+        self.source = open_text_source(
+            data, network.sample_shape, network.architecture.get("patch_size", 1), self.vae
+        )
+        self._keep_full_buckets()
+        first = self.source.read(int(self.kept[0]), View())
+        self.has_pictures, self.reads_text = first.deviation is None, isinstance(first.captions[0], str)
+
+        text_encoder = text_encoder or TextEncoderConfig()
+        self.conditioning = text_conditioning(
+            network, text_encoder, constants, self.vae.downscale if self.vae else 1
+        )
+        self.constants = self.conditioning.prepare(prompts, self.device)
+        self.length = len(self.constants["null_caption"])
+        filled: dict[str, object] = {"max_length": self.length}
+        if self.reads_text:
+            filled["fingerprint"] = self.conditioning.encoder(self.device).fingerprint
+        else:
+            self.conditioning.loaded = None
+        self.resolved = {"vae": vae, "text_encoder": text_encoder.model_copy(update=filled)}
+
+    def _keep_full_buckets(self) -> None:
+        counts = np.bincount(self.source.bucket_of)
+        self.kept = np.flatnonzero(counts[self.source.bucket_of] >= self.data.min_bucket_size)
+        if not len(self.kept):
+            raise UserError(
+                f"data.min_bucket_size is {self.data.min_bucket_size}, but the largest bucket has "
+                f"{counts.max()} samples. Lower it."
+            )
+        self.buckets = self.source.bucket_of[self.kept] if len(self.source.buckets.sizes) > 1 else None
+        self.fingerprint = hashlib.sha256(f"{self.source.fingerprint} {len(self.kept)}".encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def describe(self) -> str:
+        sizes = f"of {spell_shape(self.source.buckets.sizes[0])} pixels"
+        if self.buckets is not None:
+            counts = np.unique(self.buckets, return_counts=True)[1]
+            sizes = f"in {len(counts)} buckets of {counts.min():,} to {counts.max():,}"
+        if left_out := len(self.source) - len(self):
+            sizes += f" ({left_out:,} more in smaller buckets are left out)"
+        return (
+            f"{self.data.path or self.data.kind}, {len(self):,} "
+            f"{'pictures' if self.has_pictures else 'latents'} {sizes}, "
+            f"with {'captions' if self.reads_text else 'stored caption features'} of {self.length} tokens"
+        )
+
+    def caption(self, index: int) -> str:
+        """The text that `read` takes without `random`."""
+        return self.source.caption(int(self.kept[index]))
+
+    def read(self, index: int, random: np.random.Generator | None, drop_probability: float) -> Example:
+        view, drop, index = View(), 1.0, int(self.kept[index])
+        if random is not None:
+            flip, drop, caption, top, left = random.random(5).tolist()
+            view = View(
+                self.data.flip and flip < 0.5, (top, left) if self.data.random_crop else None, caption
+            )
+        sample = self.source.read(index, view)
+        example = {
+            "data": sample.values,
+            "original_size": np.array(sample.original_size, dtype=np.float32),
+            "ratio": np.array([self.source.buckets.ratios[self.source.bucket_of[index]]], dtype=np.float32),
+            "dropped": np.array(drop < drop_probability),
+            **self._caption_arrays(sample.captions[0]),
+        }
+        return example if sample.deviation is None else example | {"deviation": sample.deviation}
+
+    def _caption_arrays(self, caption: str | Features) -> Example:
+        if isinstance(caption, str):
+            return {"tokens": self.conditioning.encoder(self.device).tokenize(caption)}
+        return caption
+
+    def condition(self, batch: Batch) -> Condition:
+        conditioning, dropped = self.conditioning, batch["dropped"]
+        if self.reads_text:
+            features = conditioning.encoder(self.device)(batch["tokens"].cpu().numpy())
+        else:
+            features = {name: batch[name] for name in conditioning.names}
+        features = widened(features)
+        null = conditioning.null(features)
+        features = {
+            name: torch.where(dropped.view(-1, *[1] * (values.dim() - 1)), null[name], values)
+            for name, values in features.items()
+        }
+        size = [
+            side * (1 if self.has_pictures else conditioning.downscale) for side in batch["data"].shape[2:]
+        ]
+        return features | conditioning.sizes(batch["original_size"], batch["ratio"], size)
+
+    def clean_samples(self, batch: Batch) -> Tensor:
+        if self.vae and self.data.posterior == "mode":
+            batch = batch | {"latent_noise": torch.zeros_like(batch["latent_noise"])}
+        return super().clean_samples(batch)
+
+    def pick_held_out(self, count: int) -> np.ndarray:
+        """From the largest bucket, which keeps half of its samples at least."""
+        if self.buckets is None:
+            return super().pick_held_out(count)
+        members = np.flatnonzero(self.buckets == np.bincount(self.buckets).argmax())
+        return random_stream(0, "held out").choice(members, min(count, len(members) // 2), replace=False)
+
+    def preview(self, maker: ImageMaker, seed: int) -> Preview | None:
+        if not (prompts := self.prompts):
+            return None
+        _, height, width = self.vae.image_shape(maker.shape) if self.vae else maker.shape
+        at_once = min(max(1, PREVIEW_PIXELS // (height * width)), PREVIEW_IMAGES)
+        numbers = range(len(prompts) * max(1, at_once // len(prompts)))
+        images = np.concatenate(
+            [maker.numbered_images(seed, numbers[start : start + at_once]) for start in numbers[::at_once]]
+        )
+        captioned = [
+            (prompt, make_grid(images[first :: len(prompts)], 1)) for first, prompt in enumerate(prompts)
+        ]
+        return Preview(make_grid(images, len(prompts)), captioned)
