@@ -25,7 +25,7 @@ objective:
   prediction: velocity  # Noise prediction magnifies errors 157 times at the last timestep.
 
 train:
-  steps: 2400
+  steps: 1500
   global_batch_size: 64
 
 optimizer:
@@ -41,11 +41,11 @@ parallel:
   zero_stage: 0
 
 checkpoint:
-  every: 600
+  every: 500
 
 log:
   every: 100
-  preview_every: 600
+  preview_every: 500
 
 sample:
   solver: ddim
