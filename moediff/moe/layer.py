@@ -59,7 +59,8 @@ class MoELayer(nn.Module):
         """`tokens` is [B, T, D], and comes back in the matmuls' dtype. `is_null` [B] marks null labels."""
         choice, losses, statistic, accuracy = self.router(tokens, self.routed_samples(is_null), context)
 
-        x = tokens.flatten(0, 1).to(matmul_dtype(self.experts.up_weight))
+        # Not by name: peft wraps the experts in a module that passes on calls, but no attributes.
+        x = tokens.flatten(0, 1).to(matmul_dtype(next(self.experts.parameters())))
         is_static = self.expert_ranks is None and choice.max_rows is not None
         total = (self._on_this_rank if is_static else self._with_counted_rows)(x, choice, is_null)
         metrics = {"expert_load": choice.load()} if self.training else {}
