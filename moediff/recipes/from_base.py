@@ -28,6 +28,7 @@ class FromBaseRecipe(DenoisingRecipe):
     def __init__(self, config: FromBaseConfig, notes: Sequence[str] = ()) -> None:
         self.base, config = with_base(config, self.changed_defaults(config))
         base = self.base
+        self.check_base(base)
         task = _open_task(config, base)
         if config.prompt_dropout and not task.conditioning.has_null:
             raise UserError(f"{base.origin} has no null condition, so prompt_dropout must be 0.")
@@ -39,6 +40,9 @@ class FromBaseRecipe(DenoisingRecipe):
             raise UserError(f"{error}.") from None
         super().__init__(config, base.network, task, config.prompt_dropout, notes)
         self.kernel, self.flops_per_sample = config.base.kernel, 0
+
+    def check_base(self, base: StoredModel) -> None:
+        """Refuse a base that does not suit the recipe, before the data are opened."""
 
     def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
         """By section, the keys in which the result differs from a base that has them. The user's win."""
