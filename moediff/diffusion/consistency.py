@@ -47,7 +47,7 @@ class DdpmConsistency(Consistency):
         self.grid = (stride * torch.arange(grid_steps + 1) - 1).clamp(min=0).float()
 
     def timestep(self, time: Tensor) -> Tensor:
-        return time
+        return self.ddpm.timestep(time)
 
     def origin(self, output: Tensor, x: Tensor, time: Tensor) -> Tensor:
         skip, out = boundary_scalings(per_sample(time))

@@ -15,6 +15,11 @@ def check_teacher(teacher: StoredModel) -> None:
             f"{teacher.origin} is a consistency model, and cannot teach another. "
             "Set base.path to the diffusion model that it was distilled from."
         )
+    if "lcm" not in teacher.usage.objective.solvers:
+        raise UserError(
+            f"{teacher.origin} was trained for {teacher.usage.objective.kind}, but a teacher needs a ddpm or "
+            "flow objective. Set base.path to such a model."
+        )
     for name in teacher.shapes.keys() & OUTPUT_WEIGHTS:
         if not teacher.tensor(name).any():
             raise UserError(

@@ -18,6 +18,7 @@ from moediff.diffusion.consistency import make_consistency
 from moediff.diffusion.objective import Condition, guided
 from moediff.engine.recipe import BatchResult, Forward, Models
 from moediff.interop.conditioning import Prediction
+from moediff.interop.stored import StoredModel
 from moediff.moe.context import RoutingContext
 from moediff.recipes.denoising import HELD_OUT_LEVELS
 from moediff.recipes.from_base import FromBaseRecipe
@@ -38,12 +39,14 @@ class Guesses(NamedTuple):
 class DistillationRecipe(FromBaseRecipe):
     def __init__(self, config: DistillationConfig, notes: Sequence[str] = ()) -> None:
         super().__init__(config, notes)
-        check_teacher(self.base)
         check_settings(self.config, self.base, self.task.conditioning.has_null)
         self.consistency = make_consistency(self.config.objective, config.lcm.grid_steps)
         self.guidance = SampleConfig(
             guidance=config.lcm.guidance, guided_channels=self.base.usage.sample.guided_channels
         )
+
+    def check_base(self, base: StoredModel) -> None:
+        check_teacher(base)
 
     @abstractmethod
     def teacher(self, models: Models) -> Forward:
@@ -57,7 +60,7 @@ class DistillationRecipe(FromBaseRecipe):
         grid_steps = config.lcm.grid_steps
         sample = {"solver": "lcm", "steps": min(PREVIEW_STEPS, grid_steps), "grid_steps": grid_steps}
         # The guidance is in the student's weights.
-        return {"sample": sample | {"guidance": 1, "shift": None, "weights": "live"}}
+        return {"sample": sample | {"guidance": 1, "shift": None, "eta": 0, "clip": False, "weights": "live"}}
 
     def defines_run(self, key: str) -> bool:
         return key.startswith("lcm.") or super().defines_run(key)

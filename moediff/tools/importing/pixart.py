@@ -1,0 +1,99 @@
+"""From a checkpoint of PixArt's own trainer to a run folder."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moediff.checkpoint.writer import Piece
+from moediff.config.loading import as_literal, read_yaml, resolve
+from moediff.config.section import validate
+from moediff.errors import UserError
+from moediff.interop.upstream.checkpoint_file import UpstreamCheckpoint, read_pixart_checkpoint
+from moediff.interop.upstream.pixart_layout import (
+    NULL_CAPTION,
+    PixArtLayout,
+    has_micro_conditions,
+    unsupported_features,
+)
+from moediff.recipes.pixart.config import PixArtConfig
+from moediff.recipes.pixart.start import Start
+from moediff.tools.importing.run_folder import write_run
+
+NAMED_FAULTS = 5
+
+
+def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
+    source = read_pixart_checkpoint(file)
+    state = next(iter(source.states.values()))
+    if features := unsupported_features(state):
+        raise UserError(
+            f"{file} has {' and '.join(features)}, which diffusers' PixArt lacks. It cannot be imported."
+        )
+    from_file = [f"model.micro_conditions={has_micro_conditions(state)}"]
+    written = read_yaml(name)[1] | as_literal({"output_dir": str(out)})
+    start = Start(validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])))
+    layout = PixArtLayout(start.network)
+    _require_fit(source, file, name, layout)
+    config, constants = _with_null_caption(start.config, state.get(NULL_CAPTION), file)
+    config = config.model_copy(update={"init_from": None})
+    write_run(out, config, start.network, source.step, _pieces(source, layout, constants))
+
+    model = config.model
+    weights = "live and EMA" if len(source.states) > 1 else "one set, which serves as both live and EMA"
+    null = f"the file's {NULL_CAPTION}" if constants else config.text_encoder.null_caption
+    return [
+        f"{file} is {source.origin}.",
+        f"Model: depth {model.depth}, width {model.hidden_size}, "
+        f"{'with' if model.micro_conditions else 'no'} micro-conditions",
+        f"From the config, as the file does not say: {model.num_heads} heads, input size {model.input_size}, "
+        f"interpolation scale {model.interpolation_scale:g}",
+        f"Weights: {weights}, at step {source.step:,}",
+        f"Null caption: {null or 'the empty prompt'}",
+        f"Run: {out}",
+    ]
+
+
+def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: PixArtLayout) -> None:
+    for part, state in source.states.items():
+        if faults := layout.faults(state):
+            lines = [f"In {file}, {part} does not fit the model that {name} describes."]
+            for kind, keys in faults.items():
+                rest = f"; and {len(keys) - NAMED_FAULTS:,} more" if len(keys) > NAMED_FAULTS else ""
+                lines.append(f"{kind}: {'; '.join(keys[:NAMED_FAULTS])}{rest}.")
+            raise UserError("\n".join([*lines, "Set model.preset, or single model keys, as it was trained."]))
+
+
+def _with_null_caption(
+    config: PixArtConfig, stored: object, file: Path
+) -> tuple[PixArtConfig, dict[str, Tensor]]:
+    """The file's null caption tells the caption length. It serves itself only where nothing else can.
+
+    In Sigma's files it is T5's empty prompt. In α's it is random, and the stock pipelines pass over it.
+    """
+    if not (isinstance(stored, Tensor) and stored.shape[1:] == (config.model.caption_channels,)):
+        return config, {}
+    encoder = config.text_encoder
+    encoder = encoder.model_copy(update={"max_length": encoder.max_length or len(stored)})
+    config = config.model_copy(update={"text_encoder": encoder})
+    if encoder.path or encoder.null_caption:
+        return config, {}
+    if encoder.max_length != len(stored):
+        raise UserError(
+            f"The null caption in {file} has {len(stored)} tokens, but text_encoder.max_length is "
+            f"{encoder.max_length}. Remove that key, or set text_encoder.path."
+        )
+    first_token = (torch.arange(len(stored)) == 0).long()  # The empty prompt's mask.
+    return config, {"null_caption": stored.float(), "null_mask": first_token}
+
+
+def _pieces(
+    source: UpstreamCheckpoint, layout: PixArtLayout, constants: Mapping[str, Tensor]
+) -> Iterator[Piece]:
+    for prefix, state in zip(("weights", "ema"), source.states.values(), strict=False):
+        for key in layout.parts:
+            for name, tensor in layout.split(key, state[key]).items():
+                yield Piece(f"{prefix}/{name}", tensor.shape, 0, tensor)
+    for name, tensor in constants.items():
+        yield Piece(f"constants/{name}", tensor.shape, 0, tensor)
