@@ -15,13 +15,28 @@ def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08d}"
 
 
+def snapshot_folder(run: Path, step: int) -> Path:
+    return run / "snapshots" / f"step-{step:08d}"
+
+
 def step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
 def list_checkpoints(run: Path) -> list[Path]:
     """Oldest first, by step rather than by file time."""
-    folders = [folder for folder in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", folder.name)]
+    return _by_step(run / "checkpoints")
+
+
+def saved_after(run: Path, step: int) -> list[Path]:
+    """Checkpoints and snapshots."""
+    return [
+        folder for folder in (*list_checkpoints(run), *_by_step(run / "snapshots")) if step_of(folder) > step
+    ]
+
+
+def _by_step(parent: Path) -> list[Path]:
+    folders = [folder for folder in parent.glob("step-*") if re.fullmatch(r"step-\d+", folder.name)]
     return sorted(folders, key=step_of)
 
 
@@ -47,17 +62,19 @@ def prune_checkpoints(run: Path, keep: int, keep_every: int | None) -> None:
 
 def delete_unfinished(run: Path) -> None:
     """Only while no rank is saving."""
-    for folder in run.glob(f"checkpoints/step-*{UNFINISHED_SUFFIX}"):
-        shutil.rmtree(folder)
+    for kind in "checkpoints", "snapshots":
+        for folder in run.glob(f"{kind}/step-*{UNFINISHED_SUFFIX}"):
+            shutil.rmtree(folder)
 
 
 def set_aside(run: Path, folders: list[Path]) -> Path:
-    """Move checkpoints, with a copy of the metrics, to a new folder where nothing resumes or prunes them."""
+    """Move checkpoints and snapshots, with a copy of the metrics, to where nothing resumes or prunes them."""
     place = next(path for number in count(1) if not (path := run / "set-aside" / str(number)).exists())
     with explain_os_errors(f"move checkpoints to {place}"):
         (place / "checkpoints").mkdir(parents=True)
         if (run / "metrics.jsonl").exists():
             shutil.copy(run / "metrics.jsonl", place)
         for folder in folders:
-            folder.rename(place / "checkpoints" / folder.name)
+            (place / folder.parent.name).mkdir(exist_ok=True)
+            folder.rename(place / folder.parent.name / folder.name)
     return place

@@ -35,7 +35,7 @@ class StoredTensor(BaseModel):
 
 class Progress(BaseModel):
     step: NonNegativeInt = 0  # Updates applied.
-    examples_seen: NonNegativeInt = 0  # Includes the batches of skipped steps.
+    examples_seen: NonNegativeInt = 0  # Includes the batches of skipped steps, but none that is still reused.
 
 
 class RunState(BaseModel):
@@ -49,6 +49,7 @@ class RunState(BaseModel):
     config: dict[str, Any]
     class_names: list[str] | None = None
     optimizer_groups: dict[str, dict[str, bool | int | float]] = {}
+    log_window: dict[str, list[float]] = {}
 
 
 class Manifest(BaseModel):

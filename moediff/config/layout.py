@@ -9,37 +9,63 @@ from moediff.errors import UserError, either
 
 @dataclass(frozen=True)
 class Layout:
-    """Micro-batches fill the global batch rank by rank, one accumulation step after another."""
+    """Micro-batches fill the global batch rank by rank, one accumulation step after another.
+
+    The `sequence` neighbours of a sequence group count as one rank in this: they get the same micro-batch.
+    """
 
     ranks: int
     micro_batch: int
     accumulation: int
     routing_group: int
+    sequence: int = 1
+
+    @property
+    def data_ranks(self) -> int:
+        return self.ranks // self.sequence
 
     @property
     def global_batch(self) -> int:
-        return self.ranks * self.micro_batch * self.accumulation
+        return self.data_ranks * self.micro_batch * self.accumulation
 
     @property
     def ranks_per_group(self) -> int:
         """How many neighbouring ranks share a routing group."""
         return max(1, self.routing_group // self.micro_batch)
 
+    def first_example(self, rank: int) -> int:
+        """Where in the global batch the first micro-batch of `rank` starts."""
+        return rank // self.sequence * self.micro_batch
+
+    def describe(self) -> str:
+        takers = f"sequence group(s) of {self.sequence} ranks" if self.sequence > 1 else "rank(s)"
+        groups = f", in routing groups of {self.routing_group}" if self.routing_group > 1 else ""
+        return (
+            f"{self.global_batch} = {self.data_ranks} {takers} × {self.micro_batch} samples × "
+            f"{self.accumulation} accumulated{groups}"
+        )
+
 
 def plan_layout(config: RunConfig, ranks: int, *, routed_experts: int, uses_routing_groups: bool) -> Layout:
     """The layout of `config` on `ranks` ranks, or a `UserError` with the values that would work."""
-    train = config.train
+    train, sequence = config.train, config.parallel.sequence_parallel
     check_expert_parallel("parallel.expert_parallel", config.parallel.expert_parallel, ranks, routed_experts)
+    if ranks % sequence:
+        raise UserError(
+            f"parallel.sequence_parallel is {sequence}, but it must divide the number of ranks ({ranks}).\n"
+            f"Values that work: {either(_divisors(ranks))}."
+        )
+    data_ranks, takers = ranks // sequence, "ranks" if sequence == 1 else "sequence groups"
     # A model without statistics across samples can be split anywhere.
     group = train.routing_group if uses_routing_groups else 1
-    _check_global_batch(train.global_batch_size, ranks, group)
+    _check_global_batch(train.global_batch_size, data_ranks, group, takers)
 
-    share = train.global_batch_size // ranks
+    share = train.global_batch_size // data_ranks
     micro_batch = (
         math.gcd(share, train.routing_group) if train.micro_batch_size == "auto" else train.micro_batch_size
     )
-    _check_micro_batch(micro_batch, share, ranks, group)
-    return Layout(ranks, micro_batch, share // micro_batch, group)
+    _check_micro_batch(micro_batch, share, data_ranks, group)
+    return Layout(ranks, micro_batch, share // micro_batch, group, sequence)
 
 
 def _divisors(number: int) -> list[int]:
@@ -58,14 +84,27 @@ def check_expert_parallel(key: str, size: int, ranks: int, routed_experts: int) 
         )
 
 
-def _check_global_batch(batch: int, ranks: int, group: int) -> None:
+def check_sequence_parallel(size: int, *, tokens: int | None = None, heads: int | None = None) -> None:
+    if tokens is not None and tokens % size:
+        raise UserError(
+            f"parallel.sequence_parallel is {size}, but it must divide a sample's {tokens} tokens.\n"
+            f"Values that do: {either(_divisors(tokens))}."
+        )
+    if heads is not None and heads < size:
+        raise UserError(
+            f"parallel.sequence_parallel is {size}, but each rank needs an attention head, and the model "
+            f"has {heads}. Lower it."
+        )
+
+
+def _check_global_batch(batch: int, ranks: int, group: int, takers: str) -> None:
     unit = math.lcm(ranks, group)
     if batch % unit == 0:
         return
     below = batch // unit * unit
     nearest = either([below, below + unit] if below else [unit, 2 * unit])
     if batch % ranks:
-        cause, other_cure = f"the number of ranks ({ranks})", ""
+        cause, other_cure = f"the number of {takers} ({ranks})", ""
     else:
         cause = f"train.routing_group_size ({group})"
         other_cure = f" Or set train.routing_group_size to {either(_divisors(batch))}."

@@ -61,6 +61,7 @@ class EmaConfig(Section):
 class ParallelConfig(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 3
     expert_parallel: PositiveInt = 1
+    sequence_parallel: PositiveInt = 1
     deepspeed_config: str | None = None
     timeout_seconds: Annotated[float, Field(ge=1, le=86_400)] = 900
 
@@ -74,8 +75,14 @@ class CheckpointConfig(Section):
     resume_step: PositiveInt | None = None
 
 
+class SnapshotConfig(Section):
+    every: PositiveInt | None = None
+    component: Annotated[str, Field(pattern=r"^\w{1,100}$")] = "transformer"
+
+
 class LogConfig(Section):
     every: PositiveInt = 10
+    median: bool = False
     preview_every: NonNegativeInt = 1000
     preview_every_epochs: PositiveInt | None = None
     tensorboard: bool = False
@@ -98,6 +105,7 @@ class RunConfig(Section):
     ema: EmaConfig = EmaConfig()
     parallel: ParallelConfig = ParallelConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    snapshot: SnapshotConfig = SnapshotConfig()
     log: LogConfig = LogConfig()
     validation: ValidationConfig = ValidationConfig()
 

@@ -94,9 +94,12 @@ def is_lost_contact(error: Exception) -> bool:
 
 
 @cache
-def neighbours(size: int) -> dist.ProcessGroup | None:
-    """The group of `size` consecutive ranks that this one is in. All ranks must ask together."""
-    return dist.new_subgroups(size)[0] if size > 1 else None
+def neighbours(size: int, stride: int = 1) -> dist.ProcessGroup | None:
+    """The group of `size` ranks, `stride` apart, that this one is in. All ranks must ask together."""
+    if size == 1:
+        return None
+    ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.flatten(0, 1)
+    return dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
 
 def _claim_device() -> torch.device:

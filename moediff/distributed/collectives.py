@@ -24,6 +24,12 @@ def all_gather(values: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     return torch.cat(parts, dim)
 
 
+@torch.compiler.disable
+def all_gather_with_gradient(values: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    """Each rank's input receives the gradients of its part of all ranks' results."""
+    return _AllGather.apply(values, group, dim)
+
+
 class AllToAll:
     """Starts to send the next `send[r]` rows to each rank r, and to receive `receive[r]` rows from each.
 
@@ -52,6 +58,20 @@ class _AllReduceSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return all_reduce_sum(grad, ctx.group), None
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        return all_gather(values, group, dim)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        sent = torch.stack(grad.chunk(ctx.group.size(), ctx.dim)).contiguous()
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=ctx.group)
+        return received.sum(0), None, None
 
 
 @dataclass

@@ -41,7 +41,10 @@ _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "data_types.buffer_dtype": (lambda dtype: dtype != "fp32", "router thresholds need fp32. Remove it"),
     "data_types.grad_accum_dtype": (bool, "it selects an optimizer that cannot be checkpointed. Remove it"),
     "expert_parallel.enabled": (bool, "parallel.expert_parallel in the YAML splits the experts. Remove it"),
-    "sequence_parallel_size": (lambda size: size != 1, _UNTESTED),
+    "sequence_parallel_size": (
+        lambda size: size != 1,
+        "parallel.sequence_parallel in the YAML sets it. Remove it",
+    ),
     "tensor_parallel": (bool, _UNTESTED),
     "zero_optimization.zero_hpz_partition_size": (lambda size: size != 1, _UNTESTED),
     "zero_optimization.mics_shard_size": (lambda size: size != -1, _UNTESTED),
@@ -109,7 +112,7 @@ def complete_settings(
 ) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. `block_parameters` is the size of this rank's largest block."""
     from_yaml = {
-        "train_batch_size": layout.global_batch,
+        "train_batch_size": layout.global_batch * layout.sequence,  # DeepSpeed counts every rank's samples.
         "train_micro_batch_size_per_gpu": layout.micro_batch,
         "gradient_accumulation_steps": layout.accumulation,
         "gradient_clipping": config.optimizer.max_grad_norm,

@@ -22,6 +22,7 @@ import deepspeed
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
 from deepspeed.utils import groups
 
 from moediff.engine.shards import Placement, Shard

@@ -110,17 +110,18 @@ def approved_everywhere(cluster: Cluster) -> list[str]:
 
 def _trial(recipe: Recipe, plan: RunPlan, device: torch.device) -> Trial:
     model, samples = recipe.build_model(), plan.layout.micro_batch
+    length = recipe.tokens_per_sample // plan.layout.sequence
     mlps = list(dict.fromkeys(module.shape for module in model.modules() if isinstance(module, FeedForward)))
     routed = None
     if layers := moe_layers(model):
         config, ranks = layers[0].config, recipe.config.parallel.expert_parallel
-        count, tokens = config.num_experts // ranks, samples * recipe.tokens_per_sample
+        count, tokens = config.num_experts // ranks, samples * length
         expert = random_experts(tokens, count, config.experts_per_token, config.experts_choose)
         routed = Routed(
             layers[0].experts.shape, count, expert, layers[0].unconditional is not None, exchanges=ranks > 1
         )
     size = (routed.shape if routed else mlps[0]).hidden_size
-    return Trial((samples, recipe.tokens_per_sample, size), mlps, routed, device, DTYPES[plan.precision])
+    return Trial((samples, length, size), mlps, routed, device, DTYPES[plan.precision])
 
 
 def _fault(name: str, trial: Trial, cluster: Cluster) -> str | None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from moediff.data.stream import Batch
@@ -19,10 +19,12 @@ from moediff.engine.reporting import report_memory, report_setup
 from moediff.engine.resuming import load_starting_state
 from moediff.engine.run_folder import claim_run_folder, write_status
 from moediff.engine.saving import Saver
+from moediff.engine.snapshots import snapshot_is_due, write_snapshot
 from moediff.engine.stopping import StopRequest, StopRequests
 from moediff.engine.tracking import Tracker, logging_to, never_fatal
 from moediff.engine.trainer import StepResult, Trainer
 from moediff.engine.validation import validate
+from moediff.engine.window import Window
 from moediff.errors import TrainingError, UserError
 from moediff.files import user_path
 from moediff.kernels.selection import use_kernel
@@ -48,6 +50,9 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         for model in (trainer.model, *trainer.companions):
             use_kernel(model.module, kernel)
         load_starting_state(trainer, run)
+        recipe.forget_initial_weights()
+        if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and it.
+            write_snapshot(trainer, run)
         request = None
         if (step := trainer.progress.step) >= trainer.timetable.steps:
             length = "train.steps" if config.train.steps else "train.epochs"
@@ -90,12 +95,15 @@ class _Loop:
     tracker: Tracker | None
     profiler: Profiler | None
     skipped_in_a_row: int = 0
+    reused: list[Batch] = field(default_factory=list)  # The very dicts that the last step was given.
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
         while progress.step < self.trainer.timetable.steps and not (request := self._poll()):
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
-                result = self._step(self._next_batches())
+                batches = self.reused or self._next_batches()
+                result = self._step(batches)
+            self.reused = batches if result.applied and progress.step % self.trainer.timetable.reuse else []
             if result.applied:
                 self._after_update(result)
         if request:
@@ -107,6 +115,8 @@ class _Loop:
 
     def _poll(self) -> StopRequest | None:
         """Save if any rank's clock says so, and return the first request to stop that any rank has."""
+        if self.reused:  # What a recipe keeps in its batches cannot be saved.
+            return None
         cluster = self.trainer.cluster
         if self.trainer.config.checkpoint.every_minutes and cluster.gather(
             self.saver.is_due_by_clock() or None
@@ -119,7 +129,8 @@ class _Loop:
         try:
             with self.trainer.cluster.together(), self.speedometer.waiting_for_data():
                 self.saver.raise_if_failed()
-                return list(islice(self.batches, self.trainer.layout.accumulation))
+                batches = islice(self.batches, self.trainer.layout.accumulation)
+                return list(map(self.trainer.on_device, batches))
         except UserError:  # An unreadable file should not cost the steps since the last save.
             self._save_and_wait()
             raise
@@ -157,12 +168,18 @@ class _Loop:
             speed = self.speedometer.metrics()
             if self.tracker:
                 with never_fatal(f"record the metrics of step {step}"):
-                    self.tracker.record_step(step, step_metrics(result) | held_out | speed)
+                    smoothed = self.trainer.window.summary()
+                    self.tracker.record_step(step, step_metrics(result) | smoothed | held_out | speed)
+        if step % config.log.every == 0:  # Not at other lines, or a run's length would change later ones.
+            self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log
         if timetable.is_due(step, saves.every, saves.every_epochs) or timetable.is_due(
             step, saves.keep_every
         ):
             self.saver.save()
+        if snapshot_is_due(self.trainer):
+            self._save_and_wait()
+            write_snapshot(self.trainer, self.saver.run)
         preview_steps = None if log.preview_every_epochs else log.preview_every
         if log.preview_every and timetable.is_due(step, preview_steps, log.preview_every_epochs):
             with never_fatal(f"make the preview of step {step}"):

@@ -19,31 +19,43 @@ ELEMENTWISE = (
     *(f"torch.optim.{name}" for name in ("Adadelta", "Adam", "Adamax", "AdamW", "NAdam", "RAdam")),
     *("torch.optim.RMSprop", "torch.optim.SGD"),
 )
+KEEP_WHOLE = "Set parallel.zero_stage=0 and parallel.expert_parallel=1"
 SHAPE, SAVED_AT, STEPS = (6, 4), 7, 20  # Long enough for most things that an optimizer does now and then.
 
 
-def check_optimizer(config: RunConfig) -> None:
-    settings, name, parallel = config.optimizer, config.optimizer.name, config.parallel
-    is_cut = parallel.zero_stage > 0 or parallel.expert_parallel > 1
-    cure = "Set parallel.zero_stage=0 and parallel.expert_parallel=1"
-    if is_cut and name == "came":
+def may_be_cut(settings: OptimizerConfig) -> bool:
+    return settings.name in ELEMENTWISE or settings.elementwise
+
+
+def check_may_be_cut(config: RunConfig) -> None:
+    if not _is_cut(config) or may_be_cut(config.optimizer):
+        return
+    if (name := config.optimizer.name) == "came":
         raise UserError(
             "CAME keeps statistics for the rows and columns of each whole tensor. ZeRO stages 1 to 3 would "
             "hand it flat pieces, and expert parallelism parts, and its steps would silently differ.\n"
-            f"{cure}, or use adamw or lion."
+            f"{KEEP_WHOLE}, or use adamw or lion."
         )
-    if is_cut and name not in ELEMENTWISE and not settings.elementwise:
-        raise UserError(
-            f"{name} is not known to work element by element. ZeRO stages 1 to 3 would hand it flat pieces "
-            "of the parameters, and expert parallelism parts, which changes any use of shapes or norms.\n"
-            f"{cure}, or vouch for it with optimizer.elementwise=true."
-        )
+    raise UserError(
+        f"{name} is not known to work element by element. ZeRO stages 1 to 3 would hand it flat pieces "
+        "of the parameters, and expert parallelism parts, which changes any use of shapes or norms.\n"
+        f"{KEEP_WHOLE}, or vouch for it with optimizer.elementwise=true."
+    )
+
+
+def check_optimizer(config: RunConfig) -> None:
+    check_may_be_cut(config)
+    settings, name = config.optimizer, config.optimizer.name
     if not is_dotted(name):
         return
     whole = _Toy(settings, [SHAPE])
     _check_resuming(whole, _Toy(settings, [SHAPE]), name)
-    if is_cut and not _works_in_pieces(settings, whole):
-        raise UserError(f"{name} fails on flat pieces of a parameter, or takes other steps there.\n{cure}.")
+    if _is_cut(config) and not _works_in_pieces(settings, whole):
+        raise UserError(f"{name} fails on pieces of a parameter, or takes other steps there.\n{KEEP_WHOLE}.")
+
+
+def _is_cut(config: RunConfig) -> bool:
+    return config.parallel.zero_stage > 0 or config.parallel.expert_parallel > 1
 
 
 class _Toy:

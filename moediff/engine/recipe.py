@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.data.stream import Batch, Example, Examples
+from moediff.interop.loading import open_model
+from moediff.interop.stored import WeightsName
 from moediff.kernels.names import KernelName
 from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
@@ -97,7 +100,8 @@ class Recipe(ABC):
         """A model whose parameters lie on the meta device. Its `_no_split_modules` are gathered one by one.
 
         Parameters that need no gradient are sharded like the rest, but never saved.
-        `train.compile` calls its `compile_blocks()`.
+        `train.compile` calls its `compile_blocks()`, and `parallel.sequence_parallel` its
+        `configure_sequence_parallel(group)`.
         """
 
     def saved_network(self, model: Any) -> Network:
@@ -107,6 +111,13 @@ class Recipe(ABC):
     @abstractmethod
     def initial_weights(self) -> RangeReader:
         """For a new run, and at every start for what checkpoints leave out."""
+
+    def forget_initial_weights(self) -> None:  # noqa: B027
+        """Called once the run has its weights, for a recipe that holds the initial ones in memory."""
+
+    def write_snapshot(self, checkpoint: Path, weights: WeightsName, folder: Path) -> None:
+        """Fill the empty `folder` for the model's `from_pretrained`. Runs on rank 0 alone."""
+        open_model(checkpoint, weights).load().save_pretrained(folder)
 
     def frozen_models(self) -> Mapping[str, FrozenSource]:
         """Further models, such as a teacher. They are sharded like the trained one, and never saved."""

@@ -16,14 +16,12 @@ logger = logging.getLogger(__name__)
 
 def report_setup(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str) -> None:
     layout, parallel, hardware = plan.layout, recipe.config.parallel, hardware_name(cluster.device)
-    groups = f", in routing groups of {layout.routing_group}" if layout.routing_group > 1 else ""
     compiled = ", compiled" if recipe.config.train.compile else ""
     lines = [
         *recipe.describe(),
         f"Ranks: {cluster.ranks} × {hardware}, ZeRO-{parallel.zero_stage}, EP {parallel.expert_parallel}, "
         f"{plan.precision}, back end {kernel}{compiled}",
-        f"Batch: {layout.global_batch} = {layout.ranks} rank(s) × {layout.micro_batch} samples × "
-        f"{layout.accumulation} accumulated{groups}",
+        f"Batch: {layout.describe()}",
     ]
     for line in lines:
         logger.info(line)

@@ -3,10 +3,11 @@
 import logging
 from pathlib import Path
 
-from moediff.checkpoint.folders import list_checkpoints, set_aside, step_of
+from moediff.checkpoint.folders import list_checkpoints, saved_after, set_aside, step_of
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
+from moediff.engine.placement import stored_buffers
 from moediff.engine.recipe import Recipe
 from moediff.engine.state import initialize, load_unsaved, restore
 from moediff.engine.trainer import Trainer
@@ -44,9 +45,9 @@ def load_starting_state(trainer: Trainer, run: Path) -> None:
     trainer.publish()
 
     with cluster.together():
-        later = [folder for folder in list_checkpoints(run) if step_of(folder) > trainer.progress.step]
-        if cluster.is_main and later:
-            logger.info("Moved %d later checkpoint(s) to %s.", len(later), set_aside(run, later))
+        if cluster.is_main and (later := saved_after(run, trainer.progress.step)):
+            steps = len(set(map(step_of, later)))
+            logger.info("Moved %d later checkpoint(s) to %s.", steps, set_aside(run, later))
 
 
 def _candidates(config: RunConfig, run: Path) -> list[Path]:
@@ -83,11 +84,14 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
             with trainer.cluster.together():
                 checkpoint = Checkpoint(folder)
                 changes = _describe_changes(trainer.recipe, checkpoint)
+                _check_shapes(trainer, checkpoint)
                 restore(trainer, checkpoint)
         except DamagedCheckpointError as error:
             logger.warning("%s", error)
         else:
             logger.info("Resuming from %s%s.", folder, "".join(f"; {change}" for change in changes))
+            if trainer.progress.step % trainer.timetable.reuse:
+                logger.warning("The batch that was being reused is read again, without what was kept in it.")
             return
     raise UserError(
         f"Cannot resume: every checkpoint to try in {candidates[0].parent} is damaged.\n"
@@ -121,6 +125,24 @@ def _describe_changes(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
     if length in changes and recipe.config.optimizer.schedule.startswith("cosine"):
         changes[length] += ", so the learning rate jumps to the cosine that ends there"
     return list(changes.values())
+
+
+def _check_shapes(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """A user's code can change the model while the config stays the same."""
+    trained = {
+        each.name: each.whole_shape for each in trainer.model.placements if each.parameter.requires_grad
+    }
+    buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
+    shapes = trained | {name: buffer.shape for name, buffer in buffers.items() if buffer.numel()}
+    now = {f"weights/{name}": list(shape) for name, shape in shapes.items()}
+    before = {key: stored.shape for key, stored in checkpoint.tensors.items() if key.startswith("weights/")}
+    if misfits := [key for key in before | now if before.get(key) != now.get(key)]:
+        key = misfits[0]
+        raise UserError(
+            f"Cannot resume from {checkpoint.folder}: the model differs in {len(misfits)} saved tensor(s). "
+            f"{key} was {before.get(key, 'not saved')} and is now {now.get(key, 'frozen or gone')}.\n"
+            "Undo the change, or start a new run in another output_dir."
+        )
 
 
 def _settings(config: RunConfig) -> dict[str, object]:

@@ -16,6 +16,7 @@ from moediff.engine.optimizer import Treatment, build_optimizer, treatments
 from moediff.engine.optimizer_state import GroupCounters
 from moediff.engine.placement import moe_layers, place_model, stored_buffers
 from moediff.engine.plan import DTYPES, RunPlan
+from moediff.engine.sequence import HOOK, sequence_group
 from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
 from moediff.errors import UserError
@@ -36,9 +37,13 @@ class PlacedModel:
             for layer in moe_layers(model):
                 layer.split_experts(self.expert_groups.exchange)
 
+        # A frozen model without the hook computes the same on all ranks of a sequence group.
+        if plan.layout.sequence > 1 and hasattr(model, HOOK):
+            getattr(model, HOOK)(sequence_group(plan.layout.sequence))
+
         block_names = getattr(model, "_no_split_modules", None) or ()
         self.blocks = [module for module in model.modules() if type(module).__name__ in block_names]
-        self.settings = _checked_settings(config, plan, self.blocks or list(model.modules()))
+        self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks))
         self.placements = place_model(
             model,
             whole_shapes,
@@ -60,7 +65,8 @@ class PlacedModel:
 
     def load_buffers(self, read: RangeReader) -> None:
         for name, buffer in stored_buffers(self.module).items():
-            buffer.copy_(read(name, 0, buffer.numel()).view(buffer.shape))
+            if buffer.numel():
+                buffer.copy_(read(name, 0, buffer.numel()).view(buffer.shape))
 
 
 class ShardedModel(PlacedModel):
@@ -151,6 +157,11 @@ class FrozenModel(PlacedModel):
 
 
 def _apply_options(model: Any, config: RunConfig) -> None:
+    if config.parallel.sequence_parallel > 1 and not hasattr(model, HOOK):
+        raise UserError(
+            f"parallel.sequence_parallel needs a model with {HOOK}(), and {type(model).__name__} has none.\n"
+            "Set it to 1. docs/parallelism.md lists the models that have one, and shows how to write it."
+        )
     options = {
         "activation_checkpointing": "enable_gradient_checkpointing",
         "compile": "compile_blocks",
@@ -165,8 +176,15 @@ def _apply_options(model: Any, config: RunConfig) -> None:
         getattr(model, method)()
 
 
-def _checked_settings(config: RunConfig, plan: RunPlan, blocks: list[nn.Module]) -> dict[str, Any]:
-    largest_block = max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
+def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
+    """The parameters that are gathered at once. A model that names no blocks is gathered layer by layer."""
+    return max(
+        sum(parameter.numel() for parameter in module.parameters(recurse=bool(blocks)))
+        for module in blocks or model.modules()
+    )
+
+
+def _checked_settings(config: RunConfig, plan: RunPlan, largest_block: int) -> dict[str, Any]:
     settings = complete_settings(plan.deepspeed_file, config, plan.layout, plan.precision, largest_block)
     try:
         internals.check_settings(settings)

@@ -10,6 +10,7 @@ from moediff.engine.loss_scale import LossScale
 from moediff.engine.optimizer_state import optimizer_pieces, restore_optimizer
 from moediff.engine.placement import stored_buffers
 from moediff.engine.trainer import Trainer
+from moediff.engine.window import Window
 
 
 def load_unsaved(trainer: Trainer) -> None:
@@ -36,6 +37,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Replace the whole state, also that which a damaged checkpoint has left half loaded."""
     _load_weights(trainer, lambda name, start, stop: checkpoint.read(f"weights/{name}", start, stop))
     trainer.progress = checkpoint.run.progress.model_copy()
+    trainer.window = Window(checkpoint.run.log_window if trainer.config.log.median else {})
     if trainer.loss_scale and checkpoint.run.loss_scale:
         trainer.loss_scale = LossScale(**checkpoint.run.loss_scale)
     has_average = trainer.config.ema.enabled and any(key.startswith("ema/") for key in checkpoint.tensors)
@@ -65,7 +67,8 @@ def state_pieces(trainer: Trainer) -> Iterator[Piece]:
         buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
         for prefix, tensors in (("weights", buffers), ("constants", trainer.recipe.constants)):
             for name, values in tensors.items():
-                yield Piece(f"{prefix}/{name}", values.shape, 0, values)
+                if values.numel():
+                    yield Piece(f"{prefix}/{name}", values.shape, 0, values)
 
 
 def run_state(trainer: Trainer) -> RunState:
@@ -79,4 +82,5 @@ def run_state(trainer: Trainer) -> RunState:
         config=trainer.config.model_dump(mode="json"),
         class_names=trainer.recipe.class_names,
         optimizer_groups=trainer.model.counters.changed(),
+        log_window=trainer.window.values(),
     )

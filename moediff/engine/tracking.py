@@ -101,13 +101,18 @@ class Tracker:
 
         total_steps, speed = self.timetable.steps, metrics["speed/images_per_second"]
         left = timedelta(seconds=round((total_steps - step) * self.config.train.global_batch_size / speed))
-        status = f"loss {metrics['loss']:.4f}  {speed:,.1f} images/s  {left} left"
+        status = f"loss {metrics.get('median/loss', metrics['loss']):.4f}  {speed:,.1f} images/s  {left} left"
         self.bar.update(self.task, description=status)
         details = (
             f"epoch {float(step / self.timetable.steps_per_epoch):.2f}  lr {metrics['lr']:.3g}  "
             f"data wait {metrics['speed/data_wait']:.0%}"
         )
         logger.info("step %d/%d  %s  %s", step, total_steps, status, details, extra=ON_THE_BAR)
+        if names := [name.removeprefix("median/") for name in metrics if name.startswith("median/")]:
+            values = (
+                f"{name} {metrics[f'median/{name}']:.4g} ({metrics[f'mean/{name}']:.4g})" for name in names
+            )
+            logger.info("  median (mean): %s", "  ".join(values), extra=ON_THE_BAR)
         if "held_out/loss" in metrics:
             logger.info("Held-out loss at step %d: %.4f", step, metrics["held_out/loss"])
         scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}

@@ -15,11 +15,14 @@ from moediff.distributed.cluster import Cluster, neighbours
 from moediff.engine.ema import ShardedEma
 from moediff.engine.loss_scale import LossScale
 from moediff.engine.plan import RunPlan
+from moediff.engine.randomness import seed_globals
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
 from moediff.engine.schedule import Schedule
 from moediff.engine.sharded_model import FrozenModel, ShardedModel
+from moediff.engine.window import Window
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
+from moediff.seeding import random_stream
 
 
 class StepResult(NamedTuple):
@@ -33,6 +36,12 @@ class StepResult(NamedTuple):
     @property
     def applied(self) -> bool:
         return self.grad_norm is not None
+
+    def scalars(self) -> dict[str, Tensor]:
+        assert self.grad_norm is not None
+        total = torch.stack(list(self.losses.values())).sum()
+        values = {"loss": total, "grad_norm": self.grad_norm, **self.losses, **self.metrics}
+        return {name: value for name, value in values.items() if value.dim() == 0}
 
 
 class Trainer:
@@ -57,7 +66,8 @@ class Trainer:
         self.models = Models(self.model.engine, self.model.module, self.frozen, self.average)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.precision, self.progress = plan.precision, Progress()
-        self._group_ranks = neighbours(self.layout.ranks_per_group)
+        self.window = Window({})
+        self._group_ranks = neighbours(self.layout.ranks_per_group, stride=self.layout.sequence)
 
     @property
     def companions(self) -> list[FrozenModel]:
@@ -77,15 +87,18 @@ class Trainer:
         size = self.layout.micro_batch
         return micro_batches(
             ExampleStream(self.recipe.examples, self.config.seed),
-            first=self.progress.examples_seen + self.cluster.rank * size,
+            first=self.progress.examples_seen + self.layout.first_example(self.cluster.rank),
             size=size,
-            stride=self.cluster.ranks * size,
+            stride=self.layout.data_ranks * size,
             workers=self.recipe.workers,
             pin_memory=self.cluster.device.type == "cuda",
         )
 
     def step(self, batches: Iterator[Batch]) -> StepResult:
-        """Train on one global batch. If its gradient is not finite, only the data and the loss scale move."""
+        """Train on one global batch, which lies on the device.
+
+        If its gradient is not finite, only the data and the loss scale move.
+        """
         stage, scale = self.model.stage, self.loss_scale.value if self.loss_scale else 1.0
         lr = self.schedule(self.progress.step)
         self.model.begin_step(lr)
@@ -94,13 +107,18 @@ class Trainer:
         for index in range(self.layout.accumulation):
             if index > 0:
                 self.model.engine.step()  # Between micro-batches this only counts.
-            results.append(self.recipe.losses(self.models, self.on_device(next(batches)), self.routing()))
+            place = index * self.layout.data_ranks + self.cluster.rank // self.layout.sequence
+            self.seed_globals(
+                self.config.seed, "pass", self.progress.step, self.progress.examples_seen, place
+            )
+            results.append(self.recipe.losses(self.models, next(batches), self.routing()))
             stage.backward(torch.stack(list(results[-1].losses.values())).sum(), scale)
         grad_norm = stage.apply_step(scale)
 
         losses, router_statistics, metrics = _global_mean(results)
         result = StepResult(losses, grad_norm, lr, metrics)
-        self.progress.examples_seen += self.layout.global_batch
+        if not result.applied or (self.progress.step + 1) % self.timetable.reuse == 0:
+            self.progress.examples_seen += self.layout.global_batch
         if self.loss_scale:
             self.loss_scale.update(overflowed=not result.applied)
         if result.applied:
@@ -109,10 +127,16 @@ class Trainer:
             for name, statistic in router_statistics.items():
                 cast(Router, self.model.module.get_submodule(name)).observe(statistic)
             self._refresh_average()
+            if self.config.log.median:
+                self.window.add(result.scalars())
         return result
 
     def on_device(self, batch: Batch) -> Batch:
         return {key: value.to(self.cluster.device, non_blocking=True) for key, value in batch.items()}
+
+    def seed_globals(self, seed: int, *purpose: str | int) -> None:
+        """So that dropout repeats after a resume, and the ranks of a sequence group draw the same."""
+        seed_globals(random_stream(seed, *purpose), on_gpu=self.cluster.device.type == "cuda")
 
     def routing(self) -> RoutingContext:
         return RoutingContext(self.layout.routing_group, self._group_ranks, self.progress.step)
@@ -125,6 +149,7 @@ class Trainer:
             yield
 
     def preview(self) -> Preview | None:
+        self.seed_globals(self.config.seed, "preview")
         with self.evaluating():
             return self.recipe.preview(self.models, self.cluster.device)
 
@@ -132,7 +157,10 @@ class Trainer:
 @torch.no_grad()
 def _global_mean(results: list[BatchResult]) -> BatchResult:
     """The mean over micro-batches and ranks, in a single collective."""
-    rows = [torch.cat([value.flatten() for part in result for value in part.values()]) for result in results]
+    rows = [
+        torch.cat([value.flatten().float() for part in result for value in part.values()])
+        for result in results
+    ]
     flat = torch.stack(rows).mean(0) / dist.get_world_size()
     dist.all_reduce(flat)
     means = iter(flat.split([value.numel() for part in results[0] for value in part.values()]))

@@ -14,13 +14,16 @@ def validate(trainer: Trainer) -> dict[str, float]:
     padded = -(-count // layout.global_batch) * layout.global_batch
     totals: dict[str, torch.Tensor] = {}
     with trainer.evaluating():
-        for start in range(cluster.rank * layout.micro_batch, padded, cluster.ranks * layout.micro_batch):
+        for start in range(
+            layout.first_example(cluster.rank), padded, layout.data_ranks * layout.micro_batch
+        ):
             numbers = range(start, start + layout.micro_batch)
             with cluster.together():  # The last batch is filled up with samples that do not count.
                 batch = collate([recipe.held_out_example(number % count) for number in numbers])
+            trainer.seed_globals(0, "held out pass", start)
             losses = recipe.held_out_losses(trainer.models, trainer.on_device(batch), trainer.routing())
             for name, values in losses.items():
                 totals[name] = totals.get(name, 0) + values[: max(count - start, 0)].sum()
-    sums = torch.stack(list(totals.values()))
+    sums = torch.stack(list(totals.values())) / layout.sequence
     dist.all_reduce(sums)
     return {f"held_out/{name}": total / count for name, total in zip(totals, sums.tolist(), strict=True)}

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moediff.distributed.sequence import SequenceGroup
 from moediff.kernels.selection import KernelModule
 from moediff.kernels.weights import MlpShape, matmul_dtype
 from moediff.models.config import DiTConfig
@@ -33,12 +34,16 @@ class Attention(nn.Module):
         self.k_norm = nn.LayerNorm(head_dim) if config.qk_norm else nn.Identity()
         self.proj = nn.Linear(config.num_heads * head_dim, config.hidden_size)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
         qkv = self.qkv(tokens)
         query, key, value = (
             part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.num_heads, -1)).unbind(2)
         )
-        mixed = F.scaled_dot_product_attention(self.q_norm(query), self.k_norm(key), value)
+        query, key = self.q_norm(query), self.k_norm(key)
+        if sequence is None:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        else:  # Autocast may have widened the norms' outputs, which would double what travels.
+            mixed = sequence.attention(query.to(value.dtype), key.to(value.dtype), value)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -77,7 +82,7 @@ class Block(KernelModule):
         backend, dtype = self.backend(stream), matmul_dtype(self.modulation.weight)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation_terms(self.modulation, condition, 6)
         stream = backend.add_gated(
-            stream, gate, self.attention(backend.modulate(stream, shift, scale, dtype))
+            stream, gate, self.attention(backend.modulate(stream, shift, scale, dtype), context.sequence)
         )
         if isinstance(self.mlp, MoELayer):  # Its router wants the tokens unrounded.
             output = self.mlp(backend.modulate(stream, mlp_shift, mlp_scale, stream.dtype), is_null, context)
@@ -105,11 +110,13 @@ class Head(KernelModule):
         self.modulation = nn.Linear(config.hidden_size, 2 * config.hidden_size)
         self.linear = nn.Linear(config.hidden_size, config.patch_size**2 * out_channels)
 
-    def forward(self, stream: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, stream: Tensor, condition: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
         shift, scale = modulation_terms(self.modulation, condition, 2)
         patches = self.linear(
             self.backend(stream).modulate(stream, shift, scale, matmul_dtype(self.linear.weight))
         )
+        if sequence is not None:
+            patches = sequence.gather(patches)
         grid, patch = self.grid_size, self.patch_size
         patches = patches.view(len(stream), grid, grid, patch, patch, -1)
         return patches.permute(0, 5, 1, 3, 2, 4).reshape(len(stream), -1, grid * patch, grid * patch)

@@ -1,7 +1,7 @@
 """The diffusion transformer (Peebles and Xie), with an MoE layer in some blocks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -10,8 +10,10 @@ from diffusers.models.modeling_utils import ModelMixin
 from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
+from moediff.config.layout import check_sequence_parallel
 from moediff.config.section import validate
 from moediff.distributed.device import uses_gpu
+from moediff.distributed.sequence import SequenceGroup
 from moediff.errors import UserError
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import select_backend, use_kernel
@@ -62,6 +64,7 @@ class DiT(ModelMixin, ConfigMixin):
         arguments = {key: value for key, value in locals().items() if key in DiTConfig.model_fields}
         super().__init__()
         self.settings = config = validate(DiTConfig, arguments)
+        self.sequence: SequenceGroup | None = None
         device = torch.empty(0).device
 
         with torch.device("meta"):
@@ -91,6 +94,8 @@ class DiT(ModelMixin, ConfigMixin):
         stream_dtype = torch.promote_types(x.dtype, torch.float32)
         patches = self.patch_embedding(x.to(matmul_dtype(self.patch_embedding.weight)))
         stream = patches.flatten(2).mT.contiguous().to(stream_dtype) + self.position_table
+        context = replace(routing or RoutingContext(), sequence=self.sequence)
+        stream = context.own_tokens(stream).contiguous()
         condition = self.timestep_embedding(t).to(stream_dtype) + self.label_embedding(y)
         is_null = y == self.settings.num_classes
 
@@ -98,15 +103,19 @@ class DiT(ModelMixin, ConfigMixin):
         metrics: dict[str, Tensor] = {}
         statistics = {}
         for index, block in enumerate(self.blocks):
-            stream, block_losses, statistic, block_metrics = block(
-                stream, condition, is_null, routing or RoutingContext()
-            )
+            stream, block_losses, statistic, block_metrics = block(stream, condition, is_null, context)
             for name, loss in block_losses.items():
                 losses[name] = losses.get(name, 0) + loss
             metrics |= {f"{name}/{index}": values for name, values in block_metrics.items()}
             if statistic is not None:
                 statistics[f"blocks.{index}.mlp.router"] = statistic
-        return DiTOutput(self.head(stream, condition).to(x.dtype), losses, statistics, metrics)
+        return DiTOutput(self.head(stream, condition, self.sequence).to(x.dtype), losses, statistics, metrics)
+
+    def configure_sequence_parallel(self, group: SequenceGroup) -> None:
+        """From now on, work on this rank's run of the tokens. Inputs and outputs stay whole."""
+        config = self.settings
+        check_sequence_parallel(group.size, tokens=config.tokens_per_sample, heads=config.num_heads)
+        self.sequence = group
 
     def compile_blocks(self, enabled: bool = True) -> None:
         """Train through `torch.compile`, block by block."""

@@ -11,18 +11,40 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moediff.distributed.collectives import all_gather, all_reduce_sum
+from moediff.distributed.sequence import SequenceGroup
 
 
 @dataclass(frozen=True)
 class RoutingContext:
     """A batch is cut into routing groups, or is this rank's part of one that spans `ranks`.
 
-    The default treats the whole batch as one group.
+    The default treats the whole batch as one group. With a `sequence`, this rank has only a run of each
+    sample's tokens, and `ranks` are those that have the same run of other samples.
     """
 
     group_size: int | None = None
     ranks: ProcessGroup | None = None
     step: int | None = None
+    sequence: SequenceGroup | None = None
+
+    def all_tokens(self, values: Tensor) -> Tensor:
+        """[B, own tokens, C] → [B, T, C], with gradient."""
+        return values if self.sequence is None else self.sequence.gather(values)
+
+    def own_tokens(self, values: Tensor) -> Tensor:
+        """The reverse."""
+        return values if self.sequence is None else self.sequence.split(values)
+
+    def sequence_sum(self, sums: Tensor) -> Tensor:
+        """From sums over this rank's tokens to sums over all of them, with gradient."""
+        return sums if self.sequence is None else all_reduce_sum(sums, self.sequence.process_group)
+
+    def sequence_mean(self, means: Tensor) -> Tensor:
+        return means if self.sequence is None else self.sequence_sum(means) / self.sequence.size
+
+    def row_bound(self, rows: int) -> int | None:
+        """For experts that take `rows` tokens of whole samples: a rank's run of them has no fixed number."""
+        return rows if self.sequence is None else None
 
     def group_sum(self, values: Tensor) -> Tensor:
         """[B, ...] → [G, ...], with gradient."""
@@ -37,14 +59,14 @@ class RoutingContext:
 
     def pool(self, values: Tensor) -> Tensor:
         """[B, T, C] → [G, tokens in a group, C], without gradient."""
-        pooled = self._by_group(values.detach()).flatten(1, 2)
+        pooled = self._by_group(self.all_tokens(values.detach())).flatten(1, 2)
         return pooled if self.ranks is None else all_gather(pooled, self.ranks, dim=1)
 
-    def own_part(self, pooled: Tensor) -> Tensor:
-        """This rank's tokens [N, C] of a pool."""
+    def own_part(self, pooled: Tensor, samples: int) -> Tensor:
+        """This rank's tokens [N, C] of a pool, to which it gave `samples` samples."""
         if self.ranks is not None:
             pooled = pooled.chunk(self.ranks.size(), dim=1)[self.ranks.rank()]
-        return pooled.flatten(0, 1)
+        return self.own_tokens(pooled.reshape(samples, -1, pooled.shape[-1])).flatten(0, 1)
 
     def _by_group(self, values: Tensor) -> Tensor:
         if self.ranks is not None or self.group_size is None:

@@ -48,13 +48,14 @@ class DiffMoERouter(Router):
         if not self.training:
             counts = torch.where(self.threshold > 0, (pooled_demand > self.threshold).sum(1), count)
             place = pooled_scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-            return Routing(expert_choice(scores, context.own_part(place < counts[:, None]), None), {})
+            taken = context.own_part(place < counts[:, None], len(tokens))
+            return Routing(expert_choice(scores, taken, None), {})
 
-        taken = context.own_part(top_mask(pooled_scores, count, dim=1))
+        taken = context.own_part(top_mask(pooled_scores, count, dim=1), len(tokens))
         loss = F.binary_cross_entropy_with_logits(logits.flatten(0, 1), taken.float())
         lowest_demand_served = pooled_demand.topk(count, dim=1, sorted=False).values.amin(1)
         # A rank's part of a shared pool has no fixed number of rows.
-        max_rows = groups * self.num_experts * count if context.ranks is None else None
+        max_rows = context.row_bound(groups * self.num_experts * count) if context.ranks is None else None
         return Routing(
             expert_choice(scores, taken, max_rows),
             {"capacity": self.config.predictor_weight * loss},

@@ -13,9 +13,11 @@ class ExpertChoiceRouter(Router):
         self.config = config
 
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
-        samples, length, _ = tokens.shape
+        scores = self.softmax_scores(tokens)
+        all_scores = context.all_tokens(scores.detach())
+        samples, length, _ = all_scores.shape
         capacity = self.config.capacity(context.step if self.training else None)
         count = tokens_per_expert(length, self.num_experts, capacity)
-        scores = self.softmax_scores(tokens)
-        taken = top_mask(scores, count, dim=1)
-        return Routing(expert_choice(scores, taken, samples * self.num_experts * count), {})
+        taken = context.own_tokens(top_mask(all_scores, count, dim=1))
+        max_rows = context.row_bound(samples * self.num_experts * count)
+        return Routing(expert_choice(scores, taken, max_rows), {})

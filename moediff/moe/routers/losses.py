@@ -23,9 +23,11 @@ def balance_loss(
     num_experts, picks = probabilities.shape[-1], expert.shape[-1]
     share = probabilities.mean(1)
     load = membership(expert, num_experts).mean(1) * (num_experts / picks)
+    both = context.sequence_mean(torch.cat([share, load], dim=1))
     if per_sample:
+        share, load = both.chunk(2, dim=1)
         return context.group_mean((share * load).sum(1, keepdim=True), routed).mean()
-    share, load = context.group_mean(torch.cat([share, load], dim=1), routed).chunk(2, dim=1)
+    share, load = context.group_mean(both, routed).chunk(2, dim=1)
     return (share * load).sum(1).mean()
 
 

@@ -51,8 +51,10 @@ class PrototypeRouter(Router):
     def unit_prototypes(self) -> Tensor:
         return F.normalize(self.weight.float(), dim=-1)
 
-    def cosine_scores(self, tokens: Tensor, softmax_dim: int) -> Tensor:
-        cosine = _Cosine.apply(tokens.flatten(0, 1), self.unit_prototypes()).unflatten(0, tokens.shape[:2])
+    def cosines(self, tokens: Tensor) -> Tensor:
+        return _Cosine.apply(tokens.flatten(0, 1), self.unit_prototypes()).unflatten(0, tokens.shape[:2])
+
+    def scores(self, cosine: Tensor, softmax_dim: int) -> Tensor:
         if self.config.score == "softmax":
             return cosine.softmax(softmax_dim)
         return cosine.sigmoid() if self.config.score == "sigmoid" else cosine
@@ -67,13 +69,14 @@ class ProMoETokenChoiceRouter(PrototypeRouter):
 
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
         config = self.config
-        scores = self.cosine_scores(tokens, softmax_dim=-1)
+        scores = self.scores(self.cosines(tokens), softmax_dim=-1)
         gate, expert = scores.topk(config.experts_per_token)
         losses = {}
         if self.training and config.contrastive_weight:
             picks = expert if config.contrastive_tokens == "chosen" else expert[..., :1]
             member = membership(picks, self.num_experts) * routed[:, None, None]
             sums = context.group_sum(torch.cat([member.mT @ tokens, member.sum(1)[..., None]], dim=-1))
+            sums = context.sequence_sum(sums)
             counts = sums[..., -1].detach()
             means = sums[..., :-1] / counts.clamp(min=1)[..., None]
             losses["contrastive"] = self.contrast(means, counts > 0).mean()
@@ -88,14 +91,14 @@ class ProMoEExpertChoiceRouter(PrototypeRouter):
     config: ProMoEExpertChoiceConfig
 
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
-        samples, length, _ = tokens.shape
+        all_scores = self.scores(context.all_tokens(self.cosines(tokens)), softmax_dim=1)
+        samples, length, _ = all_scores.shape
         count = tokens_per_expert(length, self.num_experts, self.config.experts_per_token)
-        scores = self.cosine_scores(tokens, softmax_dim=1)
-        taken = top_mask(scores, count, dim=1)
+        scores, taken = map(context.own_tokens, (all_scores, top_mask(all_scores, count, dim=1)))
         losses = {}
         if self.training and self.config.contrastive_weight:
-            means = taken.float().mT @ tokens / count
+            means = context.sequence_sum(taken.float().mT @ tokens) / count
             per_sample = self.contrast(means, torch.ones_like(taken[:, 0]))
             losses["contrastive"] = context.group_mean(per_sample[:, None], routed).mean()
-        choice = expert_choice(scores, taken & routed[:, None, None], samples * self.num_experts * count)
-        return Routing(choice, losses)
+        max_rows = context.row_bound(samples * self.num_experts * count)
+        return Routing(expert_choice(scores, taken & routed[:, None, None], max_rows), losses)

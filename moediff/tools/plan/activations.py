@@ -23,6 +23,7 @@ class Activations:
     casts_weights: bool = False  # Autocast keeps a 16-bit copy of each fp32 linear layer.
     splits_experts: bool = False
     on_gpu: bool = True
+    sequence: int = 1  # Ranks that share each sample's tokens, and in attention its heads.
 
     def saved_bytes(self, recompute: bool = False) -> int:
         """With `recompute`, each block keeps its input, and one block at a time keeps the rest."""
@@ -37,7 +38,7 @@ class Activations:
 
     @property
     def _tokens(self) -> int:
-        return self.micro_batch * self.model.tokens_per_sample
+        return self.micro_batch * self.model.tokens_per_sample // self.sequence
 
     def _block(self, block: Block) -> float:
         """From here down, sizes are for one token unless they are multiplied by `_tokens`."""
@@ -48,6 +49,8 @@ class Activations:
             attention += self.value_bytes * (3 * width + 4 * model.num_heads)
             if self.on_gpu and self.value_bytes != FP32:  # There, autocast widens the norms' inputs.
                 attention += 2 * FP32 * width
+        if self.sequence > 1:  # The output is kept before and after its exchange.
+            attention += self.value_bytes * width
         # On a GPU, autocast widens the branch that an unfused gate multiplies.
         is_widened = self.on_gpu and model.kernel not in FUSES_THE_STREAM
         gating = size * (FP32 if is_widened else self.value_bytes)

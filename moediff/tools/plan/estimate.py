@@ -7,8 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from moediff.config.layout import Layout
+from moediff.config.optimizer import OptimizerConfig
 from moediff.config.section import flatten
 from moediff.engine.deepspeed_config import complete_settings, read_deepspeed_file
+from moediff.models.blocks import Attention
 from moediff.models.config import DiTConfig
 from moediff.models.cost import expert_rows
 from moediff.models.dit import DiT
@@ -69,13 +71,16 @@ def estimate(config: PretrainConfig, model: DiT, layout: Layout) -> Estimate:
     sizes = _Sizes.of(model, expert_parallel)
     shard = _shard(sizes.replicated, layout.ranks, stage)
     shard += _shard(sizes.split, layout.ranks // expert_parallel, stage)
-    slots = 2 if config.optimizer.name == "adamw" else int(config.optimizer.momentum > 0)
+    slots = _optimizer_slots(config.optimizer)
     weights = weight_bytes * (shard if stage == 3 else sizes.whole)
     # At stage 3, DeepSpeed steps fp32 weights where they lie, unless it offloads.
     shares_masters = stage == 3 and weight_bytes == FP32 and not (offloads_optimizer or offloads_weights)
     masters = 0 if stage == 0 or shares_masters else shard
-    optimizer = FP32 * (masters + slots * (sizes.whole if stage == 0 else shard) + shard)
-    offloaded = offloads_weights * weights + offloads_optimizer * optimizer
+    average = FP32 * shard * config.ema.enabled
+    optimizer = FP32 * (masters + slots * (sizes.whole if stage == 0 else shard)) + average
+    offloaded = offloads_weights * weights + (
+        optimizer if offloads_optimizer else config.ema.on_cpu * average
+    )
 
     gradients = weight_bytes * sizes.whole if stage < 2 else weight_bytes * block
     if stage == 0:
@@ -92,6 +97,7 @@ def estimate(config: PretrainConfig, model: DiT, layout: Layout) -> Estimate:
         value_bytes,
         casts_weights=value_bytes < weight_bytes and stage < 3,  # Stage 3 gathers them in 16 bits.
         splits_experts=expert_parallel > 1,
+        sequence=layout.sequence,
     )
     return Estimate(
         state=weights + optimizer - offloaded,
@@ -104,6 +110,11 @@ def estimate(config: PretrainConfig, model: DiT, layout: Layout) -> Estimate:
 
 def gpu_precision(config: PretrainConfig) -> str:
     return "bf16" if config.train.precision == "auto" else config.train.precision
+
+
+def _optimizer_slots(config: OptimizerConfig) -> int:
+    """Values for each weight. CAME's statistics are too few to count, and a user's class counts as Adam."""
+    return {"sgd": int(config.momentum > 0), "lion": 1, "came": 1}.get(config.name, 2)
 
 
 def _at_highest_capacity(model: DiTConfig) -> DiTConfig:
@@ -126,10 +137,16 @@ def _shard(sizes: list[int], ranks: int, stage: int) -> int:
 
 
 def _all_to_all_bytes(config: PretrainConfig, model: DiT, layout: Layout, value_bytes: int) -> int:
-    """A row goes to its expert and back, and its gate one way. So do their gradients."""
+    """A row goes to its expert and back, and its gate one way. So do their gradients.
+
+    In a sequence group, queries, keys and values go to their heads' ranks, and attention's output back.
+    """
     layers = sum(isinstance(module, MoELayer) for module in model.modules())
-    samples = layout.micro_batch * layout.accumulation
+    samples = layout.micro_batch * layout.accumulation / layout.sequence
     rows = layers * samples * expert_rows(_at_highest_capacity(config.model)).routed
     passes = 3 if config.train.activation_checkpointing else 2
     leaving = 1 - 1 / config.parallel.expert_parallel  # With evenly loaded experts.
-    return round(rows * leaving * passes * (2 * value_bytes * config.model.hidden_size + FP32))
+    for_experts = rows * leaving * (2 * value_bytes * config.model.hidden_size + FP32)
+    width = sum(module.proj.in_features for module in model.modules() if isinstance(module, Attention))
+    for_heads = samples * config.model.tokens_per_sample * (1 - 1 / layout.sequence) * 4 * value_bytes * width
+    return round(passes * (for_experts + for_heads))

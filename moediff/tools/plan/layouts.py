@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from moediff.config.layout import Layout, plan_layout
+from moediff.config.layout import Layout, check_sequence_parallel, plan_layout
 from moediff.engine.deepspeed_config import read_deepspeed_file
+from moediff.engine.optimizer_trial import check_may_be_cut, may_be_cut
 from moediff.errors import UserError, either
 from moediff.recipes.pretrain.config import PretrainConfig
 
@@ -21,7 +22,10 @@ def changed(config: PretrainConfig, section: str, **values: Any) -> PretrainConf
 
 
 def layout_of(config: PretrainConfig, ranks: int) -> Layout:
-    moe = config.model.moe
+    model, moe = config.model, config.model.moe
+    check_sequence_parallel(
+        config.parallel.sequence_parallel, tokens=model.tokens_per_sample, heads=model.num_heads
+    )
     return plan_layout(
         config,
         ranks,
@@ -35,9 +39,15 @@ def expert_parallel_sizes(config: PretrainConfig, ranks: int) -> list[int]:
     return [size for size in range(1, common + 1) if common % size == 0]
 
 
+def sequence_parallel_sizes(config: PretrainConfig, ranks: int) -> list[int]:
+    common = math.gcd(ranks, config.model.tokens_per_sample)
+    return [size for size in range(1, min(common, config.model.num_heads) + 1) if common % size == 0]
+
+
 def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
     """Mend one key at a time, in the order in which training checks them."""
     read_deepspeed_file(config)  # No other cluster would mend a mistake there.
+    check_may_be_cut(config)
     ranks = nodes * gpus
     problems: list[str] = []
     overrides: list[str] = []
@@ -51,19 +61,26 @@ def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
 
         train, moe, sizes = config.train, config.model.moe, expert_parallel_sizes(config, ranks)
         group = train.routing_group if moe is not None and moe.uses_routing_groups else 1
-        unit = math.lcm(ranks, group)
+        sequence, sequence_sizes = config.parallel.sequence_parallel, sequence_parallel_sizes(config, ranks)
         value: int | str
-        if config.parallel.expert_parallel not in sizes:
+        if sequence not in sequence_sizes:
+            section, key = "parallel", "sequence_parallel"
+            value = max(size for size in sequence_sizes if size < sequence)
+        elif config.parallel.expert_parallel not in sizes:
             section, key = "parallel", "expert_parallel"
             value = max(size for size in sizes if size < config.parallel.expert_parallel)
-        elif train.global_batch_size % unit:
+        elif train.global_batch_size % (unit := math.lcm(ranks // sequence, group)):
             section, key, value = (
                 "train",
                 "global_batch_size",
                 math.ceil(train.global_batch_size / unit) * unit,
             )
             if train.global_batch_size % group == 0 and (
-                counts := _node_counts(train.global_batch_size, gpus)
+                counts := [
+                    count
+                    for count in _node_counts(train.global_batch_size * sequence, gpus)
+                    if count * gpus % sequence == 0
+                ]
             ):
                 problems[-1] += (
                     f"\nA batch of {train.global_batch_size} runs on {either(counts)} such node(s)."
@@ -76,6 +93,9 @@ def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
 
 def alternatives(config: PretrainConfig, ranks: int) -> Iterator[PretrainConfig]:
     """Every ZeRO stage with every valid EP size. A DeepSpeed file holds for its own stage alone."""
+    if not may_be_cut(config.optimizer):
+        yield config
+        return
     for stage in range(4):
         file = config.parallel.deepspeed_config if stage == config.parallel.zero_stage else None
         for size in expert_parallel_sizes(config, ranks):

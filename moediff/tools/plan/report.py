@@ -44,7 +44,6 @@ def plan_report(name: str, overrides: Sequence[str], nodes: int, gpus: int, gpu_
 
     flops, moe = training_flops_per_sample(config.model), config.model.moe
     family = f"{moe.router} with {moe.num_experts} routed experts" if moe else "dense"
-    groups = f", in routing groups of {layout.routing_group}" if layout.routing_group > 1 else ""
     lines = [
         f"Model: {family}, depth {config.model.depth}, width {config.model.hidden_size}",
         f"Parameters: {model.num_parameters():,} in all, {active_parameters(model):,} active for a token",
@@ -56,8 +55,7 @@ def plan_report(name: str, overrides: Sequence[str], nodes: int, gpus: int, gpu_
         lines += [f"The rest of this plan is for {' '.join(changes)}", ""]
     return [
         *lines,
-        f"Batch: {layout.global_batch} = {ranks} rank(s) × {layout.micro_batch} samples × "
-        f"{layout.accumulation} accumulated{groups}",
+        f"Batch: {layout.describe()}",
         f"FLOPs, forward and backward, without recomputing: {flops:.3g} a sample, "
         f"{flops * layout.global_batch:.3g} a step",
         "",
@@ -80,7 +78,7 @@ def _table(config: PretrainConfig, model: DiT, layout: Layout, gpus: int, usable
         verdict = (
             "yes" if plain.total <= usable else "if recomputing" if recomputing.total <= usable else "no"
         )
-        if gpus % option.parallel.expert_parallel:
+        if gpus % option.parallel.expert_parallel or gpus % layout.sequence:
             verdict += "; all-to-all crosses nodes"
         if plain.offloaded:
             verdict += f"; {plain.offloaded / GIB:,.2f} more on the host"

@@ -1,0 +1,51 @@
+"""Models as diffusers or peft load them, made from finished checkpoints."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, snapshot_folder
+from moediff.engine.trainer import Trainer
+from moediff.errors import TrainingError, UserError, summary
+from moediff.files import flush_to_disk
+
+logger = logging.getLogger(__name__)
+
+
+def snapshot_is_due(trainer: Trainer) -> bool:
+    step = trainer.progress.step
+    return step > 0 and trainer.timetable.is_due(step, trainer.config.snapshot.every)
+
+
+def write_snapshot(trainer: Trainer, run: Path) -> None:
+    """Of the present step, whose checkpoint is on disk. All ranks wait for rank 0, which reads that."""
+    step = trainer.progress.step
+    folder = snapshot_folder(run, step)
+    with trainer.cluster.together():
+        if not trainer.cluster.is_main or folder.exists():
+            return
+        draft = folder.with_suffix(UNFINISHED_SUFFIX)
+        try:
+            _write(trainer, checkpoint_folder(run, step), draft)
+            draft.rename(folder)
+            flush_to_disk(folder.parent)
+        except Exception as error:  # safetensors, peft and diffusers each have their own for a full disk.
+            shutil.rmtree(draft, ignore_errors=True)
+            raise TrainingError(
+                f"Cannot write {folder}. {error if isinstance(error, UserError) else summary(error)}\n"
+                "The step's checkpoint is intact. Repeat the command to resume from it."
+            ) from error
+        logger.info("Snapshot: %s", folder)
+
+
+def _write(trainer: Trainer, checkpoint: Path, draft: Path) -> None:
+    component = trainer.config.snapshot.component
+    (draft / component).mkdir(parents=True)
+    trainer.recipe.write_snapshot(checkpoint, "live", draft / component)
+    if trainer.config.ema.enabled:
+        (draft / f"{component}_ema").mkdir()
+        trainer.recipe.write_snapshot(checkpoint, "ema", draft / f"{component}_ema")
+    for path in (*draft.rglob("*"), draft):
+        if path.is_file():
+            path.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask.
+        flush_to_disk(path)
