@@ -1,11 +1,14 @@
-"""Encode a config's pictures with its VAE once, for data.kind=cache. Repeat the command to resume."""
+"""Encode a config's pictures and captions once, to train from a cache. Repeat the command to resume."""
 
 import argparse
+import logging
 
 from moediff.cli.arguments import add_local_rank
 from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.recipes.pretrain.settings import load_run_config
+from moediff.recipes.registry import load_recipe_config
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,17 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_run_config(arguments.config, arguments.overrides)
-    if config.data.kind in ("cache", "synthetic"):
+    config = load_recipe_config(arguments.config, arguments.overrides, logger.warning)
+    kind = getattr(config.data, "kind", None) if hasattr(config, "data") else None
+    if kind is None:
+        raise UserError("This recipe brings its own data set, which `moediff cache` cannot read.")
+    if kind in ("cache", "captioned_cache", "synthetic"):
         raise UserError(
-            f"data.kind is {config.data.kind}, so there are no pictures to encode. "
-            "Name them, as in data.kind=folder data.path=DIR."
+            f"data.kind is {kind}, so there are no pictures to encode. Name them, as in "
+            f"data.kind={'captioned_folder' if kind == 'captioned_cache' else 'folder'} data.path=DIR."
         )
-    if config.vae is None:
-        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
+    if getattr(config.data, "random_crop", False):
+        raise UserError("A cache holds one crop of each picture. Set data.random_crop=false.")
 
     from moediff.engine.cluster import join_cluster  # Slow to import.
-    from moediff.tools.cache import make_cache
+    from moediff.tools.cache import cache_maker, make_cache
 
     with join_cluster() as cluster:
-        make_cache(config.data, config.vae, config.model.sample_shape, arguments.out, cluster)
+        with cluster.together():
+            maker = cache_maker(config, cluster.device)
+        make_cache(maker, arguments.out, cluster)

@@ -113,6 +113,11 @@ class TextConditioning(ABC):
 
     def _null(self, device: torch.device) -> Condition:
         if "null_caption" not in self.constants:
+            if self.config.path is None and self.kind == "t5":
+                raise UserError(
+                    "There is no null caption. Set text_encoder.path to the T5 that makes it (--text-encoder "
+                    "when sampling), or text_encoder.null_caption to a file that holds it."
+                )
             empty = self._run("", device)
             # SDXL was trained with zeros in place of a dropped caption.
             is_zero = self.encoder(device).pipeline_settings.get("force_zeros_for_empty_prompt", True)

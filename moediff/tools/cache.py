@@ -5,20 +5,20 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from moediff.console import progress_bar
-from moediff.data.cache.manifest import MANIFEST_FILE, Plan
-from moediff.data.cache.shards import finish_cache, inspect_shard
-from moediff.data.config import DataConfig, VaeConfig
-from moediff.data.opening import open_source
-from moediff.data.source import Shape, Source, spell_shape
-from moediff.data.unreadable import FileSource
-from moediff.data.vae import load_vae
+from moediff.data.cache.manifest import MANIFEST_FILE
 from moediff.distributed.cluster import Cluster
 from moediff.engine import internals
 from moediff.errors import UserError, explain_os_errors
-from moediff.tools.cache_encoding import write_shards
-from moediff.tools.cache_folder import check_space, claim_cache_folder, make_plan
+from moediff.recipes.registry import recipe_class
+from moediff.recipes.tasks.text import TextTask
+from moediff.tools.cache_captioned import CaptionedCacheMaker
+from moediff.tools.cache_encoding import LabelledCacheMaker
+from moediff.tools.cache_folder import CacheMaker, check_space, claim_cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -26,50 +26,58 @@ SECONDS_FOR_A_SHARD = 6 * 3600  # A CPU can take an hour, while ranks that have 
 SECONDS_BETWEEN_REPORTS = 60
 
 
-def make_cache(data: DataConfig, vae_config: VaeConfig, shape: Shape, out: Path, cluster: Cluster) -> None:
-    with cluster.together():
-        vae, vae_config = load_vae(vae_config)
-        source = open_source(data, shape, 0, vae)
-        plan = make_plan(source, vae, vae_config, shape)
-    if len(set(cluster.gather(plan.fingerprint))) > 1:
-        raise UserError("The hosts see different data or VAEs. Copy the same files to all of them.")
+def cache_maker(config: Any, device: torch.device) -> CacheMaker:
+    """For any recipe's config. Where it has a base, the sizes and the encoders are the base's."""
+    if config.recipe == "pretrain":
+        shape = config.model.sample_shape
+    else:
+        recipe = recipe_class(config.recipe)(config, ())
+        config, shape = recipe.config, recipe.network.sample_shape
+        if isinstance(recipe.task, TextTask):
+            return CaptionedCacheMaker(recipe.task, shape)
+    if getattr(config, "vae", None) is None:
+        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
+    return LabelledCacheMaker(config.data, config.vae, shape, device)
+
+
+def make_cache(maker: CacheMaker, out: Path, cluster: Cluster) -> None:
+    if len(set(cluster.gather(maker.plan.fingerprint))) > 1:
+        raise UserError("The hosts see different data or encoders. Copy the same files to all of them.")
     internals.set_timeout(SECONDS_FOR_A_SHARD)
 
-    with claim_cache_folder(out, plan, vae, cluster) as plan:
-        missing, replaced = _survey(out, plan, source, cluster)
+    with claim_cache_folder(out, maker, cluster):
+        missing, replaced = _survey(out, maker, cluster)
         logger.info(
-            "%s: %d of %d shards to write, for %s latents of %s in %d classes.",
-            *(out, len(missing), plan.shards, f"{plan.samples:,}", spell_shape(shape), plan.num_classes),
+            "%s: %d of %d shards to write, for %s.", out, len(missing), maker.plan.shards, maker.describe()
         )
         with cluster.together(), explain_os_errors(f"write {out}"):
             if missing and cluster.is_main:
-                check_space(out, plan, missing)
+                check_space(out, maker.plan, missing)
                 (out / MANIFEST_FILE).unlink(missing_ok=True)
-        _check_share(source, replaced)
-        mine = missing[cluster.rank :: cluster.ranks]
-        with closing(write_shards(out, plan, mine, source, vae, cluster.device, data.workers)) as written:
+        _check_share(maker, replaced)
+        with closing(maker.write_shards(out, missing[cluster.rank :: cluster.ranks])) as written:
             for _ in _rounds(len(missing), cluster):
                 with cluster.together():
                     found = next(written, None)
                 replaced += [index for indices in cluster.gather(found or None) for index in indices]
-                _check_share(source, replaced)
-        with cluster.together():
+                _check_share(maker, replaced)
+        with cluster.together(), explain_os_errors(f"write {out}"):
             if cluster.is_main:
-                finish_cache(out, plan, replaced)
+                maker.finish(out, replaced)
     if replaced:
         logger.warning(
             "%d unreadable file(s) were replaced. Mend them and repeat the command.", len(replaced)
         )
-    logger.info("The cache is complete. Train with data.kind=cache data.path=%s", out)
+    logger.info("The cache is complete. Train with data.kind=%s data.path=%s", maker.trains_as, out)
 
 
-def _survey(out: Path, plan: Plan, source: Source, cluster: Cluster) -> tuple[list[int], list[int]]:
+def _survey(out: Path, maker: CacheMaker, cluster: Cluster) -> tuple[list[int], list[int]]:
     """The shards that have to be written, and the replaced samples in the others."""
     missing, replaced = [], []
     with cluster.together():
-        for shard in range(cluster.rank, plan.shards, cluster.ranks):
-            found = inspect_shard(out, plan, shard)
-            if found is None or not all(_is_unreadable(source, index) for index in found):
+        for shard in range(cluster.rank, maker.plan.shards, cluster.ranks):
+            found = maker.inspect_shard(out, shard)
+            if found is None or not all(map(maker.is_unreadable, found)):
                 missing.append(shard)
             else:
                 replaced += found
@@ -77,14 +85,9 @@ def _survey(out: Path, plan: Plan, source: Source, cluster: Cluster) -> tuple[li
     return sorted(n for part, _ in reports for n in part), [n for _, part in reports for n in part]
 
 
-def _is_unreadable(source: Source, index: int) -> bool:
-    source.read(index, mirrored=False)
-    return isinstance(source, FileSource) and source.substitutes.was_replaced(index)
-
-
-def _check_share(source: Source, replaced: list[int]) -> None:
-    if isinstance(source, FileSource):
-        source.substitutes.check_share(len(replaced), "The ranks could not read the files named above.")
+def _check_share(maker: CacheMaker, replaced: list[int]) -> None:
+    if maker.substitutes:
+        maker.substitutes.check_share(len(replaced), "The ranks could not read the files named above.")
 
 
 def _rounds(shards: int, cluster: Cluster) -> Iterator[None]:

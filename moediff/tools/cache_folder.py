@@ -2,80 +2,86 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from moediff.data.cache.manifest import (
     MANIFEST_FILE,
     PLAN_FILE,
+    BasePlan,
     DamagedCacheError,
-    Manifest,
-    Plan,
-    VaeRecord,
     read_record,
     write_record,
 )
 from moediff.data.cache.shards import shard_path
-from moediff.data.config import VaeConfig
 from moediff.data.index import is_stray
-from moediff.data.source import Shape, Source
-from moediff.data.vae import Vae
 from moediff.distributed.cluster import Cluster
 from moediff.engine.run_folder import claim_run_folder
 from moediff.errors import UserError, explain_os_errors
 
-MAX_SHARD_BYTES = 2**26  # 1,024 latents of 4×32×32.
 MIN_SHARD_SAMPLES = 16
 MIN_SHARDS = 64  # So that a small data set too is shared among ranks, and a crash loses little.
 PROBES = 16
 PROBE_TOLERANCE = 1e-3  # JPEG decoders differ a little.
 
 
-def make_plan(source: Source, vae: Vae, config: VaeConfig, shape: Shape) -> Plan:
-    size = min(MAX_SHARD_BYTES // _sample_bytes(shape), math.ceil(len(source) / MIN_SHARDS))
-    probed = range(0, len(source), math.ceil(len(source) / PROBES))
-    return Plan(
-        vae=VaeRecord(
-            path=config.path,
-            subfolder=config.subfolder,
-            fingerprint=vae.fingerprint(),
-            scaling=vae.scaling,
-            shift=vae.shift,
-        ),
-        image_shape=vae.image_shape(shape),
-        latent_shape=shape,
-        samples=len(source),
-        shard_size=max(size, MIN_SHARD_SAMPLES),
-        num_classes=source.num_classes,
-        class_names=source.class_names,
-        data_fingerprint=source.fingerprint,
-        probes=[round(float(source.read(index, mirrored=False).values.mean()), 6) for index in probed],
-    )
+class CacheMaker(Protocol):
+    """What differs between the caches of labelled and of captioned pictures."""
+
+    plan: Any  # A `BasePlan`. That of an earlier start takes its place.
+    manifest_class: Any
+    trains_as: str  # The data.kind that reads it.
+    substitutes: Any  # The source's `Substitutes`, or None if it cannot have unreadable files.
+
+    def describe(self) -> str: ...
+
+    def mismatch(self, earlier: Any) -> str | None:
+        """How the settings of an earlier plan differ, with the cure."""
+
+    def inspect_shard(self, out: Path, shard: int) -> list[int] | None:
+        """The replaced samples of a sound shard, or `None` if it has to be written."""
+
+    def is_unreadable(self, index: int) -> bool: ...
+
+    def write_shards(self, out: Path, shards: list[int]) -> Generator[list[int], None, None]:
+        """Write each shard, and yield its replaced samples. Workers read on into the next one meanwhile."""
+
+    def finish(self, out: Path, replaced: list[int]) -> None: ...
+
+
+def shard_size(samples: int, sample_bytes: int, max_bytes: int) -> int:
+    return max(min(max_bytes // sample_bytes, math.ceil(samples / MIN_SHARDS)), MIN_SHARD_SAMPLES)
+
+
+def probed_samples(samples: int) -> range:
+    return range(0, samples, math.ceil(samples / PROBES))
 
 
 @contextmanager
-def claim_cache_folder(out: Path, plan: Plan, vae: Vae, cluster: Cluster) -> Iterator[Plan]:
-    """Keep other jobs out. Yields the plan that the folder was begun with."""
+def claim_cache_folder(out: Path, maker: CacheMaker, cluster: Cluster) -> Iterator[None]:
+    """Keep other jobs out. `maker` gets the plan that the folder was begun with."""
     with cluster.together(), explain_os_errors(f"use {out} as --out"):
         if cluster.is_main:
-            _earlier_plan(out, plan, vae)  # Before the lock, which would leave a file in a stranger's folder.
+            _earlier_plan(out, maker)  # Before the lock, which would leave a file in a stranger's folder.
     with claim_run_folder(out, cluster, "--out"):
         with cluster.together(), explain_os_errors(f"use {out} as --out"):
             if cluster.is_main:
-                plan = _earlier_plan(out, plan, vae) or plan
-                write_record(out / PLAN_FILE, plan)
+                maker.plan = _earlier_plan(out, maker) or maker.plan
+                write_record(out / PLAN_FILE, maker.plan)
                 for draft in [*out.glob(".[0-9]*.safetensors"), *out.glob(".[0-9]*.json")]:
                     draft.unlink()
-        (content,) = cluster.gather(plan.model_dump() if cluster.is_main else None)
-        yield Plan.model_validate(content)
+        (content,) = cluster.gather(maker.plan.model_dump() if cluster.is_main else None)
+        maker.plan = maker.plan.model_validate(content)
+        yield
 
 
-def check_space(out: Path, plan: Plan, missing: list[int]) -> None:
+def check_space(out: Path, plan: BasePlan, missing: list[int]) -> None:
     new = [shard for shard in missing if not shard_path(out, shard).exists()]
-    needed = sum(len(plan.samples_of(shard)) for shard in new) * _sample_bytes(plan.latent_shape)
+    needed = sum(len(plan.samples_of(shard)) for shard in new) * plan.sample_bytes
     disk = shutil.disk_usage(out)
     if disk.total and needed > disk.free:  # Some network file systems report no size at all.
         raise UserError(
@@ -84,24 +90,22 @@ def check_space(out: Path, plan: Plan, missing: list[int]) -> None:
         )
 
 
-def _sample_bytes(shape: Shape) -> int:
-    return 2 * 2 * math.prod(shape) * np.float32().nbytes
-
-
-def _earlier_plan(out: Path, plan: Plan, vae: Vae) -> Plan | None:
+def _earlier_plan(out: Path, maker: CacheMaker) -> BasePlan | None:
     names = [path.name for path in out.iterdir() if not is_stray(path.name)] if out.exists() else []
     if not names:
         return None
-    earlier = None
+    plan, earlier = maker.plan, None
     with suppress(DamagedCacheError):
-        earlier = read_record(out / PLAN_FILE, Plan) if PLAN_FILE in names else None
+        earlier = read_record(out / PLAN_FILE, type(plan)) if PLAN_FILE in names else None
     with suppress(DamagedCacheError):
-        earlier = read_record(out / MANIFEST_FILE, Manifest).plan if MANIFEST_FILE in names else earlier
+        earlier = (
+            read_record(out / MANIFEST_FILE, maker.manifest_class).plan if MANIFEST_FILE in names else earlier
+        )
     if earlier is None:
         raise UserError(
             f"{out} is not empty, and has no sound {PLAN_FILE} of a cache. Give --out a new or empty folder."
         )
-    if mismatch := earlier.mismatch(vae, plan.latent_shape):
+    if mismatch := maker.mismatch(earlier):
         raise UserError(f"The cache {out} {mismatch}, or change --out.")
     if earlier.fingerprint != plan.fingerprint:
         raise UserError(

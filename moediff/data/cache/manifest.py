@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import math
 import zlib
+from abc import abstractmethod
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from moediff.data.config import VaeConfig
 from moediff.data.source import Shape, spell_shape
 from moediff.data.vae import Vae
 from moediff.errors import UserError, explain_os_errors
@@ -37,47 +40,73 @@ class VaeRecord(BaseModel):
     scaling: float
     shift: float
 
+    @classmethod
+    def of(cls, vae: Vae, config: VaeConfig) -> "VaeRecord":
+        place = config.model_dump(include={"path", "subfolder"})
+        return cls(**place, fingerprint=vae.fingerprint(), scaling=vae.scaling, shift=vae.shift)
 
-class Plan(BaseModel):
+    def mismatch(self, vae: Vae) -> str | None:
+        if self.fingerprint != vae.fingerprint():
+            return (
+                f"was made with the VAE {self.path} (fingerprint {self.fingerprint}), and the one at "
+                f"vae.path has other weights ({vae.fingerprint()}). Set vae.path to the former"
+            )
+        if self.scaling != vae.scaling:
+            return (
+                f"was made for a scaling of {self.scaling}, not {vae.scaling}. Set vae.scaling={self.scaling}"
+            )
+        if self.shift != vae.shift:
+            return f"was made for a shift_factor of {self.shift}, not {vae.shift}. Set vae.path={self.path}"
+        return None
+
+
+class BasePlan(BaseModel):
     """Fixed before the first shard, and the same on any number of ranks."""
 
-    vae: VaeRecord
-    image_shape: Shape
-    latent_shape: Shape
     samples: PositiveInt
     shard_size: PositiveInt
-    num_classes: PositiveInt
-    class_names: list[str] | None
     data_fingerprint: str
     probes: list[float]  # The means of a few samples. They tell apart data sets with the same file names.
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Not of the latents, which round differently on other hardware."""
+
+    @property
+    @abstractmethod
+    def sample_bytes(self) -> int: ...
 
     @property
     def shards(self) -> int:
         return -(-self.samples // self.shard_size)
 
-    @property
-    def fingerprint(self) -> str:
-        """Not of the latents, which round differently on other hardware."""
-        parts = [self.data_fingerprint, self.vae.fingerprint, self.latent_shape]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
     def samples_of(self, shard: int) -> range:
         return range(self.samples)[shard * self.shard_size : (shard + 1) * self.shard_size]
 
+
+class Plan(BasePlan):
+    """Of a cache of labelled pictures."""
+
+    vae: VaeRecord
+    image_shape: Shape
+    latent_shape: Shape
+    num_classes: PositiveInt
+    class_names: list[str] | None
+
+    @property
+    def fingerprint(self) -> str:
+        parts = [self.data_fingerprint, self.vae.fingerprint, self.latent_shape]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
+    def sample_bytes(self) -> int:
+        return moments_bytes(self.latent_shape)
+
     def mismatch(self, vae: Vae, latent_shape: Shape) -> str | None:
         """How the cache differs from what this VAE would make for this model, with the cure."""
-        made = self.vae
-        if made.fingerprint != vae.fingerprint():
-            return (
-                f"was made with the VAE {made.path} (fingerprint {made.fingerprint}), and the one at "
-                f"vae.path has other weights ({vae.fingerprint()}). Set vae.path to the former"
-            )
-        if made.scaling != vae.scaling:
-            return (
-                f"was made for a scaling of {made.scaling}, not {vae.scaling}. Set vae.scaling={made.scaling}"
-            )
-        if made.shift != vae.shift:
-            return f"was made for a shift_factor of {made.shift}, not {vae.shift}. Set vae.path={made.path}"
+        if mismatch := self.vae.mismatch(vae):
+            return mismatch
         if self.latent_shape != latent_shape:
             return (
                 f"holds latents of {spell_shape(self.latent_shape)} from pictures of {self.image_shape[1]} "
@@ -87,22 +116,31 @@ class Plan(BaseModel):
         return None
 
 
+def moments_bytes(shape: Shape) -> int:
+    """Mean and deviation in fp32, plain and mirrored."""
+    return 2 * 2 * 4 * math.prod(shape)
+
+
 class StoredShard(BaseModel):
     size: PositiveInt  # Of the file, in bytes.
-    offset: PositiveInt  # Where `moments` begins in it.
+    offset: PositiveInt  # Where its samples begin.
 
 
-class Manifest(BaseModel):
-    plan: Plan
+class BaseManifest(BaseModel):
+    plan: BasePlan
     shards: list[StoredShard] = Field(min_length=1)
     index_crc32: int
     replaced: list[NonNegativeInt]  # Samples whose own file was unreadable.
 
 
-Record = TypeVar("Record", Plan, Manifest)
+class Manifest(BaseManifest):
+    plan: Plan
 
 
-def write_record(path: Path, record: Plan | Manifest) -> None:
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def write_record(path: Path, record: BasePlan | BaseManifest) -> None:
     content = {"format_version": FORMAT_VERSION, **record.model_dump()}
     with replacing(path) as draft:
         draft.write_text(json.dumps({**content, "crc32": _checksum(content)}, indent=1) + "\n")
@@ -126,7 +164,10 @@ def read_record(path: Path, schema: type[Record]) -> Record:
     try:
         return schema.model_validate(content)
     except ValidationError:
-        raise UserError(f"{path.parent} is no latent cache: its {path.name} is of another kind.") from None
+        raise UserError(
+            f"{path.parent} holds a cache of another kind, by its {path.name}. Labelled pictures make "
+            "data.kind=cache, and captioned ones data.kind=captioned_cache."
+        ) from None
 
 
 def _checksum(content: dict[str, Any]) -> int:

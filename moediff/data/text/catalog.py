@@ -3,14 +3,15 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterable
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moediff.data.index import Index, name_at, pack_names
 from moediff.data.text.buckets import Size
+from moediff.errors import UserError
 
 
 class Record(NamedTuple):
@@ -20,15 +21,33 @@ class Record(NamedTuple):
     size: Size = (0, 0)  # If the list says.
 
 
+def listed_path(value: object, place: str) -> str:
+    """Lists made on Windows have backslashes."""
+    if not isinstance(value, str) or not PurePosixPath(path := value.strip().replace("\\", "/")).stem:
+        raise UserError(f"{place}, should name a picture, but has {str(value)[:40]!r} in its place.")
+    return path
+
+
+def listed_size(entry: Mapping[str, Any]) -> Size:
+    """(0, 0) unless it has a plausible height and width."""
+    try:
+        height, width = int(float(entry["height"])), int(float(entry["width"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return 0, 0
+    return (height, width) if 0 < min(height, width) <= max(height, width) < 2**31 else (0, 0)
+
+
 def pack_records(records: Iterable[Record]) -> Index:
-    texts, sizes, digest = [], [], hashlib.sha256()
+    texts, sizes, counts, digest = [], [], [], hashlib.sha256()
     for record in records:
         texts.append(json.dumps(record[:3]))
         sizes.append(record.size)
+        counts.append(len(record.captions))
         digest.update(json.dumps([unicodedata.normalize("NFC", record.path), record.captions]).encode())
     return {
         **pack_names([texts]),
         "sizes": np.array(sizes, dtype=np.int32).reshape(-1, 2),
+        "caption_counts": np.array(counts, dtype=np.int32),
         "fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8),
     }
 

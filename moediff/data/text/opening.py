@@ -2,20 +2,20 @@
 
 from pathlib import Path
 
-from moediff.data.source import Shape
+from moediff.data.cache.captioned_source import CaptionedCache
 from moediff.data.text.buckets import Buckets
 from moediff.data.text.config import TextDataConfig
 from moediff.data.text.digits import CaptionedDigits
 from moediff.data.text.folder import list_folders
-from moediff.data.text.source import CatalogSource, TextSource
-from moediff.data.vae import Vae
+from moediff.data.text.metadata import list_metadata
+from moediff.data.text.pixart_features import PixArtSource
+from moediff.data.text.source import CatalogSource, Reader, TextSource
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import user_path
 
 
-def open_text_source(config: TextDataConfig, shape: Shape, patch_size: int, vae: Vae | None) -> TextSource:
-    """For a model whose samples have `shape`, or about its area, in whole patches."""
-    channels, height, width = vae.image_shape(shape) if vae else shape
+def open_text_source(config: TextDataConfig, reader: Reader) -> TextSource:
+    channels, height, width = reader.picture_shape
     if channels not in (1, 3):
         raise UserError(
             f"data.kind={config.kind} holds pictures, but the model takes {channels} channels. "
@@ -23,10 +23,17 @@ def open_text_source(config: TextDataConfig, shape: Shape, patch_size: int, vae:
         )
     buckets = Buckets.single((height, width))
     if config.buckets:
-        buckets = Buckets.table(round((height * width) ** 0.5), patch_size * (vae.downscale if vae else 1))
+        patch_pixels = reader.patch_size * height // reader.shape[1]
+        buckets = Buckets.table(round((height * width) ** 0.5), patch_pixels)
     if config.kind == "captioned_digits":
         return CaptionedDigits(config, channels, buckets)
-    return CatalogSource(list_folders(_existing_path(config), config), config, channels, buckets)
+    path = _existing_path(config)
+    if config.kind == "captioned_cache":
+        return CaptionedCache(path, config, reader, buckets)
+    if config.kind == "pixart":
+        return PixArtSource(path, config, reader, buckets)
+    list_records = list_metadata if config.kind == "metadata" else list_folders
+    return CatalogSource(list_records(path, config), config, channels, buckets)
 
 
 def _existing_path(config: TextDataConfig) -> Path:

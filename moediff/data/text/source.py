@@ -11,13 +11,37 @@ import numpy as np
 from PIL import Image
 
 from moediff.data.images import cover_crop, open_image, picture_to_sample, upright, upright_size
+from moediff.data.source import Shape
 from moediff.data.text.buckets import Buckets, Size
 from moediff.data.text.catalog import Catalog
 from moediff.data.text.config import TextDataConfig
 from moediff.data.unreadable import Substitutes, UnreadableError, check_file_size, decoding
+from moediff.data.vae import Vae
 from moediff.errors import explain_os_errors
 
 Features = dict[str, np.ndarray]  # A text encoder's output for one caption.
+
+
+def fit_length(features: Features, length: int) -> Features:
+    """Cut T5's features, or repeat their last row under a mask, as PixArt does."""
+    if "mask" not in features:
+        return features
+    caption, mask = features["caption"][:length], features["mask"][:length]
+    padding = length - len(mask)
+    return {"caption": np.pad(caption, ((0, padding), (0, 0)), "edge"), "mask": np.pad(mask, (0, padding))}
+
+
+class Reader(NamedTuple):
+    """The model that the data are for."""
+
+    shape: Shape  # Of its square samples.
+    patch_size: int
+    caption_width: int
+    vae: Vae | None
+
+    @property
+    def picture_shape(self) -> Shape:
+        return self.vae.image_shape(self.shape) if self.vae else self.shape
 
 
 class View(NamedTuple):

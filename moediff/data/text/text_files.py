@@ -1,7 +1,9 @@
 """Captions and their lists, as editors and scripts save them."""
 
 import codecs
+import json
 from pathlib import Path
+from typing import Any
 
 from moediff.errors import UserError, explain_os_errors
 
@@ -21,6 +23,16 @@ def read_text(path: Path) -> str:
     if "\0" in text:  # As in UTF-16 without a BOM.
         raise UserError(f"{path} is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(text: str, file: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, strict=False)  # Scripts leave tabs in captions.
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise UserError(f"{file}, {place}, is not valid JSON: {error.msg}.") from None
+    except (ValueError, RecursionError):
+        raise UserError(f"{file} is not valid JSON: it is nested too deeply, or has a huge number.") from None
 
 
 def clean_caption(value: object, origin: object) -> str:

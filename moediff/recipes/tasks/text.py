@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.data.cache.captioned_source import CaptionedCache
 from moediff.data.config import VaeConfig
 from moediff.data.images import make_grid
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.data.text.opening import open_text_source
-from moediff.data.text.source import Features, View
-from moediff.data.vae import load_vae
+from moediff.data.text.source import Features, Reader, View, fit_length
+from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.objective import Condition
 from moediff.distributed.device import uses_gpu
 from moediff.engine.recipe import Preview
@@ -44,17 +45,20 @@ class TextTask(Task):
         self.data, self.prompts = data, prompts
         self.device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
         self.vae, vae = load_vae(vae) if vae else (None, None)
-        self.source = open_text_source(
-            data, network.sample_shape, network.architecture.get("patch_size", 1), self.vae
-        )
+        self.source = open_text_source(data, _reader(network, data, self.vae))
         self._keep_full_buckets()
         first = self.source.read(int(self.kept[0]), View())
         self.has_pictures, self.reads_text = first.deviation is None, isinstance(first.captions[0], str)
 
         text_encoder = text_encoder or TextEncoderConfig()
-        self.conditioning = text_conditioning(
-            network, text_encoder, constants, self.vae.downscale if self.vae else 1
-        )
+        if isinstance(self.source, CaptionedCache):
+            text_encoder = self.source.text_encoder(text_encoder)
+            is_as_long = len(constants.get("null_caption", ())) == text_encoder.max_length
+            constants = {**self.source.constants, **(constants if is_as_long else {})}
+        elif not (isinstance(caption := first.captions[0], str) or text_encoder.max_length or constants):
+            text_encoder = text_encoder.model_copy(update={"max_length": len(caption["mask"])})
+        downscale = self.vae.downscale if self.vae else 1
+        self.conditioning = text_conditioning(network, text_encoder, constants, downscale)
         self.constants = self.conditioning.prepare(prompts, self.device)
         self.length = len(self.constants["null_caption"])
         filled: dict[str, object] = {"max_length": self.length}
@@ -115,7 +119,7 @@ class TextTask(Task):
     def _caption_arrays(self, caption: str | Features) -> Example:
         if isinstance(caption, str):
             return {"tokens": self.conditioning.encoder(self.device).tokenize(caption)}
-        return caption
+        return fit_length(caption, self.length)
 
     def condition(self, batch: Batch) -> Condition:
         conditioning, dropped = self.conditioning, batch["dropped"]
@@ -159,3 +163,10 @@ class TextTask(Task):
             (prompt, make_grid(images[first :: len(prompts)], 1)) for first, prompt in enumerate(prompts)
         ]
         return Preview(make_grid(images, len(prompts)), captioned)
+
+
+def _reader(network: Network, data: TextDataConfig, vae: Vae | None) -> Reader:
+    conditioning = text_conditioning(network, TextEncoderConfig(), {})
+    if data.kind == "pixart" and data.stored_captions and conditioning.kind != "t5":
+        raise UserError(f"A {network.class_name} cannot read T5's features. Set data.stored_captions=false.")
+    return Reader(network.sample_shape, network.architecture.get("patch_size", 1), conditioning.width, vae)
