@@ -6,7 +6,7 @@ import logging
 from moediff.cli.arguments import add_local_rank
 from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.recipes.registry import load_recipe_config
+from moediff.recipes.registry import RECIPES, load_recipe_config
 
 logger = logging.getLogger(__name__)
 
@@ -22,14 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = load_recipe_config(arguments.config, arguments.overrides, logger.warning)
-    kind = getattr(config.data, "kind", None) if hasattr(config, "data") else None
-    if kind is None:
-        raise UserError("This recipe brings its own data set, which `moediff cache` cannot read.")
+    if config.recipe not in RECIPES:
+        raise UserError(f"`moediff cache` reads the data of moediff's own recipes, not of {config.recipe}.")
+    kind = config.data.kind
     if kind in ("cache", "captioned_cache", "synthetic"):
         raise UserError(
             f"data.kind is {kind}, so there are no pictures to encode. Name them, as in "
             f"data.kind={'captioned_folder' if kind == 'captioned_cache' else 'folder'} data.path=DIR."
         )
+    if config.recipe in ("pretrain", "pixel") and getattr(config, "vae", None) is None:
+        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
     if getattr(config.data, "random_crop", False):
         raise UserError("A cache holds one crop of each picture. Set data.random_crop=false.")
 

@@ -14,25 +14,30 @@ from moediff.models.network import Network
 
 
 def conditioning_of(
-    network: Network, text_encoder: TextEncoderConfig | None, constants: Mapping[str, Tensor]
+    network: Network,
+    text_encoder: TextEncoderConfig | None,
+    constants: Mapping[str, Tensor],
+    downscale: int = 8,
 ) -> Conditioning:
+    """`downscale` is the VAE's."""
     if dit := network.dit:
         return LabelConditioning(dit)
     if network.family.condition == "none":
         return NoConditioning()
     from moediff.interop.text_conditioning import text_conditioning  # transformers is slow to import.
 
-    return text_conditioning(network, text_encoder or TextEncoderConfig(), constants)
+    return text_conditioning(network, text_encoder or TextEncoderConfig(), constants, downscale)
 
 
 def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:
     """With the stored `sample` section."""
     usage = stored.usage
+    vae = load_vae(usage.vae)[0] if usage.vae else None
     return ImageMaker(
         model,
-        conditioning_of(stored.network, usage.text_encoder, stored.constants),
+        conditioning_of(stored.network, usage.text_encoder, stored.constants, vae.downscale if vae else 1),
         stored.network.sample_shape,
-        load_vae(usage.vae)[0] if usage.vae else None,
+        vae,
         usage.objective,
         usage.sample,
         device,

@@ -17,6 +17,7 @@ from moediff.data.text.null_caption import read_null_caption
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
+from moediff.files import user_path
 from moediff.interop.conditioning import Forward, Prediction
 from moediff.models.network import Network
 from moediff.models.pixart_config import has_micro_conditions
@@ -39,7 +40,8 @@ class TextConditioning(ABC):
         self.loaded: TextEncoder | None = None
         if "null_caption" in constants and config.max_length not in (None, len(constants["null_caption"])):
             self.constants = {}  # They were made for another length.
-        if "null_caption" not in self.constants and config.null_caption:
+        # A stored model still names the file that its null caption came from, which may be gone.
+        if config.null_caption and (not self.constants or user_path(config.null_caption).exists()):
             self._keep("null_", self._supplied_null(config.null_caption))
         if "null_caption" in self.constants:
             self.config = config.model_copy(update={"max_length": len(self.constants["null_caption"])})

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moediff.data.images import make_grid
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
@@ -21,7 +20,6 @@ from moediff.moe.context import RoutingContext
 from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.tasks.task import Task
 
-PREVIEW_IMAGES = 40
 HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 
 # Where a thing lies, or how fast it is computed, is no part of a run.
@@ -31,6 +29,7 @@ FREE_KEYS = (
     "vae.path",
     "vae.subfolder",
     "text_encoder.path",
+    "text_encoder.null_caption",
     "base.path",
     "base.kernel",
 )
@@ -56,7 +55,9 @@ class DenoisingRecipe(Recipe):
         self.config = config.model_copy(update=changes)
         self.network, self.task, self.notes = network, task, notes
         self.objective = make_objective(config.objective)
-        self.examples = NoisedExamples(task, held_out, drop_probability, self.draw)
+        self.examples = NoisedExamples(
+            task, held_out, drop_probability, self.draw, config.train.global_batch_size
+        )
         self.workers, self.class_names, self.constants = config.data.workers, task.class_names, task.constants
         self.previews_average = config.sample.weights == "ema"
         if dit := network.dit:
@@ -139,7 +140,4 @@ class DenoisingRecipe(Recipe):
         )
 
     def preview(self, models: Models, device: torch.device) -> Preview | None:
-        maker = self.image_maker(models, device)
-        return Preview(
-            make_grid(maker.numbered_images(self.config.seed, range(PREVIEW_IMAGES)), len(maker.prompts))
-        )
+        return self.task.preview(self.image_maker(models, device), self.config.seed)

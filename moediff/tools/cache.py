@@ -35,8 +35,8 @@ def cache_maker(config: Any, device: torch.device) -> CacheMaker:
         config, shape = recipe.config, recipe.network.sample_shape
         if isinstance(recipe.task, TextTask):
             return CaptionedCacheMaker(recipe.task, shape)
-    if getattr(config, "vae", None) is None:
-        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
+    if config.vae is None:
+        raise UserError("The base has no VAE, so there are no latents to store. Train on the pictures.")
     return LabelledCacheMaker(config.data, config.vae, shape, device)
 
 

@@ -61,9 +61,9 @@ def test_a_rank_reads_its_part_of_the_same_stream(workers):
 def test_workers_that_run_ahead_overwrite_no_batch(workers, monkeypatch):
     examples, take = Counted(), Ring.take
 
-    def take_late(ring, number, pin_memory):
+    def take_late(ring, number, *more):
         wait_for(lambda: examples.reads.value > 3 * (number + 1 + TASKS_AHEAD * workers))
-        return take(ring, number, pin_memory)
+        return take(ring, number, *more)
 
     monkeypatch.setattr(Ring, "take", take_late)
     batches = micro_batches(

@@ -90,7 +90,7 @@ def _mismatch(plan: CaptionedPlan, config: TextDataConfig, reader: Reader, bucke
             f"{spell_shape(reader.shape)} in patches of {reader.patch_size}. Use its own cache"
         )
     if plan.encoder.width != reader.caption_width:
-        return f"has captions of width {plan.encoder.width}, not {reader.caption_width}. Use the model's own cache"
+        return f"has captions of width {plan.encoder.width}, not {reader.caption_width}. Use another one"
     if config.flip and not plan.has_mirrored:
         return "was made without mirrored pictures. Set data.flip=false"
     if config.prompt not in (None, plan.prompt):

@@ -24,7 +24,7 @@ def list_folders(root: Path, config: TextDataConfig) -> Catalog:
 def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Record]:
     entries = visible_entries(folder)
     files = [Path(entry.path) for entry in entries if not entry.is_dir()]
-    pictures = sorted((file for file in files if file.suffix.lower() in IMAGE_SUFFIXES), key=_natural_order)
+    pictures = sorted((file for file in files if file.suffix.lower() in IMAGE_SUFFIXES), key=natural_order)
     nested = [entry.name for entry in entries if entry.is_dir()]
     cure = f" To read folders inside it, name them, as in data.parts=[{nested[0]}]." if nested else ""
     if not pictures:
@@ -42,7 +42,7 @@ def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Recor
             caption = read_text(texts[_stem(picture)])
         elif config.prompt is None:
             bare.append(picture)
-        yield Record(os.path.relpath(picture, root), [clean_caption(caption, picture)])
+        yield Record(os.path.relpath(picture, root), [clean_caption(caption, texts.get(_stem(picture)))])
     if bare:
         warn(f"{len(bare):,} picture(s) have no .txt file and so an empty caption, such as {bare[0]}.")
 
@@ -58,6 +58,6 @@ def _stem(file: Path) -> str:
     return unicodedata.normalize("NFC", file.stem)
 
 
-def _natural_order(file: Path) -> list[str | int]:
+def natural_order(file: Path) -> list[str | int]:
     """2.png comes before 10.png."""
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split("([0-9]+)", _stem(file)))]

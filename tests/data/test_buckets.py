@@ -1,0 +1,90 @@
+import json
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from moediff.data.bucket_order import BucketOrder
+from moediff.data.stream import Bucketing, ExampleStream, micro_batches
+from moediff.data.text.buckets import Buckets
+
+PUBLISHED = json.loads((Path(__file__).parents[1] / "parity/buckets/buckets.json").read_text())
+
+BATCH = 8
+BUCKETS = np.random.default_rng(0).permutation(np.repeat([0, 7, 20, 39], [1, 3, 29, 10]))
+
+
+@pytest.mark.parametrize("side", PUBLISHED)
+def test_the_tables_are_pixarts(side):
+    buckets = Buckets.table(int(side), multiple=16)
+    assert list(zip(map(str, buckets.ratios), map(list, buckets.sizes), strict=True)) == list(
+        PUBLISHED[side].items()
+    )
+
+
+def test_a_picture_goes_to_the_nearest_ratio():
+    buckets, sizes = Buckets.table(1024, 16), np.random.default_rng(0).integers(50, 4000, (2000, 2))
+    distances = np.abs(sizes[:, :1] / sizes[:, 1:] - np.array(buckets.ratios))
+    assert distances[range(2000), buckets.nearest(sizes)] == pytest.approx(distances.min(1), abs=1e-12)
+
+
+def test_other_sizes_scale_the_table_to_whole_patches():
+    sizes = np.array(Buckets.table(768, multiple=32).sizes)
+    assert not (sizes % 32).any()
+    assert sizes.prod(1) == pytest.approx(768**2, rel=0.12)
+
+
+def test_a_batch_has_one_bucket_and_all_samples_are_seen_equally_often():
+    order = BucketOrder(BUCKETS, BATCH, seed=3)
+    # In as many epochs as a batch has samples, no bucket has a remainder.
+    shown = np.array([order[number] for number in range(BATCH * len(BUCKETS) * 2)]).reshape(-1, BATCH)
+    assert (BUCKETS[shown] == BUCKETS[shown[:, :1]]).all()
+    assert np.bincount(shown.flatten()).tolist() == [2 * BATCH] * len(BUCKETS)
+    assert not np.array_equal(*np.split(BUCKETS[shown[:, 0]], 2))
+
+
+def test_a_bucket_smaller_than_a_batch_has_its_share_of_a_short_run():
+    runs = [BucketOrder(BUCKETS, BATCH, seed) for seed in range(300)]
+    seen = [sum(BUCKETS[order[batch * BATCH]] == 0 for batch in range(10)) for order in runs]
+    assert np.mean(seen) == pytest.approx(10 / len(BUCKETS), rel=0.25)
+
+
+def test_fewer_samples_than_a_batch_still_fill_every_batch():
+    order = BucketOrder(np.array([4, 9, 9]), 256, seed=0)
+    batches = np.array([order[number] for number in range(256 * 3)]).reshape(3, 256)
+    assert sorted(np.bincount(batch, minlength=3).tolist() for batch in batches) == [
+        [0, 128, 128],
+        [0, 128, 128],
+        [256, 0, 0],
+    ]
+
+
+def test_the_order_depends_on_the_seed_and_the_number_alone():
+    numbers = [*range(300), 10**12]
+    forwards, backwards, other = (BucketOrder(BUCKETS, BATCH, seed) for seed in (1, 1, 2))
+    assert [forwards[n] for n in numbers] == [backwards[n] for n in numbers[::-1]][::-1]
+    assert [forwards[n] for n in numbers] != [other[n] for n in numbers]
+
+
+class Shaped:
+    fingerprint, bucketing = "", Bucketing(BUCKETS, BATCH)
+
+    def __len__(self):
+        return len(BUCKETS)
+
+    def example(self, index, random):
+        return {"data": random.random((2, 1 + BUCKETS[index] % 9)), "is_odd": np.array(index % 2 == 1)}
+
+
+def test_workers_carry_batches_of_every_shape():
+    stream = ExampleStream(Shaped(), seed=0)
+    with closing(
+        micro_batches(stream, first=4, size=4, stride=BATCH, workers=2, pin_memory=False)
+    ) as batches:
+        found = list(islice(batches, 43))
+    assert len({batch["data"].shape for batch in found}) == 4
+    wanted = [stream.batch(range(first, first + 4)) for first in range(4, 43 * BATCH, BATCH)]
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0)
