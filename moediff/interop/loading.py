@@ -129,7 +129,13 @@ def _may_be_on_hub(name: str) -> bool:
 
 
 def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:
-    stored, config = checkpoint_model(checkpoint, weights), checkpoint.run.config
+    config = checkpoint.run.config
+    if "." in config.get("recipe", ""):
+        raise UserError(
+            f"{checkpoint.folder} was trained by your own recipe, whose model moediff cannot build from a "
+            "checkpoint.\nRepeat its train command with snapshot.every=N, and load the snapshot."
+        )
+    stored = checkpoint_model(checkpoint, weights)
     if config.get("adapters"):
         raise UserError(
             f"{checkpoint.folder} holds conditional adapters, which cannot be merged into a model. "
