@@ -1,13 +1,19 @@
 """Tiny bases with random weights, and adapters that differ from them at the first step."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
 from moediff.interop.pipeline import pipeline_of
 from moediff.interop.stored import StoredModel, Usage
+from moediff.recipes.lora.recipe import LoraRecipe
 from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.registry import load_recipe_config
 from moediff.seeding import random_stream
 from tests.support.runs import tiny_config
+
+TINY_LORA = Path(__file__).with_name("tiny_lora.yaml")
 
 
 def noise(name, start, stop, seed=0):
@@ -43,3 +49,17 @@ class RandomAdapters:
 
     def initial_weights(self):
         return with_random_adapters(super().initial_weights())
+
+
+class RandomLoraRecipe(RandomAdapters, LoraRecipe):
+    pass
+
+
+def lora_recipe(run, base, *overrides, kind=RandomLoraRecipe):
+    settings = [f"output_dir={run}", f"base.path={base}", *overrides]
+    return kind(load_recipe_config(str(TINY_LORA), settings, print))
+
+
+def captioned(pictures):
+    """The overrides for a base that reads text."""
+    return ["data.kind=captioned_folder", f"data.path={pictures}", "text_encoder.max_length=12"]

@@ -9,7 +9,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.models.lora.layers import add_adapters
 from moediff.models.lora.targets import find_targets
 from moediff.models.lora.weights import initial_weights
-from moediff.recipes.from_base import FromBaseRecipe, _open
+from moediff.recipes.from_base import FromBaseRecipe
 
 
 class WithAdapters(FromBaseRecipe):
@@ -43,5 +43,4 @@ class WithAdapters(FromBaseRecipe):
 class LoraRecipe(WithAdapters):
     def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
         """As the published recipe has it: no variance term, and no average."""
-        objective = {"variance_loss": False} if _open(config).usage.objective.kind == "ddpm" else {}
-        return {"objective": objective, "sample": {"weights": "live"}}
+        return {"objective": {"variance_loss": False}, "sample": {"weights": "live"}}
