@@ -1,6 +1,6 @@
 """A LoRA run's adapter: merged into its base, or as a folder for peft."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ def merged_model(base: StoredModel, adapter: StoredModel, settings: Mapping[str,
     return replace(adapter, read=merged_weights(base.read, adapter.read, targets, lora))
 
 
+def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
+    return not (lora.dora and any(target.is_stack for target in targets))
+
+
 def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, folder: Path) -> None:
     """What `PeftModel.from_pretrained(base, folder)` reads. It needs none of the base's weights."""
     checkpoint = None if is_export(run) else Checkpoint(find_checkpoint(run).resolve())
@@ -39,7 +43,7 @@ def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, fold
     adapter, base = checkpoint_model(checkpoint, weights), checkpoint.run.config["base"]
     lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), adapter.network.build()
     targets = {target.name: target for target in find_targets(model, lora.targets)}
-    if lora.dora and any(target.is_stack for target in targets.values()):
+    if not fits_peft(targets.values(), lora):
         raise UserError(
             f"{run} has DoRA on stacked experts, and peft has only plain LoRA for those.\n"
             "Leave out --format, to export the model with the adapter merged into it."

@@ -103,7 +103,9 @@ def test_exports_give_the_trained_models_output(folder, tmp_path, name):
     adapter = export(folder / name, tmp_path / "peft", "--format", "peft")
     model = PeftModel.from_pretrained(base, adapter)
     stored = load_file(adapter / "adapter_model.safetensors")
-    torch.testing.assert_close(get_peft_model_state_dict(model), stored, rtol=0, atol=0)
+    torch.testing.assert_close(
+        get_peft_model_state_dict(model, save_embedding_layers=False), stored, rtol=0, atol=0
+    )
     assert_same(output(model, name), wanted)
     assert_same(output(model.merge_and_unload(), name), wanted)
 
@@ -179,6 +181,13 @@ def test_what_peft_cannot_load_is_refused(folder, tmp_path, capsys, name, reason
     assert main(["export", str(folder / name), "--out", str(tmp_path / "peft"), "--format", "peft"]) == 2
     assert reason in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
+
+
+def test_a_snapshot_is_the_adapter_or_if_peft_cannot_hold_that_the_merged_model(folder, tmp_path):
+    files = {"moe-plain": "adapter_model.safetensors", "moe-dora": "diffusion_pytorch_model.safetensors"}
+    for name, file in files.items():
+        recipe_for(folder, name).write_snapshot(find_checkpoint(folder / name), "live", tmp_path / name)
+        assert [path.name for path in (tmp_path / name).glob("*.safetensors")] == [file]
 
 
 def test_a_stored_run_still_opens():

@@ -11,8 +11,7 @@ from moediff.engine.recipe import Models
 from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
 from moediff.recipes.lora.recipe import LoraRecipe
-from moediff.recipes.registry import load_recipe_config
-from tests.support.lora import TINY_LORA, captioned, lora_recipe, save_dit
+from tests.support.lora import captioned, lora_recipe, save_dit
 from tests.support.plain import filled
 from tests.support.text import save_captioned_folder, save_tiny_pixart
 

@@ -1,11 +1,15 @@
 """LoRA: the base stays frozen, and checkpoints hold only its adapters."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from moediff.checkpoint.reader import RangeReader
+from moediff.interop.loading import NOTHING_MOVED
+from moediff.interop.lora import fits_peft, write_peft_folder
+from moediff.interop.stored import WeightsName
 from moediff.models.lora.layers import add_adapters
 from moediff.models.lora.targets import find_targets
 from moediff.models.lora.weights import initial_weights
@@ -38,6 +42,12 @@ class WithAdapters(FromBaseRecipe):
 
     def initial_weights(self) -> RangeReader:
         return initial_weights(super().initial_weights(), self.targets, self.config.lora, self.config.seed)
+
+    def write_snapshot(self, checkpoint: Path, weights: WeightsName, folder: Path) -> None:
+        if fits_peft(self.targets, self.config.lora):
+            write_peft_folder(checkpoint, weights, NOTHING_MOVED, folder)
+        else:
+            super().write_snapshot(checkpoint, weights, folder)
 
 
 class LoraRecipe(WithAdapters):
