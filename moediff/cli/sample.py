@@ -1,12 +1,25 @@
 """Sample images from a run: PNGs, samples.npz and grid.png. Repeat the command to resume."""
 
 import argparse
-from typing import get_args
+from collections.abc import Callable
+from typing import Any, get_args
 
 from moediff.cli.arguments import add_local_rank, add_trained_model, at_least
 from moediff.diffusion.config import Solver
+from moediff.errors import UserError
+from moediff.files import user_path
 
-RUN_SETTINGS = ("prompts", "steps", "solver", "spacing", "guided_channels", "shift", "labels", "batch_size")
+RUN_SETTINGS = (
+    "prompts",
+    "steps",
+    "solver",
+    "spacing",
+    "guided_channels",
+    "shift",
+    "eta",
+    "labels",
+    "batch_size",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +47,56 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     settings.add_argument("--solver", choices=get_args(Solver))
     settings.add_argument("--spacing", choices=["even", "leading", "trailing"], help="of DDPM's timesteps")
     settings.add_argument("--shift", type=float, help="above 1, more of a flow's steps go to high noise")
+    settings.add_argument("--eta", type=float, help="fresh noise in each step of ddim or of EDM, from 0 to 1")
     settings.add_argument("--labels", choices=["cycle", "random"])
     settings.add_argument("--batch-size", type=at_least(1), help="images in one forward pass")
+    _add_adapter_arguments(parser.add_argument_group("for a run of conditional adapters"))
+
+
+def _add_adapter_arguments(group: Any) -> None:
+    for option, kind, value, purpose in (
+        (
+            "--condition",
+            user_path,
+            "FILE_OR_FOLDER",
+            "an adapter's pictures; several are paired in every way",
+        ),
+        ("--encoded", user_path, "FILE_OR_FOLDER", "its encoder's output instead, such as edge maps"),
+        ("--scale", float, "W", "its strength; 0 turns it off"),
+        ("--encoder", str, "PATH", "where its encoder is now, if it has moved"),
+    ):
+        group.add_argument(
+            option,
+            action="append",
+            type=named(kind, value),
+            default=[],
+            metavar=f"NAME={value}",
+            help=purpose,
+        )
+    group.add_argument("--controlnet", metavar="PATH", help="where the ControlNet is now, if it has moved")
+    group.add_argument(
+        "--class", action="append", dest="classes", metavar="NAME_OR_NUMBER", help="like --prompt, for a DiT"
+    )
+    group.add_argument(
+        "--withhold-prompt", type=at_least(0), default=0, metavar="K", help="for the solver's first K steps"
+    )
+
+
+def named(kind: Callable[[str], Any], placeholder: str) -> Callable[[str], tuple[str, Any]]:
+    def name_and_value(text: str) -> tuple[str, Any]:
+        name, _, value = text.partition("=")
+        if not (name and value):
+            raise argparse.ArgumentTypeError(f"write NAME={placeholder} with an adapter's name, not {text}")
+        return name, kind(value)
+
+    return name_and_value
+
+
+def _by_name(arguments: argparse.Namespace, option: str) -> dict[str, Any]:
+    pairs = getattr(arguments, option)
+    if len(dict(pairs)) < len(pairs):
+        raise UserError(f"--{option} names an adapter twice. Give it once; a folder can hold several files.")
+    return dict(pairs)
 
 
 def step_or_all(text: str) -> int | str:
@@ -44,7 +105,9 @@ def step_or_all(text: str) -> int | str:
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
+    from moediff.interop.conditional.runs import Changes
     from moediff.interop.loading import Moved
+    from moediff.tools.conditioned_sampling import ConditionRequest
     from moediff.tools.sampling import Request, sample
 
     request = Request(
@@ -57,6 +120,15 @@ def run(arguments: argparse.Namespace) -> None:
         guidances=arguments.guidance,
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},
         moved=Moved(arguments.vae, arguments.text_encoder, arguments.base),
+        conditions=ConditionRequest(
+            pictures=_by_name(arguments, "condition"),
+            encoded=_by_name(arguments, "encoded"),
+            classes=tuple(arguments.classes or ()),
+            withheld_steps=arguments.withhold_prompt,
+            changes=Changes(
+                _by_name(arguments, "scale"), _by_name(arguments, "encoder"), arguments.controlnet
+            ),
+        ),
     )
     with join_ranks() as cluster:
         sample(request, cluster)

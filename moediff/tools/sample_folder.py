@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,16 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from moediff.data.images import make_grid
+from moediff.diffusion.config import SampleConfig
 from moediff.errors import UserError, explain_os_errors, summary
 from moediff.files import replacing
 
 FORMAT_VERSION = 1
 MAX_GRID_IMAGES = 200
 CHANNELS_KEY = "stacked channels"
+
+# Makes a grid from a reader of images by number, and their count.
+Layout = Callable[[Callable[[int], np.ndarray], int], Image.Image]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,8 @@ class SampleFolder:
 
     def claim(self, settings: dict[str, Any]) -> None:
         """Refuse a folder whose images were made otherwise, as old and new would be mixed."""
-        record, settings = self.path / "settings.json", {"format_version": FORMAT_VERSION, **settings}
+        record = self.path / "settings.json"
+        settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))  # Tuples are lists.
         with explain_os_errors(f"use {self.path}"):
             (self.path / "images").mkdir(parents=True, exist_ok=True)
             for draft in (self.path / "images").glob(".*.img*.png"):  # Of a job that was killed.
@@ -34,7 +40,8 @@ class SampleFolder:
             present = self._present()
         if present or (self.path / "samples.npz").exists():
             try:
-                before = dict(json.loads(record.read_bytes()))
+                # A key that an older moediff did not write had its default then.
+                before = SampleConfig().model_dump(mode="json") | dict(json.loads(record.read_bytes()))
             except (OSError, ValueError, TypeError):
                 raise UserError(
                     f"{self.path} holds samples of unknown origin. Choose another --out."
@@ -70,7 +77,7 @@ class SampleFolder:
             with replacing(self._image(number)) as draft:
                 Image.fromarray(pixels).save(draft, pnginfo=notes)
 
-    def pack(self, num_classes: int) -> tuple[Path, Path]:
+    def pack(self, num_classes: int, layout: Layout | None = None) -> tuple[Path, Path]:
         """Write samples.npz, an image at a time, and grid.png."""
         count = len(self.labels)
         header = {"descr": "|u1", "fortran_order": False, "shape": (count, *self._read(0).shape)}
@@ -82,9 +89,11 @@ class SampleFolder:
             with archive.open("arr_1.npy", "w") as file:
                 np.save(file, np.array(self.labels, dtype=np.int64))
         with replacing(self.path / "grid.png") as draft:
-            make_grid(np.stack([*map(self._read, range(min(count, MAX_GRID_IMAGES)))]), num_classes).save(
-                draft
-            )
+            if layout:
+                layout(self._read, count).save(draft)
+            else:
+                first = np.stack([*map(self._read, range(min(count, MAX_GRID_IMAGES)))])
+                make_grid(first, num_classes).save(draft)
         return self.path / "samples.npz", self.path / "grid.png"
 
     def _image(self, number: int) -> Path:

@@ -6,16 +6,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import nn
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
+from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
 from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError, either
+from moediff.interop.conditional.runs import open_adapted
 from moediff.interop.families import image_maker_of
 from moediff.interop.generation import ImageMaker, with_overrides
 from moediff.interop.loading import Moved, is_export, open_model
-from moediff.interop.stored import WeightsName
+from moediff.interop.stored import StoredModel, WeightsName
+from moediff.tools.conditioned_sampling import ConditionedMaker, ConditionRequest, conditioned_maker
 from moediff.tools.sample_folder import SampleFolder
 
 logger = logging.getLogger(__name__)
@@ -34,6 +38,7 @@ class Request:
     guidances: list[float]  # With none, the run's own.
     overrides: dict[str, Any]  # Of the run's `sample` section.
     moved: Moved
+    conditions: ConditionRequest
 
     @property
     def is_sweep(self) -> bool:
@@ -66,12 +71,10 @@ def _sources(request: Request) -> list[Path]:
 
 def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
     with cluster.together():
-        stored = open_model(source, request.weights, request.moved)
+        stored, module, default = _open(source, request, cluster.device)
         if request.overrides.get("prompts") and stored.network.family.condition != "text":
             raise UserError(f"The model of {source} reads no text. Leave out --prompt.")
-        module = stored.load().to(cluster.device)
         model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
-        default = image_maker_of(stored, module, cluster.device)
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
             replace(
@@ -84,6 +87,10 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             raise UserError("Say how many images with --num, as the run has no sample.num.")
         if num > MAX_IMAGES:
             raise UserError(f"--num {num} is too many. Ask for at most {MAX_IMAGES}.")
+        if isinstance(default, ConditionedMaker):
+            if num < (least := default.combinations):
+                raise UserError(f"The conditions make {least} combinations. Raise --num to {least} or more.")
+            model |= default.record()
     for maker in makers:
         name = f"step-{stored.step:08d}-guidance-{maker.settings.guidance:.12g}"
         folder = SampleFolder(
@@ -95,6 +102,17 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
         }
         _fill(folder, settings, maker, request.seed, cluster)
+
+
+def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, ImageMaker]:
+    if not is_export(source) and Checkpoint(source).run.config.get("adapters"):
+        run = open_adapted(source, device, request.weights, request.moved, request.conditions.changes)
+        return run.stored, run.model, conditioned_maker(run, request.conditions)
+    if request.conditions != ConditionRequest():
+        raise UserError(f"{source} has no conditional adapters. Leave out --condition and its options.")
+    stored = open_model(source, request.weights, request.moved)
+    module = stored.load().to(device)
+    return stored, module, image_maker_of(stored, module, device)
 
 
 def _fill(
@@ -123,7 +141,8 @@ def _fill(
             bar.advance(task, sum(map(len, batches)))
     with cluster.together():
         if cluster.is_main:
-            samples, grid = folder.pack(len(maker.prompts))
+            layout = maker.grid if isinstance(maker, ConditionedMaker) else None
+            samples, grid = folder.pack(len(maker.prompts), layout)
             console.print(f"Samples: {samples}\nGrid: {grid}")
 
 

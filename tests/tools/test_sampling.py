@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from moediff.cli.main import main
+from moediff.errors import UserError
 from moediff.tools.sample_folder import SampleFolder
 from tests.support.ranks import Ranks
 from tests.support.runs import finish
@@ -116,3 +117,13 @@ def test_any_number_of_channels_survives_the_pngs(tmp_path, channels):
     folder.write(range(2), images)
     folder.pack(num_classes=2)
     np.testing.assert_equal(arrays(tmp_path), (images, [1, 0]))
+
+
+def test_a_folder_is_resumed_with_tuples_and_with_keys_that_it_is_too_old_for(tmp_path):
+    folder = SampleFolder(tmp_path, [0])
+    folder.claim({"prompts": ("a fox",)})
+    folder.write(range(1), np.zeros((1, 4, 4, 3), dtype=np.uint8))
+    with pytest.raises(UserError, match=r"eta was 0\.0 and is now 0\.5"):
+        folder.claim({"prompts": ("a fox",), "eta": 0.5})
+    folder.claim({"prompts": ("a fox",), "eta": 0.0})
+    assert folder.missing() == []

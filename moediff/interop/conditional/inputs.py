@@ -1,0 +1,94 @@
+"""The files that hold conditions: pictures, or what an encoder has made of them."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from moediff.data.images import (
+    IMAGE_SUFFIXES,
+    cover_crop,
+    decode_image,
+    open_image,
+    picture_to_sample,
+    upright,
+)
+from moediff.data.listing import visible_entries
+from moediff.data.source import Shape
+from moediff.data.text.folder import natural_order
+from moediff.data.unreadable import check_file_size
+from moediff.errors import UserError, explain_os_errors, summary
+from moediff.interop.conditional.steering import Steering
+from moediff.models.conditional.encoders import Encoder
+
+ARRAY_SUFFIX = ".npy"
+
+
+class ConditionFiles:
+    """One file, or those of a folder, with numbers in their names in the order of the numbers."""
+
+    def __init__(self, path: Path, steering: Steering, made_by: Encoder | None = None) -> None:
+        """With `made_by`, they hold that encoder's output: arrays, or pictures of maps."""
+        self.steering, self.made_by = steering, made_by
+        suffixes = (*IMAGE_SUFFIXES, ARRAY_SUFFIX) if made_by else IMAGE_SUFFIXES
+        with explain_os_errors(f"read {path}"):
+            if not path.exists():
+                raise UserError(f"{path} does not exist. Give a picture, or a folder of pictures.")
+            self.files = _listed(path, suffixes) if path.is_dir() else [path]
+        if not self.files:
+            raise UserError(f"{path} has no files that end in {' '.join(suffixes)}. Subfolders are not read.")
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def read(self, index: int) -> Tensor:
+        file = self.files[index]
+        with explain_os_errors(f"read {file}"):
+            try:
+                return torch.from_numpy(np.ascontiguousarray(self._values(file), dtype=np.float32))
+            except UserError:
+                raise
+            except Exception as error:  # Decoders report a damaged file in many ways.
+                reason = str(error) if type(error) is ValueError else summary(error)
+                raise UserError(f"Cannot read {file}: {reason.rstrip('.')}.") from error
+
+    def digest(self) -> str:
+        """Reads every file, and so refuses a bad one before any work is done."""
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            digest.update(self.read(index).numpy().data)
+        return digest.hexdigest()[:16]
+
+    def _values(self, file: Path) -> np.ndarray:
+        check_file_size(file, file.stat().st_size)
+        encoder = self.made_by
+        if encoder is None:
+            return self._picture(file, self.steering.picture_shape)
+        height, width = encoder.map_size(self.steering.picture_shape)
+        shape = (encoder.width,) if encoder.width else (3, height, width)
+        if file.suffix.lower() == ARRAY_SUFFIX:
+            values = np.load(file, mmap_mode="r", allow_pickle=False)
+            if values.shape not in (shape, (1, *shape)):
+                raise ValueError(f"its shape is {values.shape}, and the encoder's output has {shape}")
+            if not np.isfinite(values).all():
+                raise ValueError("it holds values that are not finite")
+            return np.array(values).reshape(shape)
+        if encoder.width:
+            raise ValueError(f"the encoder makes vectors, so give a {ARRAY_SUFFIX} file")
+        return encoder.lowest + (self._picture(file, (3, height, width)) + 1) / 2 * (1 - encoder.lowest)
+
+    def _picture(self, file: Path, shape: Shape) -> np.ndarray:
+        """Cut to size as the base's training pictures are."""
+        if self.steering.network.dit:
+            return decode_image(file.read_bytes(), shape, mirrored=False)
+        with open_image(file) as image:
+            cropped = cover_crop(upright(image, shape[0]), shape[1:], Image.Resampling.BILINEAR)
+        return picture_to_sample(cropped, mirrored=False)
+
+
+def _listed(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    files = [Path(entry.path) for entry in visible_entries(folder) if not entry.is_dir()]
+    return sorted((file for file in files if file.suffix.lower() in suffixes), key=natural_order)

@@ -1,0 +1,103 @@
+"""Validation pictures: each prediction under its conditions."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moediff.data.stream import collate
+from moediff.data.text.folder import caption_beside
+from moediff.diffusion.objective import Condition
+from moediff.engine.recipe import Preview
+from moediff.errors import UserError, either
+from moediff.files import user_path
+from moediff.interop.conditional.generation import as_bytes, sheet, steered_images
+from moediff.interop.conditional.inputs import ConditionFiles
+from moediff.interop.conditional.steering import Steered, Steering
+from moediff.interop.generation import ImageMaker
+from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
+from moediff.recipes.tasks.task import Task
+
+
+class Previews:
+    """The same pictures, prompts and noise every time. All are read now, so a bad file stops no run later."""
+
+    def __init__(
+        self, config: ConditionalLoraConfig, steering: Steering, task: Task, held_out: np.ndarray
+    ) -> None:
+        self.config, self.steering, self.task = config, steering, task
+        self.pictures: dict[str, Tensor]
+        self.prompts: list[str] | list[int]
+        self.batch = None
+        if config.preview.path is None:
+            self._take_samples(held_out)
+        else:
+            self._read_folders(config.preview.path)
+
+    def draw(self, maker: ImageMaker, steered: Steered) -> Preview:
+        pictures = {name: values.to(maker.device) for name, values in self.pictures.items()}
+        features = {name: steered.encode(name, values) for name, values in pictures.items()}
+        if self.batch is None:
+            condition: Condition = maker.conditioning.encode(self.prompts, maker.shape, maker.device)
+        else:
+            batch = {key: values.to(maker.device) for key, values in self.batch.items()}
+            condition = self.task.condition(batch)
+            maker = replace(maker, shape=self.task.sample_shape({key: batch[key][0] for key in batch}))
+        noises = maker.noises(self.config.seed, range(len(self.prompts)))
+
+        rows = [self._shown(name, pictures[name], features[name]) for name in pictures]
+        columns = list(zip(*rows, steered_images(maker, steered, condition, features, noises), strict=True))
+        captions = map(self._caption, self.prompts)
+        return Preview(
+            sheet(columns), [(text, sheet([one])) for text, one in zip(captions, columns, strict=True)]
+        )
+
+    def _take_samples(self, held_out: np.ndarray) -> None:
+        task, count = self.task, self.config.preview.count
+        # `pick_held_out` gives samples of one shape.
+        indices = (held_out if len(held_out) else task.pick_held_out(min(count, len(task))))[:count].tolist()
+        indices = indices or [0]
+        self.batch = collate([task.read(index, None, 0) for index in indices])
+        self.pictures = dict.fromkeys(self.steering.encoders, self.batch["data"])
+        self.prompts = (
+            [task.caption(index) for index in indices]
+            if hasattr(task, "caption")
+            else self.batch["label"].tolist()
+        )
+        self.origin = f"{len(indices)} held-out samples"
+        if not len(held_out):
+            self.origin = (
+                f"{len(indices)} training samples; validation.samples or preview.path gives unseen ones"
+            )
+
+    def _read_folders(self, path: str | dict[str, str]) -> None:
+        names = list(self.steering.encoders)
+        paths = dict.fromkeys(names, path) if isinstance(path, str) else path
+        if paths.keys() != set(names):
+            raise UserError(f"preview.path must be one folder, or have one for each of {', '.join(names)}.")
+        folders = {name: ConditionFiles(user_path(paths[name]), self.steering) for name in names}
+        if len(sizes := sorted(set(map(len, folders.values())))) > 1:
+            raise UserError(
+                f"The folders of preview.path are paired by position, but hold {either(sizes)} pictures. "
+                "Give them equally many."
+            )
+        numbers = range(min(self.config.preview.count, sizes[0]))
+        self.pictures = {name: torch.stack([*map(folders[name].read, numbers)]) for name in names}
+        self.origin = f"{len(numbers)} pictures of {', '.join(dict.fromkeys(paths.values()))}"
+        if dit := self.steering.network.dit:
+            self.prompts = [number % dit.num_classes for number in numbers]
+        else:
+            fixed, files = getattr(self.config.data, "prompt", None), folders[next(iter(paths))].files
+            self.prompts = [caption_beside(files[number]) if fixed is None else fixed for number in numbers]
+
+    def _shown(self, name: str, pictures: Tensor, features: Tensor) -> np.ndarray:
+        encoder = self.steering.encoders[name]
+        if self.config.preview.encoded and not encoder.width and not self.steering.holds_encoder(name):
+            return as_bytes(features, encoder)
+        return as_bytes(pictures)
+
+    def _caption(self, prompt: str | int) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.task.class_names[prompt] if self.task.class_names else f"class {prompt}"

@@ -1,0 +1,153 @@
+"""`moediff sample --condition`: which sample follows which conditions."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from moediff.errors import UserError, either
+from moediff.interop.conditional.generation import as_bytes, sheet, steered_images
+from moediff.interop.conditional.inputs import ConditionFiles
+from moediff.interop.conditional.runs import AdaptedRun, Changes
+from moediff.interop.conditional.steering import Steered
+from moediff.interop.generation import ImageMaker
+from moediff.models.conditional.config import CONTROLNET
+
+GRID_COLUMNS, GRID_SAMPLES = 20, 10
+
+
+@dataclass(frozen=True)
+class ConditionRequest:
+    pictures: Mapping[str, Path] = field(default_factory=dict)
+    encoded: Mapping[str, Path] = field(default_factory=dict)
+    classes: Sequence[str] = ()
+    withheld_steps: int = 0
+    changes: Changes = field(default_factory=Changes)
+
+
+@dataclass(frozen=True)
+class ConditionedMaker(ImageMaker):
+    """Samples go through every combination of conditions, and then on to the next prompt."""
+
+    steered: Steered
+    files: Mapping[str, ConditionFiles]
+    classes: Sequence[int]  # With none, all.
+    withheld_steps: int
+
+    @property
+    def combinations(self) -> int:
+        return math.prod(map(len, self.files.values()))
+
+    def labels(self, seed: int, numbers: Sequence[int]) -> list[int]:
+        turns = [number // self.combinations for number in numbers]
+        if self.classes:
+            return [self.classes[turn % len(self.classes)] for turn in turns]
+        return super().labels(seed, turns)
+
+    def numbered_images(self, seed: int, numbers: Sequence[int]) -> np.ndarray:
+        prompts = [self.prompts[label] for label in self.labels(seed, numbers)]
+        condition = self.conditioning.encode(prompts, self.shape, self.device)
+        features = {name: self._features(name, indices) for name, indices in self._picks(numbers).items()}
+        return steered_images(
+            self, self.steered, condition, features, self.noises(seed, numbers), self.withheld_steps
+        )
+
+    def record(self) -> dict[str, Any]:
+        """What the samples depend on, beyond the model and the `sample` section."""
+        controls = self.steered.steering.controls
+        return {
+            "conditions": {name: files.digest() for name, files in self.files.items()},
+            "scales": _scales(self.steered),
+            "cfg": {name: adapter.cfg for name, adapter in controls.enabled.items()},
+            "classes": self.classes,
+            "withheld_steps": self.withheld_steps,
+        }
+
+    def grid(self, read: Callable[[int], np.ndarray], count: int) -> Image.Image:
+        """A column for each combination. `read` gives any of the `count` samples."""
+        shown = range(min(self.combinations, GRID_COLUMNS))
+        rows = [
+            as_bytes(torch.stack([*map(files.read, indices)]), files.made_by)
+            for files, indices in zip(self.files.values(), self._picks(shown).values(), strict=True)
+            if not (files.made_by and files.made_by.width)  # A vector is no picture.
+        ]
+        return sheet(
+            [
+                [*(row[x] for row in rows), *map(read, range(x, count, self.combinations)[:GRID_SAMPLES])]
+                for x in shown
+            ]
+        )
+
+    def _picks(self, numbers: Sequence[int]) -> dict[str, list[int]]:
+        """Each sample's file for each name. The last name's changes fastest."""
+        picks, period = {}, self.combinations
+        for name, files in self.files.items():
+            period //= len(files)
+            picks[name] = [number // period % len(files) for number in numbers]
+        return picks
+
+    def _features(self, name: str, indices: list[int]) -> Tensor:
+        """A picture that serves several samples is encoded once."""
+        files, distinct = self.files[name], sorted(set(indices))
+        values = torch.stack([*map(files.read, distinct)]).to(self.device)
+        values = values if files.made_by else self.steered.encode(name, values)
+        return values[[distinct.index(index) for index in indices]]
+
+
+def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> ConditionedMaker:
+    steering, given = run.steered.steering, [*request.pictures, *request.encoded]
+    for name in given:
+        if name not in steering.encoders:
+            raise UserError(f"The run has no adapter called {name}. Name {either(steering.encoders)}.")
+        if given.count(name) > 1:
+            raise UserError(f"{name} has both --condition and --encoded. Give one of them.")
+    files = {}
+    for name, scale in _scales(run.steered).items():
+        if name in request.pictures:
+            files[name] = ConditionFiles(request.pictures[name], steering)
+        elif name in request.encoded:
+            if steering.holds_encoder(name):
+                raise UserError(f"{name} has a tuned encoder, and takes only pictures. Use --condition.")
+            files[name] = ConditionFiles(request.encoded[name], steering, steering.encoders[name])
+        elif scale:
+            raise UserError(
+                f"{name} has no condition. Give --condition {name}=FILE_OR_FOLDER, "
+                f"or turn it off with --scale {name}=0."
+            )
+    if request.withheld_steps and not run.maker.conditioning.has_null:
+        raise UserError(
+            "The base has no null condition to stand in for the prompt. Leave out --withhold-prompt."
+        )
+    classes = [_label(run, text) for text in request.classes]
+    return ConditionedMaker(
+        **vars(run.maker),
+        steered=run.steered,
+        files=files,
+        classes=classes,
+        withheld_steps=request.withheld_steps,
+    )
+
+
+def _scales(steered: Steered) -> dict[str, float]:
+    controls = steered.steering.controls
+    scales = {name: adapter.lora_scale for name, adapter in controls.enabled.items()}
+    return scales | ({CONTROLNET: controls.controlnet.scale} if controls.controlnet else {})
+
+
+def _label(run: AdaptedRun, text: str) -> int:
+    dit, names = run.stored.network.dit, run.stored.class_names or []
+    if dit is None:
+        raise UserError("The base draws from captions, and has no classes. Use --prompt.")
+    if text in names:
+        return names.index(text)
+    if not (text.isdecimal() and int(text) < dit.num_classes):
+        raise UserError(
+            f"The base has no class {text}. Give a name, or a number up to {dit.num_classes - 1}."
+        )
+    return int(text)
