@@ -1,6 +1,6 @@
 """Mixture-of-experts diffusion transformers on DeepSpeed.
 
-`build_model`, `load_model` and `MoEDiffPipeline` are the public interface; the sub-packages are internal.
+`build_model`, `load_model`, `MoEDiffPipeline` and `Recipe` are public; the sub-packages are internal.
 """
 
 from importlib import import_module
@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from moediff.interop.loading import load_model
     from moediff.interop.pipeline import MoEDiffPipeline
     from moediff.models.dit import build_model
+    from moediff.recipes.custom.base import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["MoEDiffPipeline", "build_model", "load_model"]
+__all__ = ["MoEDiffPipeline", "Recipe", "build_model", "load_model"]
 
 _HOMES = {
     "build_model": "moediff.models.dit",
     "load_model": "moediff.interop.loading",
     "MoEDiffPipeline": "moediff.interop.pipeline",
+    "Recipe": "moediff.recipes.custom.base",
 }
 
 

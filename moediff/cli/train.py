@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from typing import Any
 
 from moediff.cli.arguments import add_local_rank
+from moediff.config.dotted import is_dotted
 from moediff.recipes.registry import load_recipe_config, recipe_class
 
 
@@ -22,6 +24,9 @@ def run(arguments: argparse.Namespace) -> None:
     notes: list[str] = []
     config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
 
+    if is_dotted(config.recipe):
+        return _run_users_recipe(config)
+
     from moediff.engine.plan import plan_run
 
     make_recipe = recipe_class(config.recipe)
@@ -33,4 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
     with join_cluster() as cluster:
         with cluster.together():  # One host may lack the data.
             recipe = make_recipe(config, notes)
-        train(recipe, plan, cluster)
+        return train(recipe, plan, cluster)
+
+
+def _run_users_recipe(config: Any) -> None:
+    from moediff.engine.cluster import join_cluster
+    from moediff.recipes.custom.recipe import train_users_recipe
+
+    with join_cluster() as cluster:
+        train_users_recipe(config, cluster)

@@ -35,6 +35,8 @@ def search_beside(config: Path) -> None:
 
 
 def import_class(key: str, path: str, base: type = object) -> Any:
+    if not is_dotted(path):
+        raise UserError(f"{key} should be a path such as my_module.MyClass, but is {path!r}.")
     module_name, _, name = path.rpartition(".")
     try:
         module = import_module(module_name)
@@ -49,7 +51,9 @@ def import_class(key: str, path: str, base: type = object) -> Any:
     if not isinstance(found, type):
         raise UserError(f"{key} is {path}, but {module.__file__ or module_name} has no class {name}.")
     if not issubclass(found, base):
-        raise UserError(f"{key} is {path}, which is no subclass of {base.__name__}.")
+        raise UserError(
+            f"{key} is {path}, which is no subclass of {base.__module__.partition('.')[0]}'s {base.__name__}."
+        )
     return found
 
 

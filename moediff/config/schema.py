@@ -25,6 +25,7 @@ class TrainConfig(Section):
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     tf32: bool = False
+    fp32_attention: bool = False
     batch_reuse: PositiveInt = 1
     activation_checkpointing: bool = False
     compile: bool = False

@@ -40,13 +40,14 @@ class Models:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Eval mode, and no gradients."""
-        was_training = self.module.training
+        modes = {module: module.training for module in self.module.modules()}  # Frozen parts may differ.
         self.module.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            self.module.train(was_training)
+            for module, was_training in modes.items():
+                module.training = was_training
 
 
 class FrozenSource(NamedTuple):
@@ -111,6 +112,9 @@ class Recipe(ABC):
     @abstractmethod
     def initial_weights(self) -> RangeReader:
         """For a new run, and at every start for what checkpoints leave out."""
+
+    def follow_step(self, step: int) -> None:  # noqa: B027
+        """Called with the number of updates done, at the start and after each."""
 
     def forget_initial_weights(self) -> None:  # noqa: B027
         """Called once the run has its weights, for a recipe that holds the initial ones in memory."""

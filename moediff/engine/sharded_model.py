@@ -20,6 +20,7 @@ from moediff.engine.sequence import HOOK, sequence_group
 from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
 from moediff.errors import UserError
+from moediff.models.pixart import use_fp32_self_attention
 
 
 class PlacedModel:
@@ -41,7 +42,10 @@ class PlacedModel:
         if plan.layout.sequence > 1 and hasattr(model, HOOK):
             getattr(model, HOOK)(sequence_group(plan.layout.sequence))
 
-        block_names = getattr(model, "_no_split_modules", None) or ()
+        if config.train.fp32_attention and not use_fp32_self_attention(model):
+            raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
+
+        block_names = _block_names(model)
         self.blocks = [module for module in model.modules() if type(module).__name__ in block_names]
         self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks))
         self.placements = place_model(
@@ -174,6 +178,12 @@ def _apply_options(model: Any, config: RunConfig) -> None:
                 f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
             )
         getattr(model, method)()
+
+
+def _block_names(model: nn.Module) -> set[str]:
+    """Its own, or else those of the models that it wraps."""
+    own = getattr(model, "_no_split_modules", None)
+    return set(own or ()) or {name for part in model.children() for name in _block_names(part)}
 
 
 def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:

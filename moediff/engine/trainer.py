@@ -76,6 +76,7 @@ class Trainer:
     def publish(self) -> None:
         """Make the models use the state that all ranks have loaded."""
         self.model.stage.publish()
+        self.recipe.follow_step(self.progress.step)
         self._refresh_average()
 
     def _refresh_average(self) -> None:
@@ -123,6 +124,7 @@ class Trainer:
             self.loss_scale.update(overflowed=not result.applied)
         if result.applied:
             self.progress.step += 1
+            self.recipe.follow_step(self.progress.step)
             self.ema.update(self.progress.step, is_last=self.progress.step == self.timetable.steps)
             for name, statistic in router_statistics.items():
                 cast(Router, self.model.module.get_submodule(name)).observe(statistic)

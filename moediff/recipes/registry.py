@@ -34,6 +34,11 @@ def load_recipe_config(name: str, overrides: Sequence[str], report: Callable[[st
     recipe = recipe_name(name, overrides)
     path, values = read_yaml(name)
     config: RunConfig
+    if is_dotted(recipe):
+        from moediff.recipes.custom.settings import load_custom_config  # It imports torch.
+
+        search_beside(path)
+        return load_custom_config(recipe, values, overrides)
     if recipe == "pretrain":
         config = load_run_config(name, overrides, report)
     else:
@@ -54,6 +59,8 @@ def recipe_class(recipe: str) -> Any:
 
 def _member(recipe: str, module: str, suffix: str) -> Any:
     if recipe not in RECIPES:
-        raise UserError(f"recipe should be {either(RECIPES)}, but is {recipe!r}.")
+        raise UserError(
+            f"recipe should be {either([*RECIPES, 'a path such as my_module.MyRecipe'])}, but is {recipe!r}."
+        )
     package, stem = RECIPES[recipe]
     return getattr(import_module(f"moediff.recipes.{package}.{module}"), stem + suffix)

@@ -8,6 +8,7 @@ from moediff.config.section import schema_keys
 from moediff.engine.plan import plan_run
 from moediff.errors import UserError
 from moediff.models.presets import PRESETS
+from moediff.recipes.custom.config import CustomConfig
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.registry import RECIPES, schema_class
 
@@ -122,7 +123,7 @@ def test_a_missing_file_lists_the_bundled_ones():
 
 
 def test_the_manual_lists_exactly_the_keys_that_exist():
-    keys = {key for recipe in RECIPES for key in schema_keys(schema_class(recipe))}
+    keys = {key for schema in (*map(schema_class, RECIPES), CustomConfig) for key in schema_keys(schema)}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     documented = set()
     for page in (ROOT / "docs").glob("*.md"):

@@ -1,0 +1,79 @@
+"""From what a user's `losses` and `preview` return to what the engine takes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from moediff.data.images import make_grid
+from moediff.engine.recipe import Preview
+from moediff.errors import UserError
+
+METRIC = "metric/"
+LOGS_OWN = ("step", "lr", "grad_norm", "speed", "memory", "held_out", "median", "mean", "expert_load")
+
+
+class NamedValues(NamedTuple):
+    trained: dict[str, Tensor]
+    logged: dict[str, Tensor]  # All of them as the log names them, detached and sorted.
+
+
+def named_values(outputs: Any, device: torch.device) -> NamedValues:
+    outputs = {"loss": outputs} if isinstance(outputs, Tensor) else outputs
+    if not isinstance(outputs, Mapping):
+        raise UserError(f"losses() returned a {type(outputs).__name__}. Return a tensor, or a dict of them.")
+    trained, logged = {}, {}
+    for key in sorted(
+        outputs, key=lambda key: str(key).startswith(METRIC)
+    ):  # A metric replaces its namesake.
+        name = str(key).removeprefix(METRIC)
+        if name.partition("/")[0] in LOGS_OWN:
+            raise UserError(f"losses() returned {key!r}, a name that the log has already. Rename it.")
+        values = _as_tensor(key, outputs[key], device)
+        if name == str(key):
+            if values.numel() != 1 and values.dim() > 1:
+                raise UserError(
+                    f"losses() returned {key!r} with the shape {list(values.shape)}. A loss is one number, "
+                    f"or one a sample. Take its mean, or name it {METRIC}{key} if it is only for the log."
+                )
+            if values.requires_grad:
+                trained[name] = values.mean()
+        logged[name] = values.detach().mean()
+    if "loss" in outputs and trained.keys() - {"loss"}:
+        raise UserError(
+            f"losses() returned 'loss' beside {min(trained.keys() - {'loss'})!r}, and the log's loss is "
+            f"the sum of all that have a gradient. Leave out a total, or name its parts {METRIC}…"
+        )
+    return NamedValues(trained, dict(sorted(logged.items())))
+
+
+def _as_tensor(key: str, value: Any, device: torch.device) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float32, non_blocking=True)
+    if isinstance(value, int | float | np.ndarray | np.generic) and np.asarray(value).dtype.kind in "biuf":
+        return torch.full((), float(np.mean(value)), dtype=torch.float32, device=device)
+    raise UserError(
+        f"losses() returned a {type(value).__name__} as {key!r}. Give a tensor, an array or a number."
+    )
+
+
+def as_preview(result: Any) -> Preview | None:
+    if result is None:
+        return None
+    if isinstance(result, Image.Image):
+        return Preview(result)
+    if isinstance(result, Tensor) and result.dim() == 4:
+        pixels = ((result.float().clamp(-1, 1) + 1) * 127.5).round().byte()
+        return Preview(make_grid(pixels.permute(0, 2, 3, 1).numpy(force=True), 10))
+    if _is_captioned(result):
+        size = next(iter(result.values())).size
+        pictures = np.stack([np.asarray(image.convert("RGB").resize(size)) for image in result.values()])
+        return Preview(make_grid(pictures, 10), [(str(caption), image) for caption, image in result.items()])
+    raise UserError("preview() should return a tensor [N, C, H, W], a PIL image, or PIL images by caption.")
+
+
+def _is_captioned(result: Any) -> bool:
+    return isinstance(result, Mapping) and {isinstance(x, Image.Image) for x in result.values()} == {True}
