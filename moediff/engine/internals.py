@@ -156,9 +156,17 @@ def forget_gathered_weights(engine: Any) -> None:
 
 
 def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Stage 3 frees a block's weights when its input's gradient arrives. Behind frozen layers none would."""
+    """Stage 3 frees a block's weights when its input's gradient arrives.
+
+    None would behind frozen layers, or in the first block.
+    """
     first = inputs[0] if inputs else None
-    if torch.is_grad_enabled() and torch.is_tensor(first) and not first.requires_grad:
+    if (
+        torch.is_grad_enabled()
+        and torch.is_tensor(first)
+        and first.is_floating_point()
+        and not first.requires_grad
+    ):
         return first.detach().requires_grad_(), *inputs[1:]
     return None
 

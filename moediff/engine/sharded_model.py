@@ -82,7 +82,7 @@ class ShardedModel(PlacedModel):
         super().__init__(model, config, plan, cluster)
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
-        if self.frozen and self.zero_stage == 3:
+        if self.zero_stage == 3:
             for block in self.blocks:
                 block.register_forward_pre_hook(internals.require_input_gradient)
 
