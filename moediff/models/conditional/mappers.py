@@ -21,7 +21,7 @@ class VectorMapper(nn.Module):
         self.ls = nn.Sequential(nn.Linear(width, c_dim), nn.LayerNorm(c_dim))
 
     def forward(self, vectors: Tensor) -> Levels:
-        return {0: self.ls(vectors.to(matmul_dtype(self.get_parameter("ls.0.weight"))))[:, None, None]}
+        return {"0": self.ls(vectors.to(matmul_dtype(self.get_parameter("ls.0.weight"))))[:, None, None]}
 
 
 class PyramidMapper(nn.Module):
@@ -41,7 +41,7 @@ class PyramidMapper(nn.Module):
         for level in range(self.levels[-1] + 1):
             features = self.get_submodule(f"block{level}" if level else "down")(features)
             if level in self.levels:
-                outputs[level] = self.get_submodule(f"out{level}")(features).movedim(1, -1)
+                outputs[str(level)] = self.get_submodule(f"out{level}")(features).movedim(1, -1)
         return outputs
 
 
