@@ -16,8 +16,8 @@ from moediff.recipes.tasks.task import Task
 class ClassTask(Task):
     def __init__(self, network: Network, data: DataConfig, vae: VaeConfig | None) -> None:
         # Synthetic latents stand for no pictures, so a timing run needs no download.
-        self.vae, vae = load_vae(vae) if vae and data.kind != "synthetic" else (None, None)
-        self.data, self.shape, self.resolved = data, network.sample_shape, {"vae": vae}
+        self.vae, loaded = load_vae(vae) if vae and data.kind != "synthetic" else (None, None)
+        self.data, self.shape, self.resolved = data, network.sample_shape, {"vae": loaded} if vae else {}
         self.source = open_source(data, self.shape, dit.num_classes if (dit := network.dit) else 1, self.vae)
         # A host that may list the files but not read them is refused now.
         self.has_pictures = self.source.read(0, mirrored=False).deviation is None

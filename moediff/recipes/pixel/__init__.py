@@ -1,0 +1,1 @@
+"""Unconditional training of a UNet on pixels, with DDPM or EDM."""

@@ -1,0 +1,50 @@
+"""The schema of a pixel run."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from moediff.config.schema import RunConfig
+from moediff.data.config import DataConfig
+from moediff.diffusion.config import DdpmConfig, EdmConfig, SampleConfig
+from moediff.models.unet_config import UNetConfig
+
+# By objective, where a new network's settings differ from those sections' own defaults.
+PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
+    "ddpm": {
+        "objective": {"time_input": "fraction"},
+        "sample": {"solver": "ddim", "spacing": "leading", "steps": 100, "clip": True},
+    },
+    "edm": {"objective": {}, "sample": {"solver": "heun", "steps": 18, "clip": True}},
+}
+
+
+class PixelConfig(RunConfig):
+    """`starting_point` fills in what `model`, `objective` and `sample` leave out."""
+
+    recipe: Literal["pixel"] = "pixel"
+    init_from: str | None = None
+    init_weights: Literal["ema", "live"] | None = None
+    model: UNetConfig = UNetConfig()
+    data: DataConfig
+    augment_probability: Annotated[float, Field(ge=0, le=1)] = 0.0
+    preview_images: Annotated[int, Field(gt=0, le=1000)] = 30
+    objective: Annotated[DdpmConfig | EdmConfig, Field(discriminator="kind")] = DdpmConfig()
+    sample: SampleConfig = SampleConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ddpm_by_default(cls, values: Any) -> Any:
+        objective = values.get("objective") if isinstance(values, Mapping) else None
+        return (
+            {**values, "objective": {"kind": "ddpm", **objective}}
+            if isinstance(objective, Mapping)
+            else values
+        )
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.data.kind in ("cache", "npz"):
+            raise ValueError(f"data.kind={self.data.kind} holds latents, and the pixel recipe needs pictures")
+        return self

@@ -1,0 +1,99 @@
+"""Where a pixel run starts: at a new network with the published settings, or at a stored one with its own."""
+
+from typing import Any, NamedTuple
+
+from moediff.checkpoint.folders import list_checkpoints
+from moediff.config.section import validate
+from moediff.diffusion.augmentation import LABEL_SIZE
+from moediff.errors import UserError
+from moediff.files import user_path
+from moediff.interop.loading import open_model
+from moediff.interop.stored import StoredModel
+from moediff.models.network import Network
+from moediff.models.unet import from_stock
+from moediff.models.unet_config import UNetConfig
+from moediff.recipes.pixel.config import PUBLISHED, PixelConfig
+
+
+class Start(NamedTuple):
+    config: PixelConfig  # With every default filled in.
+    network: Network
+    stored: StoredModel | None
+
+
+def starting_point(config: PixelConfig) -> Start:
+    stored = _open(config) if config.init_from else None
+    if stored:
+        network, model = _stored_network(stored, config)
+    else:
+        model = config.model
+        network = Network("PixelUNet", model.architecture(LABEL_SIZE if config.augment_probability else 0))
+        network = Network.of(network.build())  # With diffusers' defaults written out, as they may change.
+    values = config.model_dump() | {"model": model.model_dump()} | _usage(config, stored)
+    resolved = validate(PixelConfig, values)
+    config = config.model_copy(
+        update={key: getattr(resolved, key) for key in ("model", "objective", "sample")}
+    )
+
+    if config.augment_probability and config.objective.kind != "edm":
+        raise UserError(
+            "augment_probability is for objective.kind=edm. Set it to 0, or change the objective."
+        )
+    if config.sample.guidance != 1:
+        raise UserError("A pixel model is unconditional, and cannot be guided. Remove sample.guidance.")
+    try:
+        config.sample.check_against(config.objective, model.in_channels, has_null_label=False)
+    except ValueError as error:
+        raise UserError(f"{error}.") from None
+    return Start(config, network, stored)
+
+
+def _open(config: PixelConfig) -> StoredModel:
+    """A run that has saved a checkpoint no longer needs the model that it started from."""
+    run = user_path(config.output_dir)
+    try:
+        stored = open_model(str(config.init_from), config.init_weights)
+    except UserError as error:
+        if not list_checkpoints(run):
+            raise UserError(f"init_from: {error}") from error
+        stored = open_model(run)
+    if stored.network.family.condition != "none" or stored.usage.vae:
+        raise UserError(
+            f"init_from {stored.origin} holds a {stored.network.class_name}{' for latents' * bool(stored.usage.vae)}, "
+            "and the pixel recipe needs an unconditional UNet for pixels."
+        )
+    return stored
+
+
+def _stored_network(stored: StoredModel, config: PixelConfig) -> tuple[Network, UNetConfig]:
+    network = stored.network if stored.network.class_name == "PixelUNet" else from_stock(stored.network)
+    found, given = UNetConfig.describing(network.architecture), config.model.model_dump(exclude_unset=True)
+    if misfits := [key for key in given.keys() - {"preset", "dropout"} if given[key] != found[key]]:
+        changes = "; ".join(
+            f"model.{key} is {given[key]}, but it has {found[key]}" for key in sorted(misfits)
+        )
+        raise UserError(
+            f"init_from {stored.origin} is another network: {changes}.\n"
+            "Leave out those keys and model.preset: only the dropout can change."
+        )
+    if config.augment_probability and not network.architecture["label_size"]:
+        raise UserError(
+            f"init_from {stored.origin} was built without augmentation, and cannot take its label. "
+            "Set augment_probability to 0."
+        )
+    model = validate(UNetConfig, found | given)
+    return Network("PixelUNet", network.architecture | {"dropout": model.dropout}), model
+
+
+def _usage(config: PixelConfig, stored: StoredModel | None) -> dict[str, Any]:
+    """The config's own keys, over those of a stored model with the same kind of objective."""
+    kind = config.objective.kind
+    if stored and "objective" not in config.model_fields_set:
+        kind = stored.usage.objective.kind  # type: ignore[assignment]
+    defaults = (
+        stored.usage.model_dump() if stored and stored.usage.objective.kind == kind else PUBLISHED[kind]
+    )
+    return {
+        name: defaults[name] | getattr(config, name).model_dump(exclude_unset=True)
+        for name in ("objective", "sample")
+    }
