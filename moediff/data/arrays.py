@@ -1,4 +1,4 @@
-"""Small data sets of grey images, held in memory."""
+"""Small data sets, held in memory."""
 
 import hashlib
 
@@ -13,7 +13,7 @@ class ArraySource:
     class_names: list[str] | None = None
 
     def __init__(self, images: np.ndarray, labels: np.ndarray, shape: Shape) -> None:
-        """`images` is uint8 [N, H, W]; `labels` [N] count from 0."""
+        """`images` is uint8 [N, H, W] or [N, H, W, 3]; `labels` [N] count from 0."""
         self.images, self.labels, self.shape = images, labels, shape
         self.num_classes = int(labels.max()) + 1
         self.fingerprint = hashlib.sha256(images.tobytes() + labels.astype("<i8").tobytes()).hexdigest()

@@ -15,7 +15,18 @@ class VaeConfig(Section):
 
 
 class DataConfig(Section):
-    kind: Literal["cache", "digits", "folder", "idx", "npz", "synthetic", "webdataset"]
+    kind: Literal[
+        "cache",
+        "cifar10",
+        "cifar100",
+        "digits",
+        "folder",
+        "idx",
+        "npz",
+        "synthetic",
+        "tiny_imagenet",
+        "webdataset",
+    ]
     path: str | None = None
     flip: bool = False
     workers: NonNegativeInt = 0

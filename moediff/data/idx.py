@@ -1,5 +1,6 @@
 """IDX files, the format of MNIST and Fashion-MNIST."""
 
+import glob
 import gzip
 import math
 import struct
@@ -31,6 +32,16 @@ def idx_source(path: Path, shape: Shape) -> ArraySource:
             f"{images_file} has {len(images)} images, but {labels_file} has {len(labels)} labels."
         )
     return ArraySource(images, labels, shape)
+
+
+def idx_test_source(path: Path, shape: Shape) -> ArraySource:
+    """The test set beside the training set that `path` gives. MNIST calls it t10k, and EMNIST test."""
+    training = _find(path, "*train-images[-.]idx3-ubyte") if path.is_dir() else path
+    prefix, found, _ = glob.escape(training.name).rpartition("train-images")
+    if not found:
+        raise UserError(f"{path} is no file of train-images. Give the training set, or its folder.")
+    word = "test" if any(training.parent.glob(f"{prefix}test-images*")) else "t10k"
+    return idx_source(_find(training.parent, f"{prefix}{word}-images[-.]idx3-ubyte"), shape)
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:

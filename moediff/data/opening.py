@@ -4,12 +4,14 @@ from pathlib import Path
 
 from moediff.data.arrays import digits_source
 from moediff.data.cache.source import CacheSource
+from moediff.data.cifar import cifar_source
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.data.folder import FolderSource
-from moediff.data.idx import idx_source
+from moediff.data.idx import idx_source, idx_test_source
 from moediff.data.npz import NpzSource
 from moediff.data.source import Shape, Source
 from moediff.data.synthetic import SyntheticSource
+from moediff.data.tiny_imagenet import TinyImageNetSource
 from moediff.data.vae import Vae
 from moediff.data.webdataset import WebDatasetSource
 from moediff.errors import UserError, explain_os_errors
@@ -23,6 +25,15 @@ def open_source(config: DataConfig, shape: Shape, synthetic_classes: int, vae: V
     if config.kind in ("cache", "npz"):
         return _open_latents(config, shape, vae)
     return _open_pictures(config, shape if vae is None else vae.image_shape(shape))
+
+
+def open_test_source(config: DataConfig, shape: Shape) -> Source | None:
+    """The test split, for the kinds that have one. No picture stands in for an unreadable one."""
+    if config.kind in ("cifar10", "cifar100"):
+        return cifar_source(config.kind, _existing_path(config), shape, is_test=True)
+    if config.kind == "tiny_imagenet":
+        return TinyImageNetSource(_existing_path(config), shape, max_unreadable=0, is_test=True)
+    return idx_test_source(_existing_path(config), shape) if config.kind == "idx" else None
 
 
 def _open_latents(config: DataConfig, shape: Shape, vae: Vae | None) -> Source:
@@ -50,6 +61,10 @@ def _open_pictures(config: DataConfig, shape: Shape) -> Source:
         return WebDatasetSource(user_path(str(config.path)), shape, config.max_unreadable)
     if config.kind == "folder":
         return FolderSource(_existing_path(config), shape, config.max_unreadable)
+    if config.kind in ("cifar10", "cifar100"):
+        return cifar_source(config.kind, _existing_path(config), shape, is_test=False)
+    if config.kind == "tiny_imagenet":
+        return TinyImageNetSource(_existing_path(config), shape, config.max_unreadable, is_test=False)
     return idx_source(_existing_path(config), shape)
 
 
