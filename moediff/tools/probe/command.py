@@ -1,0 +1,145 @@
+"""Train the heads, choose one without a look at the test split, and test that one."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moediff.checkpoint.reader import Checkpoint
+from moediff.config.section import Section, validate
+from moediff.data.config import DataConfig
+from moediff.diffusion.config import DdpmConfig, EdmConfig
+from moediff.distributed.cluster import Cluster
+from moediff.errors import UserError, explain_os_errors
+from moediff.files import replacing
+from moediff.interop.loading import Moved, is_export, open_model
+from moediff.interop.stored import StoredModel, WeightsName
+from moediff.models.unet import initial_unet_weights
+from moediff.tools.probe.features import GRID_LEVELS, PUBLISHED_TAP, Encoder, decoder_blocks
+from moediff.tools.probe.heads import Heads, Training
+from moediff.tools.probe.splits import open_splits
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    run: str
+    training: Training
+    weights: WeightsName | None = None
+    base: str | None = None
+    is_untrained: bool = False
+    is_grid: bool = False
+    levels: tuple[int, ...] = ()
+    blocks: tuple[int, ...] = ()
+    data_kind: str | None = None
+    data_path: str | None = None
+    test_path: str | None = None
+    train_samples: int | None = None
+    out: Path | None = None
+
+
+class _Data(Section):
+    data: DataConfig
+
+
+def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
+    """All ranks call this together, and get the same result."""
+    with cluster.together():
+        if request.out and cluster.is_main:
+            _prepare(request.out)
+        stored = open_model(request.run, request.weights, Moved(base=request.base))
+        encoder, data = _encoder(stored, request, cluster), _data(stored, request)
+        shape, must_choose = stored.network.sample_shape, len(encoder.taps) > 1
+        train, validation, test = open_splits(
+            data, request.test_path, shape, request.train_samples, must_choose
+        )
+    views = cluster.gather([stored.step, train.source.fingerprint, test.source.fingerprint])
+    if any(view != views[0] for view in views):
+        raise UserError("The hosts see different checkpoints or data. Give all of them the same files.")
+    weights = "untrained" if request.is_untrained else stored.weights
+    logger.info(
+        "Training %d head(s) on %s pictures, with the %s weights.",
+        len(encoder.taps),
+        f"{len(train):,}",
+        weights,
+    )
+
+    heads = Heads(encoder, train.source.num_classes, request.training, cluster)
+    heads.fit(train)
+    scores = heads.accuracies(validation) if validation else []
+    if scores:
+        heads.keep_only(scores.index(max(scores)))
+    result = {
+        "format_version": FORMAT_VERSION,
+        "model": stored.origin,
+        "weights": weights,
+        **request.training._asdict(),
+        "pictures": {"train": len(train), "validation": len(validation or ()), "test": len(test)},
+        "validation": [
+            {**tap._asdict(), "accuracy": score} for tap, score in zip(encoder.taps, scores, strict=False)
+        ],
+        **heads.encoder.taps[0]._asdict(),
+        "accuracy": heads.accuracies(test)[0],
+    }
+    with cluster.together():
+        if cluster.is_main:
+            logger.info("%s", _describe(result))
+            if request.out:
+                with replacing(request.out) as draft:
+                    draft.write_text(json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def _prepare(out: Path) -> None:
+    if out.suffix.lower() != ".json" or out.is_dir():
+        raise UserError(f"--out should name a .json file, not {out}.")
+    with explain_os_errors(f"create {out.parent}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder:
+    objective = stored.usage.objective
+    if (
+        stored.network.family.condition != "none"
+        or stored.usage.vae
+        or not isinstance(objective, DdpmConfig | EdmConfig)
+    ):
+        raise UserError(
+            f"{stored.origin} holds a {stored.network.class_name} for {objective.kind}. "
+            "The probe needs an unconditional UNet for pixels, as recipe=pixel trains."
+        )
+    if request.is_untrained:
+        stored = replace(stored, read=initial_unet_weights(stored.network.build(), request.training.seed))
+    model, published = stored.load().to(cluster.device), PUBLISHED_TAP[objective.kind]
+    levels = request.levels or (GRID_LEVELS[objective.kind] if request.is_grid else [published.level])
+    blocks = request.blocks or (
+        range(1, len(decoder_blocks(model)) + 1) if request.is_grid else [published.block]
+    )
+    return Encoder(model, objective, levels, blocks)
+
+
+def _data(stored: StoredModel, request: Request) -> DataConfig:
+    folder = Path(stored.origin)
+    values = dict(Checkpoint(folder).run.config["data"]) if folder.is_dir() and not is_export(folder) else {}
+    if request.data_kind not in (None, values.get("kind")):
+        values = {"kind": request.data_kind, "workers": values.get("workers", 0)}
+    if not values:
+        raise UserError(
+            f"{stored.origin} does not say what it was trained on. Give --data-kind and --data-path."
+        )
+    return validate(_Data, {"data": values | ({"path": request.data_path} if request.data_path else {})}).data
+
+
+def _describe(result: dict[str, Any]) -> str:
+    lines, counts = [], result["pictures"]
+    if rows := result["validation"]:
+        lines.append(f"Accuracy on {counts['validation']:,} pictures held out of the training set:")
+        lines += [f"  level {row['level']:3}  block {row['block']:2}  {row['accuracy']:7.2%}" for row in rows]
+    chosen = f"level {result['level']}, block {result['block']}"
+    return "\n".join(
+        [*lines, f"Test accuracy: {result['accuracy']:.2%} of {counts['test']:,} pictures, at {chosen}"]
+    )
