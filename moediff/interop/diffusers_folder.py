@@ -1,6 +1,7 @@
 """Reading a diffusers pipeline, from a folder or the hub, one tensor at a time."""
 
 import json
+import logging
 import math
 import re
 from pathlib import Path
@@ -10,13 +11,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.config.section import validate
+from moediff.config.section import Section, validate
 from moediff.errors import UserError, summary
 from moediff.files import read_settings_text
-from moediff.interop.stored import StoredModel, Usage
+from moediff.interop.stored import StoredModel, Usage, WeightsName
 from moediff.models.network import Network
 
+logger = logging.getLogger(__name__)
+
 INDEX_FILE = "model_index.json"
+NOTES_FILE, NOTES_VERSION = "moediff.json", 1
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 # Older files, such as google/ddpm-cifar10-32, have these names in their attention layers.
@@ -24,10 +28,19 @@ OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_o
 UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α files.
 
 
+class ExportNotes(Section):
+    """What a UNet's export knows beyond diffusers' files. It takes the place of their scheduler."""
+
+    format_version: int = NOTES_VERSION
+    usage: Usage
+    weights: WeightsName
+    step: int
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(read_settings_text(path)))
-    except (json.JSONDecodeError, TypeError) as error:
+    except (json.JSONDecodeError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {path}. {summary(error)}.") from error
 
 
@@ -51,6 +64,11 @@ def open_pipeline(folder: Path, origin: str) -> StoredModel:
     if part is None:
         raise UserError(f"{folder / INDEX_FILE} names no transformer and no unet.")
     network, read = open_component(_component(folder, part))
+    if network.family.condition == "none":
+        if (folder / NOTES_FILE).exists():
+            notes = _read_notes(folder / NOTES_FILE)
+            return StoredModel(origin, network, read, notes.usage, notes.weights, notes.step)
+        _check_unconditional(network, index, origin)
     scheduler = read_json(_component(folder, "scheduler") / "scheduler_config.json")
     usage = {
         "objective": _objective(scheduler, origin),
@@ -101,6 +119,31 @@ def open_component(folder: Path) -> tuple[Network, RangeReader]:
     return Network.of(model), read
 
 
+def _read_notes(path: Path) -> ExportNotes:
+    values = read_json(path)
+    if (version := values.get("format_version")) != NOTES_VERSION:
+        raise UserError(
+            f"{path} has format {version}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
+        )
+    try:
+        return validate(ExportNotes, values)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
+
+
+def _check_unconditional(network: Network, index: dict[str, Any], origin: str) -> None:
+    given = network.architecture
+    problems = {
+        "it needs class labels": given["num_class_embeds"] or given["class_embed_type"],
+        "its time embedding is not positional": given["time_embedding_type"] != "positional",
+        "it has skip blocks": any("Skip" in name for name in given["down_block_types"]),
+        "it has no sample_size": not given["sample_size"],
+        "it draws the latents of a VQ model": "vqvae" in index,
+    }
+    if misfits := [problem for problem, applies in problems.items() if applies]:
+        raise UserError(f"The UNet of {origin} is not supported: {'; '.join(misfits)}.")
+
+
 def _component(folder: Path, name: str) -> Path:
     """The oldest pipelines keep all their files in one folder."""
     return folder / name if (folder / name).is_dir() else folder
@@ -132,8 +175,12 @@ def _objective(scheduler: dict[str, Any], origin: str) -> dict[str, Any]:
             f"The scheduler of {origin} is not supported. It needs linear or scaled_linear betas that are "
             "not rescaled, and a model that predicts epsilon or v."
         )
-    keys = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule")
-    return {"kind": "ddpm", "prediction": prediction, **{key: scheduler[key] for key in keys}}
+    keys = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule")  # Our defaults are diffusers'.
+    return {
+        "kind": "ddpm",
+        "prediction": prediction,
+        **{key: scheduler[key] for key in keys if key in scheduler},
+    }
 
 
 def _sample_settings(scheduler: dict[str, Any], network: Network) -> dict[str, Any]:
@@ -144,4 +191,30 @@ def _sample_settings(scheduler: dict[str, Any], network: Network) -> dict[str, A
         return {"solver": "ddim", "spacing": "trailing", "steps": 20, "guidance": 4.5}
     if network.family.condition == "text":
         return {"solver": "ddim", "spacing": "leading", "guidance": 7.5}
-    return {"solver": "ddim", "spacing": "leading"}
+    return _unconditional_settings(scheduler)
+
+
+def _unconditional_settings(scheduler: dict[str, Any]) -> dict[str, Any]:
+    name, total = scheduler.get("_class_name"), scheduler.get("num_train_timesteps", 1000)
+    is_ours_too = name in ("DDPMScheduler", "DDIMScheduler")
+    spacing = scheduler.get("timestep_spacing", "leading")
+    settings = {
+        "solver": "ddim",
+        "steps": min(1000 if name == "DDPMScheduler" else 50, total),
+        "spacing": "even" if spacing == "linspace" else spacing,
+        "clip": scheduler.get("clip_sample", is_ours_too),
+    }
+    if name == "DDPMScheduler":  # With the posterior's own variance, an ancestral step is DDIM's at η = 1.
+        is_small = scheduler.get("variance_type", "fixed_small").startswith("fixed_small")
+        settings |= {"eta": 1.0} if is_small else {"solver": "ddpm"}
+    differences = {
+        f"the solver of {name}": not is_ours_too,
+        "thresholding": scheduler.get("thresholding"),
+        "steps_offset": scheduler.get("steps_offset"),
+        "clip_sample_range": scheduler.get("clip_sample_range", 1) != 1,
+        "set_alpha_to_one=False": not scheduler.get("set_alpha_to_one", True),
+        "variance_type=learned": scheduler.get("variance_type") == "learned",
+    }
+    if lacking := [feature for feature, applies in differences.items() if applies]:
+        logger.warning("Samples will differ from diffusers', as moediff lacks %s.", " and ".join(lacking))
+    return settings
