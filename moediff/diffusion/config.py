@@ -122,6 +122,8 @@ class SampleConfig(Section):
             raise ValueError(f"The lcm solver takes at most the {self.grid_steps} steps of its grid")
         if self.solver == "lcm" and self.shift is not None:
             raise ValueError("The lcm solver keeps to the grid that it was distilled on. Remove the shift")
+        if self.solver == "lcm" and self.clip:
+            raise ValueError("The lcm solver does not clip. Set sample.clip to false")
         if self.eta and self.solver != "ddim" and not isinstance(objective, EdmConfig):
             raise ValueError(
                 f"eta is for the ddim solver and for objective.kind=edm. Set it to 0, not {self.eta}"

@@ -138,7 +138,7 @@ def to_stock(network: Network) -> Network:
 
 
 def initial_unet_weights(model: nn.Module, seed: int) -> RangeReader:
-    """PyTorch's defaults, as a function of the seed and the tensor's name. `model` may lie on the meta device."""
+    """PyTorch's defaults, from the seed and the tensor's name. `model` may lie on the meta device."""
 
     def read(name: str, start: int, stop: int) -> Tensor:
         path, _, kind = name.rpartition(".")

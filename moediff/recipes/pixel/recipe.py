@@ -1,4 +1,4 @@
-"""Pixel diffusion as in DDAE (Xiang et al.): a UNet learns to turn noise into pictures, and sees no labels."""
+"""Pixel diffusion as in DDAE (Xiang et al.): a UNet learns to turn noise into unlabelled pictures."""
 
 from collections.abc import Sequence
 

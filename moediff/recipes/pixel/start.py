@@ -58,8 +58,9 @@ def _open(config: PixelConfig) -> StoredModel:
             raise UserError(f"init_from: {error}") from error
         stored = open_model(run)
     if stored.network.family.condition != "none" or stored.usage.vae:
+        held = stored.network.class_name + " for latents" * bool(stored.usage.vae)
         raise UserError(
-            f"init_from {stored.origin} holds a {stored.network.class_name}{' for latents' * bool(stored.usage.vae)}, "
+            f"init_from {stored.origin} holds a {held}, "
             "and the pixel recipe needs an unconditional UNet for pixels."
         )
     return stored

@@ -1,0 +1,52 @@
+# DDPM with the network of Ho et al. on CIFAR-10, as DDAE trains it on 4 GPUs.
+recipe: pixel
+output_dir: runs/ddpm_cifar10
+seed: 1337
+
+model:
+  preset: ddpm
+  dropout: 0.1
+
+data:
+  kind: cifar10
+  path: data/cifar-10-batches-py
+  flip: true
+  workers: 4
+
+objective:
+  kind: ddpm
+
+train:
+  epochs: 2000
+  global_batch_size: 512
+
+optimizer:
+  name: adamw
+  lr: 1e-4
+  lr_scaling: linear
+  lr_batch_size: 128
+  warmup_epochs: 13
+  warmup_start: 0
+  max_grad_norm: 1.0
+
+ema:
+  decay: 0.9999
+  warmup: power
+
+parallel:
+  zero_stage: 1
+
+checkpoint:
+  every: 2000
+  keep_every: 9766  # 100 epochs
+
+log:
+  every: 100
+  median: true
+  preview_every_epochs: 100
+
+sample:
+  solver: ddim
+  steps: 100
+  num: 50000
+  batch_size: 100
