@@ -125,7 +125,7 @@ def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
 
 def _may_be_on_hub(name: str) -> bool:
     """`runs/typo` is a mistake, and not worth a download."""
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
+    return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
 
 
 def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:

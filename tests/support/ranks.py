@@ -40,12 +40,17 @@ def _server():
             "deepspeed.runtime.zero.muon.muon_optimizer",
             "diffusers.models.autoencoders.autoencoder_kl",
             "diffusers.models.transformers.pixart_transformer_2d",
+            "diffusers.models.unets.unet_2d_condition",
+            "transformers.models.clip.modeling_clip",
             "transformers.models.t5.modeling_t5",
             "moediff.engine.loop",
             "moediff.interop.pipeline",
-            "moediff.recipes.lora.recipe",
+            "moediff.recipes.conditional_lora.recipe",
+            "moediff.recipes.lcm_lora.recipe",
+            "moediff.recipes.pixel.recipe",
             "moediff.recipes.pixart.recipe",
             "moediff.recipes.pretrain.recipe",
+            "moediff.tools.probe.command",
         ]
     )
     forkserver.ensure_running()
