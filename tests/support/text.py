@@ -4,6 +4,7 @@ Each pipeline has 4×8×8 latents for pictures of 16×16, and tokenizers that go
 """
 
 import string
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -11,9 +12,18 @@ import torch
 import transformers
 from PIL import Image
 
+from moediff.config.loading import load_config
+from moediff.recipes.pixart.config import PixArtConfig
+from moediff.recipes.pixart.recipe import PixArtRecipe
+
+TINY_PIXART = Path(__file__).with_name("tiny_pixart.yaml")
 CAPTION_WIDTH = 16
 CLIP_LENGTH = 12
 CAPTIONS = ("a red fox", "two owls", "snow", "the old mill", "a green door", "rain at night")
+
+
+def pixart_recipe(*overrides):
+    return PixArtRecipe(load_config(PixArtConfig, str(TINY_PIXART), overrides))
 
 
 def save_tiny_pixart(folder, seed=0, sigma=False, **architecture):

@@ -1,14 +1,19 @@
 """The schema of a run that trains all of a PixArt."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from moediff.config.schema import RunConfig
 from moediff.data.config import VaeConfig
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
 from moediff.models.pixart_config import PixArtModelConfig
+
+
+def _ddpm_by_default(values: Any) -> Any:
+    return {"kind": "ddpm", **values} if isinstance(values, Mapping) else values
 
 
 class PixArtConfig(RunConfig):
@@ -22,5 +27,5 @@ class PixArtConfig(RunConfig):
     prompt_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     vae: VaeConfig | None = None
     text_encoder: TextEncoderConfig = TextEncoderConfig()
-    objective: ObjectiveConfig = DdpmConfig()
+    objective: Annotated[ObjectiveConfig, BeforeValidator(_ddpm_by_default)] = DdpmConfig()
     sample: SampleConfig = SampleConfig()
