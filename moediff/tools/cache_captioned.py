@@ -126,7 +126,7 @@ class CaptionedCacheMaker:
         """[sample, plain or mirrored, mean or deviation, C, H, W]"""
         if not self.task.has_pictures:
             return np.array([[(sample.values, sample.deviation)] for sample in samples])
-        pictures = torch.from_numpy(np.stack([sample.values for sample in samples])).to(self.task.device)
+        pictures = torch.from_numpy(np.array([sample.values for sample in samples])).to(self.task.device)
         sides, vae = [pictures, pictures.flip(-1)][: 1 + self.task.data.flip], self.task.vae
         values = torch.stack(
             [torch.stack(vae.moments(side) if vae else [side], dim=1) for side in sides], dim=1
