@@ -32,6 +32,12 @@ def warn(message: str) -> None:
         print(f"Warning from rank {rank}: {message}", file=sys.stderr, flush=True)
 
 
+def warn_once(message: str) -> None:
+    """For what every rank has seen."""
+    if os.environ.get("RANK", "0") == "0":
+        warn(message)
+
+
 def in_workers(
     function: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin_memory: bool = False
 ) -> Generator[Result, None, None]:

@@ -108,6 +108,17 @@ def test_one_rank_mends_what_is_missing_or_damaged(home, tmp_path):
     assert (out / "shard-00000.safetensors").stat().st_ino == sound
 
 
+def test_an_unreadable_picture_is_replaced_until_it_is_mended(home, tmp_path, capsys):
+    pictures = shutil.copytree(home / "pictures", tmp_path / "pictures")
+    (pictures / "b/0.png").write_bytes(b"")
+    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+    assert "b/0.png: it is empty. Another sample takes its place" in "".join(capsys.readouterr())
+    shutil.copy(home / "pictures/b/0.png", pictures / "b")
+    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+    assert "1 of 3 shards to write" in "".join(capsys.readouterr())
+    assert files(tmp_path / "cache")["index.safetensors"] == files(home / "cache")["index.safetensors"]
+
+
 def test_a_cache_is_not_continued_with_other_settings_or_data(home, capsys):
     before = files(home / "cache")
     for override, message in (

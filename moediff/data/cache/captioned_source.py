@@ -13,7 +13,7 @@ from moediff.data.source import spell_shape
 from moediff.data.text.buckets import Buckets
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.data.text.source import CaptionedSample, Reader, View
-from moediff.data.workers import warn
+from moediff.data.workers import warn_once
 from moediff.errors import UserError, explain_os_errors
 
 
@@ -46,7 +46,9 @@ class CaptionedCache:
                 f"model's is {config.fingerprint}. Use the model's own cache"
             )
         if config.fingerprint is None and made.path and config.path not in (None, made.path):
-            warn(f"The cache {self.folder} was made with the text encoder {made.path}, not {config.path}.")
+            warn_once(
+                f"The cache {self.folder} was made with the text encoder {made.path}, not {config.path}."
+            )
         known = {"path": config.path or made.path, "fingerprint": config.fingerprint or made.fingerprint}
         return config.model_copy(update={"max_length": made.length, **known})
 

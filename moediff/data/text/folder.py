@@ -11,7 +11,7 @@ from moediff.data.listing import visible_entries
 from moediff.data.text.catalog import Catalog, Record, pack_records
 from moediff.data.text.config import TextDataConfig
 from moediff.data.text.text_files import clean_caption, read_text
-from moediff.data.workers import warn
+from moediff.data.workers import warn_once
 from moediff.errors import UserError
 from moediff.files import user_path
 
@@ -30,7 +30,7 @@ def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Recor
     if not pictures:
         raise UserError(f"{folder} has no pictures that end in {' '.join(IMAGE_SUFFIXES)}.{cure}")
     if nested and not config.parts:
-        warn(f"Only the pictures that lie directly in {folder} are read.{cure}")
+        warn_once(f"Only the pictures that lie directly in {folder} are read.{cure}")
 
     texts = {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
     bare = []
@@ -44,7 +44,7 @@ def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Recor
             bare.append(picture)
         yield Record(os.path.relpath(picture, root), [clean_caption(caption, texts.get(_stem(picture)))])
     if bare:
-        warn(f"{len(bare):,} picture(s) have no .txt file and so an empty caption, such as {bare[0]}.")
+        warn_once(f"{len(bare):,} picture(s) have no .txt file and so an empty caption, such as {bare[0]}.")
 
 
 def caption_beside(picture: Path) -> str:

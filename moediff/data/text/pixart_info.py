@@ -11,7 +11,7 @@ from moediff.data.index import Index, stored_index
 from moediff.data.text.catalog import Catalog, Record, listed_path, listed_size, pack_records
 from moediff.data.text.config import TextDataConfig
 from moediff.data.text.text_files import clean_caption, parse_json, read_text
-from moediff.data.workers import warn
+from moediff.data.workers import warn_once
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import user_path
 
@@ -38,7 +38,7 @@ def list_data_info(path: Path, config: TextDataConfig) -> Catalog:
     if not len(catalog):
         raise UserError(f"{files[0]} lists no pictures whose ratio is within data.max_ratio.")
     if left_out := int(index["too_tall"][0]):
-        warn(f"{left_out:,} record(s) are left out, as their ratio is above data.max_ratio.")
+        warn_once(f"{left_out:,} record(s) are left out, as their ratio is above data.max_ratio.")
     return catalog
 
 
