@@ -15,6 +15,8 @@ from moediff.config.section import Section, SectionT, schema_keys, validate
 from moediff.errors import UserError
 from moediff.files import find_settings_file, read_settings_text
 
+PATH_NAMES = ("path", "subfolder", "init_from", "init_name")  # Also in sections that users name.
+
 
 def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()) -> SectionT:
     """Read the file, or bundled config, `name`. Overrides apply before `${a.b}` is resolved."""
@@ -79,7 +81,8 @@ def _apply(config: DictConfig, override: str, schema: type[Section]) -> None:
             if isinstance(config.get(section), DictConfig) and other in config[section].keys():  # noqa: SIM118
                 del config[section][other]
     # Read as YAML, a path such as `007` or `a #1` would turn into another one.
-    if schema_keys(schema).get(key) in (str, str | None) and text != "null":
+    is_path = key.rpartition(".")[2] in PATH_NAMES and not text.startswith("{")
+    if (is_path or schema_keys(schema).get(key) in (str, str | None)) and text != "null":
         OmegaConf.update(config, key, text)
         return
     try:

@@ -1,7 +1,5 @@
 """Whether an optimizer suits a run. One from outside proves on a toy problem that it can be resumed."""
 
-from copy import deepcopy
-
 import torch
 from torch import Tensor, nn
 
@@ -79,7 +77,8 @@ class _Toy:
 
     def train(self, steps: range) -> None:
         for step in steps:
-            gradient = torch.randn(sum(self.sizes), generator=torch.Generator().manual_seed(step))
+            noise = torch.randn(sum(self.sizes), generator=torch.Generator().manual_seed(step))
+            gradient = self.start + noise  # With a drift, or optimizers that adapt their rate would not.
             for parameter, part in zip(self.parameters, gradient.split(self.sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
             self.counters.begin_step()
@@ -103,9 +102,12 @@ def _check_resuming(first: _Toy, second: _Toy, name: str) -> None:
     except Exception as error:
         raise UserError(f"{name} cannot take a plain step(). {summary(error)}.") from error
     try:
+        for key, value in first.optimizer.param_groups[0].items():
+            if isinstance(value, Tensor):
+                raise UserError(f"it keeps a tensor as {key!r} in its groups")
         stored = _InMemory(list(optimizer_pieces(first.optimizer, first.shards)))
         restore_optimizer(second.optimizer, second.shards, stored)
-        second.counters.restore(deepcopy(first.counters.changed()))
+        second.counters.restore(first.counters.changed())
         second.shards[0].weights.copy_(first.weights())
         for toy in first, second:
             toy.train(range(SAVED_AT, STEPS))

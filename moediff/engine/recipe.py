@@ -105,6 +105,10 @@ class Recipe(ABC):
         `configure_sequence_parallel(group)`.
         """
 
+    def may_gather_whole(self, block: nn.Module) -> bool:
+        """ZeRO-3 can do that only if the block takes its input, a float tensor, as its first argument."""
+        return True
+
     def saved_network(self, model: Any) -> Network:
         """What checkpoints say that the result of `build_model` is."""
         return Network.of(model)

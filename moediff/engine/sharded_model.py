@@ -1,6 +1,6 @@
 """Models under DeepSpeed, with their experts split over ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,10 +76,18 @@ class PlacedModel:
 class ShardedModel(PlacedModel):
     """The model in training."""
 
-    def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: RunConfig,
+        plan: RunPlan,
+        cluster: Cluster,
+        may_gather_whole: Callable[[nn.Module], bool],
+    ) -> None:
         _apply_options(model, config)
         treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
         super().__init__(model, config, plan, cluster)
+        self.blocks = list(filter(may_gather_whole, self.blocks))
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
         if self.zero_stage == 3:

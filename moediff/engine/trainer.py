@@ -53,7 +53,7 @@ class Trainer:
         self.schedule = Schedule(self.config, self.timetable)
         if self.config.train.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        self.model = ShardedModel(recipe.build_model(), self.config, plan, cluster)
+        self.model = ShardedModel(recipe.build_model(), self.config, plan, cluster, recipe.may_gather_whole)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
         self.frozen_sources = recipe.frozen_models()
         self.frozen = {

@@ -90,6 +90,13 @@ def test_mistakes_name_the_cause(override, message):
         load(override)
 
 
+def test_steps_and_epochs_override_each_other(tmp_path):
+    (tmp_path / "saved.yaml").write_text(dump_config(in_epochs := load("train.epochs=2")))
+    assert (in_epochs.train.steps, in_epochs.train.epochs) == (None, 2)
+    train = load("train.steps=3", name=tmp_path / "saved.yaml").train
+    assert (train.steps, train.epochs) == (3, None)
+
+
 def test_experts_on_a_dense_preset_need_a_router():
     with pytest.raises(UserError, match=r"model\.moe\.router is required"):
         load("model.preset=dit_s", "model.moe.num_experts=4")

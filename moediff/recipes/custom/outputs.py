@@ -13,7 +13,8 @@ from moediff.engine.recipe import Preview
 from moediff.errors import UserError
 
 METRIC = "metric/"
-LOGS_OWN = ("step", "lr", "grad_norm", "speed", "memory", "held_out", "median", "mean", "expert_load")
+TAKEN_NAMES = ("step", "lr", "grad_norm")
+TAKEN_PREFIXES = ("speed/", "memory/", "held_out/", "median/", "mean/", "expert_load")
 
 
 class NamedValues(NamedTuple):
@@ -30,7 +31,7 @@ def named_values(outputs: Any, device: torch.device) -> NamedValues:
         outputs, key=lambda key: str(key).startswith(METRIC)
     ):  # A metric replaces its namesake.
         name = str(key).removeprefix(METRIC)
-        if name.partition("/")[0] in LOGS_OWN:
+        if name in TAKEN_NAMES or name.startswith(TAKEN_PREFIXES):
             raise UserError(f"losses() returned {key!r}, a name that the log has already. Rename it.")
         values = _as_tensor(key, outputs[key], device)
         if name == str(key):

@@ -16,6 +16,7 @@ from moediff.engine.randomness import seed_globals
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
 from moediff.errors import UserError
 from moediff.interop.stored import WeightsName
+from moediff.models.blocks import Block
 from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
@@ -88,6 +89,10 @@ class CustomRecipe(Recipe):
 
     def build_model(self) -> nn.Module:
         return self.module
+
+    def may_gather_whole(self, block: nn.Module) -> bool:
+        """Others' blocks may be called in any way, and are gathered layer by layer."""
+        return isinstance(block, Block)
 
     def saved_network(self, model: Any) -> Network:
         """Only the recipe can build it, and no reader of checkpoints imports that."""
