@@ -31,10 +31,11 @@ def listed_path(value: object, place: str) -> str:
 def listed_size(entry: Mapping[str, Any]) -> Size:
     """(0, 0) unless it has a plausible height and width."""
     try:
-        height, width = int(float(entry["height"])), int(float(entry["width"]))
+        height, width = float(entry["height"]), float(entry["width"])
     except (KeyError, TypeError, ValueError, OverflowError):
         return 0, 0
-    return (height, width) if 0 < min(height, width) <= max(height, width) < 2**31 else (0, 0)
+    is_plausible = all(side.is_integer() and 0 < side < 2**31 for side in (height, width))
+    return (int(height), int(width)) if is_plausible else (0, 0)
 
 
 def pack_records(records: Iterable[Record]) -> Index:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -42,4 +43,5 @@ def clean_caption(value: object, origin: object) -> str:
     if len(value or "") > MAX_CAPTION_CHARACTERS:
         raise UserError(f"{origin}: a caption may have {MAX_CAPTION_CHARACTERS:,} characters. Shorten it.")
     # Scrapers cut emoji in half, and no tokenizer takes the half.
-    return (value or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace").strip()
+    text = (value or "").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return unicodedata.normalize("NFC", text).strip()
