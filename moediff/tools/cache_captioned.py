@@ -138,7 +138,7 @@ class CaptionedCacheMaker:
     def _features(self, captions: list[str | Features]) -> list[Features]:
         if self.task.reads_text:
             encoder = self.task.conditioning.encoder(self.task.device)
-            encoded = encoder(np.array([encoder.tokenize(caption) for caption in captions]))
+            encoded = encoder(np.array([encoder.tokenize(cast(str, caption)) for caption in captions]))
             if not encoded["caption"].isfinite().all():
                 raise UserError("The text encoder makes features that are not finite. Check its weights.")
             arrays = {name: values.cpu().numpy() for name, values in encoded.items()}

@@ -43,7 +43,7 @@ def run(home):
         "data.workers=1",
     ]
     with start_training(2, home, [*command, "parallel.zero_stage=3", *first]) as ranks:
-        assert "21 pictures in 3 buckets of 3 to 12" in ranks.expect(0, 0)
+        assert "21 pictures in 3 bucket(s) of 3 to 12" in ranks.expect(0, 0)
     with start_training(1, home, [*command, "parallel.zero_stage=1", f"init_from={home}/gone"]) as ranks:
         assert "Resuming from" in ranks.expect(0)
     return home / "run"
@@ -113,7 +113,7 @@ def test_small_buckets_can_be_left_out(home):
         (3, 16, 16),
         (3, 12, 24),
     }
-    assert "18 pictures in 2 buckets of 6 to 12 (3 more" in task.describe()
+    assert "18 pictures in 2 bucket(s) of 6 to 12 (3 more" in task.describe()
 
 
 def test_a_later_stage_may_grow_the_pictures_and_add_micro_conditions(home, tmp_path):

@@ -117,7 +117,7 @@ def _read_array(file: IO[bytes], dtype: type) -> np.ndarray:
         raise ValueError(f"it holds {spell_shape(shape)} values, and the limit is {MAX_FILE_BYTES >> 20} MiB")
     file.seek(0)
     with np.errstate(over="ignore"):
-        values = npy.read_array(file, allow_pickle=False).astype(dtype, copy=False)
+        values: np.ndarray = npy.read_array(file, allow_pickle=False).astype(dtype, copy=False)
     if not np.isfinite(values).all():
         raise ValueError("some of its values are not finite")
     return values

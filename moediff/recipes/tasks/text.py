@@ -86,7 +86,7 @@ class TextTask(Task):
         sizes = f"of {spell_shape(self.source.buckets.sizes[0])} pixels"
         if self.buckets is not None:
             counts = np.unique(self.buckets, return_counts=True)[1]
-            sizes = f"in {len(counts)} buckets of {counts.min():,} to {counts.max():,}"
+            sizes = f"in {len(counts)} bucket(s) of {counts.min():,} to {counts.max():,}"
         if left_out := len(self.source) - len(self):
             sizes += f" ({left_out:,} more in smaller buckets are left out)"
         return (
