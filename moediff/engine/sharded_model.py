@@ -45,8 +45,7 @@ class PlacedModel:
         if config.train.fp32_attention and not use_fp32_self_attention(model):
             raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
 
-        block_names = _block_names(model)
-        self.blocks = [module for module in model.modules() if type(module).__name__ in block_names]
+        self.blocks = _blocks(model)
         self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks))
         self.placements = place_model(
             model,
@@ -186,6 +185,17 @@ def _apply_options(model: Any, config: RunConfig) -> None:
                 f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
             )
         getattr(model, method)()
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The innermost ones. A UNet calls those around them by keyword, which ZeRO-3 cannot follow."""
+    names = _block_names(model)
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ in names
+        and sum(type(part).__name__ in names for part in module.modules()) == 1
+    ]
 
 
 def _block_names(model: nn.Module) -> set[str]:

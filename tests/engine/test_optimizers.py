@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from diffusers.models.normalization import AdaLayerNormZero, RMSNorm
 from safetensors import safe_open
 from safetensors.torch import load_file

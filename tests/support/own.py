@@ -50,7 +50,8 @@ def train_by_hand(recipe, make_optimizer=None, factor=lambda step: 1):
     config, model = recipe.config, whole_model(recipe)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     before, average = ({name: weight.detach().clone() for name, weight in weights.items()} for _ in range(2))
-    optimizer = make_optimizer(weights) if make_optimizer else torch.optim.SGD(weights.values(), 0.1)
+    groups = [{"params": [each], "lr": 0.1 * getattr(each, "lr_scale", 1)} for each in weights.values()]
+    optimizer = make_optimizer(weights) if make_optimizer else torch.optim.SGD(groups)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
     stream, size = ExampleStream(recipe.examples, config.seed), config.train.global_batch_size
     for step in range(1, config.train.steps + 1):

@@ -231,7 +231,7 @@ def test_a_missing_snapshot_is_made_up_for_and_none_is_overwritten(runs):
 
 def test_captions_reach_tensorboard_as_text(runs):
     events = EventAccumulator(str(runs / "plain/tensorboard")).Reload()
-    tag = "captioned/00 a∕b <i>x</i> *é*"
+    tag = "captioned/00 a∕b <i>x<∕i> *é*"
     assert sorted(events.Tags()["images"]) == [tag, "captioned/01", "preview"]
     (text,) = events.Tensors(f"{tag}/text_summary")
     assert text.tensor_proto.string_val == ["    a/b <i>x</i> *é*".encode()]
