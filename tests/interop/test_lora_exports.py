@@ -167,7 +167,7 @@ def test_a_base_that_has_moved_is_found_and_one_that_has_changed_is_refused(fold
         )
 
         save_dit(base, "dense", "model.use_swiglu=true", seed=1)
-        with pytest.raises(UserError, match="is not the base of .* its checksum is"):
+        with pytest.raises(UserError, match=r"is not the base of .* its checksum is"):
             moediff.load_model(run)
     finally:
         shutil.rmtree(base, ignore_errors=True)

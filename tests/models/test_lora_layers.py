@@ -14,15 +14,13 @@ from moediff.models.lora.settings import LoraSettings
 from moediff.models.lora.targets import find_targets
 from moediff.models.lora.weights import initial_weights, merged_weights
 from moediff.models.network import Network
+from moediff.recipes.registry import load_recipe_config
 from tests.support.kernels import backend, needs_megablocks
 from tests.support.lora import random_dit, with_random_adapters
 from tests.support.plain import filled
 
 LORA, DORA = LoraSettings(rank=3, alpha=5), LoraSettings(rank=3, alpha=2, dora=True, rslora=True)
-PUBLISHED_TARGETS = [
-    *("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2"),
-    *("proj", "proj_out", "linear", "linear_1", "linear_2"),
-]
+PUBLISHED = load_recipe_config("pixart_lora", [], print).lora
 INPUTS = (
     torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)),
     torch.tensor([10.0, 300, 600, 900]),
@@ -165,7 +163,7 @@ def test_ranges_are_parts_of_the_whole_and_follow_seed_name_and_expert(bases):
     assert len({matrix.sum().item() for matrix in matrices}) == 4
 
 
-@pytest.mark.parametrize("wanted", [None, PUBLISHED_TARGETS], ids=["default", "published"])
+@pytest.mark.parametrize("wanted", [None, PUBLISHED.targets], ids=["default", "published"])
 def test_pixart_xl_has_the_published_adapters(wanted):
     architecture = {"sample_size": 16, "caption_channels": 4096, "use_additional_conditions": False}
     model = Network("PixArtTransformer2DModel", architecture).build()
@@ -173,7 +171,7 @@ def test_pixart_xl_has_the_published_adapters(wanted):
     targets = find_targets(model, wanted)
     assert len(targets) == 287
     if wanted:
-        add_adapters(model, targets, LoraSettings(rank=16))
+        add_adapters(model, targets, PUBLISHED)
         assert model.num_parameters(only_trainable=True) == 13_765_376
         assert all(weight.is_meta for weight in model.parameters())
 

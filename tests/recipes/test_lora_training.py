@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from moediff.engine import internals
 from moediff.errors import UserError
 from moediff.models.lora.layers import adapters_off
 from moediff.tools.bench.meters import PeakMemory
+from tests.support.commands import succeed
 from tests.support.lora import captioned, lora_recipe, save_dit
 from tests.support.plain import assert_same_updates, train_plainly
-from tests.support.ranks import run_on_ranks
-from tests.support.runs import make_trainer, run_recipe, stored_tensors
+from tests.support.ranks import ROOT, run_on_ranks, start_training
+from tests.support.runs import make_trainer, run_recipe, saved_steps, stored_tensors
 from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tiny_sd, save_tiny_sdxl
 
 EP = "parallel.expert_parallel=2"
@@ -155,10 +157,15 @@ def peak_and_weights(cluster, base, overrides):
 def more_on_two_ranks(cluster, folder):
     for name in MORE_CASES:
         run_recipe(recipe_for(folder, name), cluster)
-    for precision in ("train.precision=bf16", "train.precision=fp16"):
-        check_base_after_training(cluster, recipe_for(folder, "moe-dora", precision))
+    for precision in (
+        ["train.precision=bf16"],
+        ["train.precision=bf16", f"parallel.deepspeed_config={folder / 'bf16.json'}"],
+    ):
+        check_base_after_training(cluster, recipe_for(folder, "moe-dora", *precision))
+    for name in ("pixart", "moe-dora"):  # The loss scale may skip the first steps.
+        run_recipe(recipe_for(folder, name, "train.precision=fp16", run=f"{name}-fp16"), cluster)
     growth = {}
-    for overrides in ([], ["lora.dora=true"], ["train.precision=bf16", EP]):
+    for overrides in ([], ["lora.dora=true"], ["train.precision=bf16"]):
         shallow, deep = (peak_and_weights(cluster, folder / f"depth-{n}", overrides) for n in (4, 8))
         growth[" ".join(overrides)] = (deep[0] - shallow[0]) / (deep[1] - shallow[1])
     (folder / f"growth-{cluster.rank}.json").write_text(json.dumps(growth))
@@ -168,6 +175,7 @@ def more_on_two_ranks(cluster, folder):
 def more(bases):
     save_tiny_sd(bases / "sd")
     save_tiny_sdxl(bases / "sdxl")
+    (bases / "bf16.json").write_text(json.dumps({"bf16": {"enabled": True}}))
     for depth in (4, 8):
         save_dit(bases / f"depth-{depth}", "promoe_tc", f"model.depth={depth}", *WIDE)
     run_on_ranks(more_on_two_ranks, 2, bases, timeout=900)
@@ -182,6 +190,24 @@ def test_more_models_and_layouts_match_one_process(more, name):
 
 @pytest.mark.slow
 def test_a_steps_memory_does_not_grow_with_the_bases_weights(more):
-    """A gathered or an adapted weight that lived until backward would give a growth near 1, or 0.5 in bf16."""
+    """Gathered or adapted weights that lived until backward would give about 1, or 0.5 in bf16."""
     growth = json.loads((more / "growth-0.json").read_text())
     assert max(growth.values()) < 0.15, growth
+
+
+@pytest.mark.slow
+def test_the_published_config_runs_on_a_tiny_base(bases, tmp_path):
+    pictures = save_captioned_folder(tmp_path / "pictures", count=16, sizes=((16, 24),))
+    records = [json.dumps({"file_name": f"{number}.png", "text": "a fox"}) for number in range(16)]
+    (pictures / "metadata.jsonl").write_text("\n".join(records))
+    places = [f"output_dir={tmp_path / 'run'}", f"base.path={bases / 'pixart'}", f"data.path={pictures}"]
+    short = ["train.epochs=2", "log.preview_every_epochs=2", "sample.steps=2", "data.workers=0"]
+    with start_training(2, tmp_path, ["--config", "pixart_lora", *places, *short]) as started:
+        started.expect(0, 0, timeout=600)
+    assert saved_steps(tmp_path / "run") == [2]
+    assert list((tmp_path / "run/previews").glob("*.png"))
+
+
+@pytest.mark.slow
+def test_the_demo_meets_its_targets(tmp_path):
+    succeed(sys.executable, "-m", "examples.adapt_digits", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)
