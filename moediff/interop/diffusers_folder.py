@@ -123,7 +123,7 @@ def _read_notes(path: Path) -> ExportNotes:
     values = read_json(path)
     if (version := values.get("format_version")) != NOTES_VERSION:
         raise UserError(
-            f"{path} has format {version}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
+            f"{path} has format {version!r}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
         )
     try:
         return validate(ExportNotes, values)

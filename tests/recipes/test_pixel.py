@@ -82,9 +82,13 @@ def cells(path):
     return np.stack([pixels[2:58:7, left : left + 56 : 7] for left in range(2, pixels.shape[1], 58)])
 
 
-def check_preview(run, recipe):
+def check_preview(run, recipe, gathered_as=torch.float32):
     stored, shown = open_model(run, "ema"), cells(max((run / "previews").glob("*.png")))
-    samples = image_maker_of(stored, stored.load(), torch.device("cpu")).numbered_images(0, range(3))
+    model = stored.load()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+            layer.to(gathered_as).float()
+    samples = image_maker_of(stored, model, torch.device("cpu")).numbered_images(0, range(3))
     assert np.abs(shown[:3] - samples[..., 0]).max() <= 1
     real = samples_to_bytes(
         np.stack([recipe.task.read(index, None, 0)["data"] for index in range(len(recipe.task))])
@@ -98,14 +102,15 @@ def test_previews_show_ema_samples_and_then_real_pictures(runs):
 
 def test_the_augmented_picture_is_the_target_and_held_out_ones_stay_plain():
     recipe = pixel_recipe("unused", "augment_probability=0.12", "validation.samples=4")
-    plain, kinds = recipe.task.read(0, None, 0)["data"], set()
+    plain, kinds, dropout_seeds = recipe.task.read(0, None, 0)["data"], set(), set()
     for seed in range(30):
         example = recipe.examples.example(0, random_stream(seed))
         label = recipe.condition(example)["augmentation"]
         flipped = np.flip(plain, [axis for axis, bit in zip((2, 1), label, strict=False) if bit])
         assert np.array_equal(recipe.task.clean_samples(example), flipped) != label[2:].any()
         kinds.add((label[0], label[2:].any()))
-    assert len(kinds) == 4
+        dropout_seeds.add(int(recipe.condition(example)["dropout_seeds"]))
+    assert (len(kinds), len(dropout_seeds)) == (4, 30)
 
     held_out = recipe.held_out_example(1)
     assert np.array_equal(held_out["data"], recipe.task.read(recipe.examples.held_out[1], None, 0)["data"])
@@ -231,9 +236,9 @@ def test_other_stages_and_precisions(tmp_path):
     baseline = train_plainly(pixel_recipe("unused", *AUGMENTED))
     for stage in "012":
         assert_same_updates(tmp_path / stage, baseline, idle=IDLE)
-    for name in "bf16", "fp16", "bf16_weights":
-        first, wanted = (logged_metrics(tmp_path / run)[0]["loss"] for run in (name, "0"))
-        assert first == pytest.approx(wanted, rel=0.02)
+    for name in "bf16", "bf16_weights":  # fp16 skips batches while it finds its loss scale.
+        last, wanted = (logged_metrics(tmp_path / run)[-1]["loss"] for run in (name, "0"))
+        assert last == pytest.approx(wanted, rel=0.02)
         assert list((tmp_path / name / "previews").glob("*.png"))
     check_preview(tmp_path / "fp16", pixel_recipe("unused"))  # In fp32, whatever the run's precision.
-    check_preview(tmp_path / "bf16", pixel_recipe("unused"))
+    check_preview(tmp_path / "bf16", pixel_recipe("unused"), gathered_as=torch.bfloat16)

@@ -22,7 +22,7 @@ train:
   precision: fp32
 optimizer:
   name: sgd
-  lr: 0.5
+  lr: 0.1
   max_grad_norm: 0
 ema:
   decay: 0.5
