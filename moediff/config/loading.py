@@ -81,7 +81,7 @@ def _apply(config: DictConfig, override: str, schema: type[Section]) -> None:
             if isinstance(config.get(section), DictConfig) and other in config[section].keys():  # noqa: SIM118
                 del config[section][other]
     # Read as YAML, a path such as `007` or `a #1` would turn into another one.
-    is_path = key.rpartition(".")[2] in PATH_NAMES and not text.startswith("{")
+    is_path = key.rpartition(".")[2] in PATH_NAMES and not text.startswith(("{", "["))
     if (is_path or schema_keys(schema).get(key) in (str, str | None)) and text != "null":
         OmegaConf.update(config, key, text)
         return

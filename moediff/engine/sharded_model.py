@@ -42,8 +42,7 @@ class PlacedModel:
         if plan.layout.sequence > 1 and hasattr(model, HOOK):
             getattr(model, HOOK)(sequence_group(plan.layout.sequence))
 
-        if config.train.fp32_attention and not use_fp32_self_attention(model):
-            raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
+        self.has_fp32_attention = config.train.fp32_attention and use_fp32_self_attention(model)
 
         self.blocks = _blocks(model)
         self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks))
@@ -86,6 +85,8 @@ class ShardedModel(PlacedModel):
         _apply_options(model, config)
         treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
         super().__init__(model, config, plan, cluster)
+        if config.train.fp32_attention and not self.has_fp32_attention:
+            raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
         self.blocks = list(filter(may_gather_whole, self.blocks))
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)

@@ -98,14 +98,26 @@ class Tracker:
     def record_step(self, step: int, metrics: Metrics) -> None:
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self._log_step(step, metrics)
+        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
+        self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
+    def _log_step(self, step: int, metrics: Metrics) -> None:
         total_steps, speed = self.timetable.steps, metrics["speed/images_per_second"]
-        left = timedelta(seconds=round((total_steps - step) * self.config.train.global_batch_size / speed))
+        seconds, epochs = (
+            self.config.train.global_batch_size / speed,
+            float(step / self.timetable.steps_per_epoch),
+        )
+        left, in_epoch = (
+            timedelta(seconds=round(steps * seconds))
+            for steps in (total_steps - step, -epochs % 1 * self.timetable.steps_per_epoch)
+        )
+        epoch_left = f" ({min(left, in_epoch)} left)" if self.config.train.epochs else ""
         status = f"loss {metrics.get('median/loss', metrics['loss']):.4f}  {speed:,.1f} images/s  {left} left"
         self.bar.update(self.task, description=status)
         details = (
-            f"epoch {float(step / self.timetable.steps_per_epoch):.2f}  lr {metrics['lr']:.3g}  "
-            f"data wait {metrics['speed/data_wait']:.0%}"
+            f"{step * 100 // total_steps}% done  epoch {epochs:.2f}{epoch_left}  lr {metrics['lr']:.3g}  "
+            f"{seconds:.3g} s a step  data wait {metrics['speed/data_wait']:.0%}"
         )
         logger.info("step %d/%d  %s  %s", step, total_steps, status, details, extra=ON_THE_BAR)
         if names := [name.removeprefix("median/") for name in metrics if name.startswith("median/")]:
@@ -115,8 +127,6 @@ class Tracker:
             logger.info("  median (mean): %s", "  ".join(values), extra=ON_THE_BAR)
         if "held_out/loss" in metrics:
             logger.info("Held-out loss at step %d: %.4f", step, metrics["held_out/loss"])
-        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
-        self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
     def record_preview(self, step: int, preview: Preview) -> None:
         path = self.run / "previews" / f"step-{step:08d}.png"

@@ -5,7 +5,10 @@ import pytest
 from PIL import Image
 
 from moediff.config.layout import plan_layout
+from moediff.config.schema import RunConfig
+from moediff.config.section import validate
 from moediff.errors import UserError
+from moediff.recipes.registry import recipe_class, schema_class
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, stored_tensors, tiny_config
@@ -43,6 +46,7 @@ MORE_CASES = {
     "size-4": case("diffmoe", 3, 2, 2, "parallel.sequence_parallel=4", "model.num_heads=6", RECOMPUTE),
     "compiled": case("promoe_tc", 3, 2, 8, "train.compile=true"),
 }
+FROM_BASE = {"lcm": {}, "lora": {"lora": {"dora": True}}, "lcm_lora": {"lora": {"rank": 4}}}
 
 
 def recipe(output_dir, family, *overrides):
@@ -62,9 +66,19 @@ def train_cases(cluster, folder):
         run_recipe(recipe(folder / "refused", "dense", "model.patch_size=8"), cluster)
 
 
+def on_base(folder, name):
+    """A teacher, an EMA target and adapters, each with split experts."""
+    values = tiny_config(folder / name, "promoe_tc", *SHARED, *CASES["promoe_tc"][1:]).model_dump()
+    shared = {key: values[key] for key in RunConfig.model_fields} | {"data": {"kind": "digits"}}
+    own = {"recipe": name, "base": {"path": str(folder / "promoe_tc-zero3")}, **FROM_BASE[name]}
+    return recipe_class(name)(validate(schema_class(name), shared | own))
+
+
 def train_more_cases(cluster, folder):
     for name, settings in MORE_CASES.items():
         run_recipe(recipe(folder / name, *settings), cluster)
+    for name in FROM_BASE:
+        run_recipe(on_base(folder, name), cluster)
 
 
 @pytest.fixture(scope="module")
@@ -121,3 +135,5 @@ def test_further_layouts(tmp_path):
     run_on_ranks(train_more_cases, 4, tmp_path, timeout=1200)
     for name, settings in MORE_CASES.items():
         assert_matches_one_process(tmp_path / name, settings)
+    for name in FROM_BASE:
+        assert_same_updates(tmp_path / name, train_plainly(on_base(tmp_path, name), group=8))

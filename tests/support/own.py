@@ -156,6 +156,63 @@ class Tokens(Flow):
         return {"mse": (prediction - batch["noise"]).square().mean()}
 
 
+class CausalAttention(nn.Module):
+    """Four query heads share two of keys and values. Its output stays split."""
+
+    group = None
+
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(1, 8 * 3, bias=False)
+
+    def configure_sequence_parallel(self, group):
+        self.group = group
+
+    def own(self, values):
+        return self.group.split(values) if self.group else values
+
+    def forward(self, pixels):
+        heads = self.qkv(self.own(pixels)[..., None]).unflatten(2, (8, 3)).transpose(1, 2)
+        attention = self.group.attention if self.group else nn.functional.scaled_dot_product_attention
+        mask = torch.ones(64, 64, dtype=torch.bool).tril()
+        return attention(*heads.split([4, 2, 2], dim=1), attn_mask=mask, enable_gqa=True).sum((1, 3))
+
+
+class OwnTokens(Flow):
+    def model(self):
+        return CausalAttention()
+
+    def losses(self, model, batch):
+        return {"mse": (model(batch["image"]) - model.own(batch["noise"])).square().mean() / 10}
+
+
+class Encoder(Flow):
+    def model(self):
+        return nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True))
+
+    def losses(self, model, batch):
+        return {"mse": (model(batch["image"].view(-1, 8, 8)).flatten(1) - batch["noise"]).square().mean()}
+
+
+class Unet(Flow):
+    """It calls its up blocks by keyword."""
+
+    def model(self):
+        from diffusers import UNet2DConditionModel
+
+        blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+        sizes = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 2}
+        return UNet2DConditionModel(8, 1, 1, cross_attention_dim=8, attention_head_dim=2, **blocks, **sizes)
+
+    def losses(self, model, batch):
+        x = batch["image"].view(-1, 1, 8, 8)
+        return {
+            "mse": (model(x, 99 * batch["time"][:, 0], batch["noise"].view(-1, 8, 8)).sample - x)
+            .square()
+            .mean()
+        }
+
+
 class Experts(Flow):
     def model(self):
         sizes = {"input_size": 8, "in_channels": 1, "hidden_size": 8, "num_heads": 2, "depth": 2}

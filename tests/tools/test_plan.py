@@ -38,16 +38,18 @@ LAYOUTS = {
     "zero3-ep4": ("expert_choice", 3, 4, "train.micro_batch_size=2"),
     "zero3-bf16-weights": ("token_choice", 3, 4, "parallel.deepspeed_config={}", "train.precision=bf16"),
     "zero3-offload": ("promoe_tc", 3, 2, "parallel.deepspeed_config=zero3_offload"),
+    "sequence": ("dense", 3, 1, "parallel.sequence_parallel=2", "model.num_heads=4", "ema.enabled=false"),
 }
 
 
 def measure(config, cluster):
     trainer, exchange, sent = make_trainer(PretrainRecipe(config), cluster), dist.all_to_all_single, []
 
-    def counting(output, rows, received, counts, group, **keywords):
-        if rows.is_floating_point() and len(rows):
-            sent.append((len(rows) - counts[group.rank()]) * rows[0].nbytes)
-        return exchange(output, rows, received, counts, group=group, **keywords)
+    def counting(output, input, output_split_sizes=None, input_split_sizes=None, *, group, **keywords):
+        kept = input_split_sizes[group.rank()] if input_split_sizes else len(input) // group.size()
+        if input.is_floating_point() and len(input):
+            sent.append((len(input) - kept) * input[0].nbytes)
+        return exchange(output, input, output_split_sizes, input_split_sizes, group=group, **keywords)
 
     with patch.object(dist, "all_to_all_single", counting):
         trainer.step(trainer.batches())
@@ -86,6 +88,12 @@ def test_state_is_within_5_percent_of_the_fullest_real_rank(four_ranks, name):
 def test_all_to_all_bytes_are_exact_where_experts_are_evenly_loaded(four_ranks, name):
     planned, real = four_ranks[name]["all_to_all"]
     assert planned == real
+
+
+def test_all_to_all_bytes_of_a_sequence_group_leave_out_only_the_output(four_ranks):
+    planned, real = four_ranks["sequence"]["all_to_all"]
+    gradient_of_output = 8 * 16 * 8 // 2 * 4  # Samples, tokens, values a token, of which half leave; fp32.
+    assert planned == real - gradient_of_output
 
 
 MODELS = {
@@ -171,6 +179,21 @@ def test_the_layouts_shown_are_those_that_training_accepts(nodes, gpus):
     assert is_accepted(*mended)
     sizes = {size for size in range(1, 13) if is_accepted(*mended, f"parallel.expert_parallel={size}")}
     assert {size for _, size in table(lines)} == sizes
+
+
+def test_a_sequence_group_shares_activations_and_a_size_that_cannot_work_is_mended():
+    lines = plan_report("dit_s", ["parallel.sequence_parallel=8"], 1, 8, 80)
+    assert "The rest of this plan is for parallel.sequence_parallel=4" in lines  # It has 6 heads.
+    assert "Batch: 256 = 2 sequence group(s) of 4 ranks × 64 samples × 2 accumulated" in lines
+    model = load_config(PretrainConfig, "dit_s").model
+    whole, split = (Activations(model, 64, 2, sequence=size).saved_bytes() for size in (1, 4))
+    assert whole / 4 < split < whole / 3.5
+
+
+def test_came_is_planned_with_whole_parameters_only():
+    assert table(plan_report("dit_s", ["optimizer.name=came", "parallel.zero_stage=0"], 1, 8, 80)) == {
+        (0, 1): "yes"
+    }
 
 
 def test_the_verdicts_follow_the_gpus_memory():

@@ -32,6 +32,7 @@ SMOOTHED = ["settings.dropout=0.3", "log.every=4", "train.steps=8", "data.worker
 REUSED = ["train.batch_reuse=3", "train.steps=6", "checkpoint.every=2"]
 HELD_OUT = ["validation.samples=8", "validation.every=3"]
 SHOWN = ["log.preview_every=3", "log.tensorboard=true"]
+SPLIT = "parallel.sequence_parallel=2"
 EXPERTS = ["train.routing_group_size=8", "train.micro_batch_size=auto"]
 
 # These stop on two ranks after two steps, and take the third on one rank.
@@ -66,14 +67,14 @@ def on_two_ranks(cluster, folder):
     train("reused", "Reusing", *REUSED)
     train("reused-resumed", "Reusing", *REUSED, "train.steps=3")
     train("reused-resumed", "Reusing", *REUSED)
-    train("tokens", "Tokens", "parallel.sequence_parallel=2")
+    train("tokens", "Tokens", SPLIT)
     train("experts", "Experts", *EXPERTS, "parallel.expert_parallel=2")
     for name in "false", "true":
         pipeline = f"pipeline.path={folder / 'pipeline'}", "snapshot.every=5", "train.steps=2"
         train(f"lora-{name}", "Pretrained", *pipeline, f"settings.lora={name}")
 
     for run, settings, message in [
-        ("refused", ["Plain", "parallel.sequence_parallel=2"], r"needs a model with configure_sequence_par"),
+        ("refused", ["Plain", SPLIT], r"needs a model with configure_sequence_par"),
         ("refused", ["Untrainable"], r"Nothing that losses\(\) returned has a gradient"),
         ("refused", ["Fickle"], "must always return the same names"),
         ("smoothed", ["Plain", "settings.frozen_shift=1"], "frozen_checksum was"),
@@ -242,3 +243,41 @@ def test_reading_a_checkpoint_imports_nothing_that_it_names(runs):
     assert json.loads(manifest.read_text())["run"]["config"]["recipe"] == "flow.Flow"
     with pytest.raises(UserError, match="trained by your own recipe"):
         load_model(runs / "example")
+
+
+FURTHER = {
+    "zero0": ["Plain", "parallel.zero_stage=0"],
+    "zero1": ["Plain", "parallel.zero_stage=1"],
+    "offload": ["Plain", "parallel.deepspeed_config=zero3_offload", "ema.on_cpu=true"],
+    "encoder": ["Encoder"],
+    "own-tokens": ["OwnTokens", SPLIT],
+    "unet": ["Unet", "train.activation_checkpointing=true"],
+}
+
+
+def further_cases(cluster, folder):
+    for name, settings in FURTHER.items():
+        train_own(cluster, folder / name, *settings)
+    for precision in "bf16", "fp16":
+        train_own(cluster, folder / precision, "Tokens", f"train.precision={precision}", SPLIT)
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    os.environ.update(WANDB_CACHE_DIR=str(folder), WANDB_CONFIG_DIR=str(folder), WANDB_DATA_DIR=str(folder))
+    epochs = "train.epochs=2", "checkpoint.every_epochs=1", "log.preview_every_epochs=1"
+    train_own(cluster, folder / "epochs", "Plain", *epochs, "log.wandb_project=test", "train.tf32=true")
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.slow
+def test_further_models_layouts_and_precisions(tmp_path):
+    run_on_ranks(further_cases, 2, tmp_path, timeout=600)
+    for name, (recipe, *_) in FURTHER.items():
+        assert_same_updates(tmp_path / name, train_by_hand(own_recipe(recipe)))
+    for precision in "bf16", "fp16":
+        assert_same_updates(tmp_path / precision, train_by_hand(own_recipe("Tokens")), tolerance=0.1)
+
+    run = tmp_path / "epochs"  # Of 2.5 steps each.
+    assert saved_steps(run) == [3, 5]
+    assert sorted(file.name for file in run.glob("previews/*")) == ["step-00000003.png", "step-00000005.png"]
+    assert "Epoch 2 began with step 4" in (run / "train.log").read_text()
+    (record,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert b"a/b <i>x</i>" in record.read_bytes()
