@@ -160,6 +160,7 @@ def test_dinov2_as_the_style_encoder_and_a_tiny_vae(sd, tmp_path):
         ("adapters={a: {optimize: false}, b: {enable: false}}", "Every adapter is frozen"),
         ("adapters={a: {enable: false}, b: {enable: false}}", "at least one"),
         ("adapters.my style={}", "is no name"),
+        ("snapshot.every=2", "cannot be merged"),
         ("controlnet.path=anywhere", "needs a UNet"),
         ("preview.path=nowhere", "nowhere does not exist"),
         ("preview.path={a: nowhere}", "one for each of a, b"),

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import diffusers
 import numpy as np
@@ -277,3 +278,13 @@ def test_classes_of_a_dit_take_turns(place, tmp_path, capsys):
     assert np.load(tmp_path / "out/samples.npz")["arr_1"].tolist() == [7, 7, 2, 2, 7, 7]
     assert main(["sample", str(tmp_path / "base"), *command]) == 2
     assert "has no conditional adapters" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_run_of_format_1_still_gives_its_images(tmp_path):
+    """It has a trained and a frozen adapter. Its base and its encoder are not where it recorded them."""
+    folder = Path(__file__).with_name("adapters-version-1")
+    command = ["sample", str(folder / "run"), "--out", str(tmp_path), "--num=2", "--base", str(folder.with_name("export-version-1"))]
+    for name in ("trained", "frozen"):
+        command += [f"--condition={name}={folder / 'condition.png'}", f"--encoder={name}={folder / 'clip'}"]
+    assert main(command) == 0
+    assert np.abs(np.load(tmp_path / "samples.npz")["arr_0"] - np.load(folder / "images.npy").astype(int)).max() <= 1

@@ -1,8 +1,8 @@
 """The schema of a conditional LoRA run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from moediff.config.section import Section
 from moediff.models.conditional.config import AdapterConfigs, ControlNetConfig, Controls, Location
@@ -25,6 +25,15 @@ class ConditionalLoraConfig(FromBaseConfig):
     prompt_dropout: Probability = 0.05
     condition_dropout: Probability = 0.05
     preview: PreviewConfig = PreviewConfig()
+
+    @model_validator(mode="after")
+    def _check_snapshots(self) -> Self:
+        if self.snapshot.every:
+            raise ValueError(
+                "Conditional adapters cannot be merged into a diffusers model, so remove snapshot.every. "
+                "checkpoint.keep_every keeps them"
+            )
+        return self
 
     @property
     def controls(self) -> Controls:
