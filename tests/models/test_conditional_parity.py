@@ -89,7 +89,7 @@ def test_mappers():
     tensors, metadata = vectors("mappers")
     vector = VectorMapper(9, 5)
     vector.load_state_dict(under("vector.param.", tensors))
-    assert_matches(vector(tensors["vector.x"])["0"].flatten(1), tensors["vector.out"])
+    assert_matches(vector(tensors["vector.x"])[0].flatten(1), tensors["vector.out"])
 
     for case, kind, levels in (
         ("pyramid15", "pyramid", 4),
@@ -104,9 +104,9 @@ def test_mappers():
         outputs = mapper(tensors["image"])
         for level in range(levels):
             got = (
-                outputs[str(level)].flatten(1, 2)
+                outputs[level].flatten(1, 2)
                 if case == "tokens15"
-                else outputs[str(level)].movedim(-1, 1)
+                else outputs[level].movedim(-1, 1)
             )
             assert_matches(got, tensors[f"{case}.out.{level}"])
 

@@ -28,7 +28,7 @@ TRAINED = {"optimize": True}
 DROPOUT = {"condition_dropout": 0.3, "prompt_dropout": 0.3}
 LAYOUT = ["train.micro_batch_size=1", "train.routing_group_size=1", "train.activation_checkpointing=true"]
 WATCHED = ["validation.samples=2", "validation.every=2", "log.preview_every=2", "preview.count=2"]
-# Softmax ignores what is added to all keys alike, and GroupNorm what is added to all of a group.
+# Softmax ignores what is added to all keys alike.
 IDLE = ("k_lora_look.beta.weight", "to_k.lora_style.beta.weight", "k_proj.bias")
 
 

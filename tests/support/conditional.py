@@ -31,7 +31,10 @@ def save_tiny_clip(folder, seed=0):
     text = VISION | {"vocab_size": 8, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     vision = VISION | {"image_size": 8, "patch_size": 4}
     config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=6)
-    transformers.CLIPModel(config).save_pretrained(folder)
+    model = transformers.CLIPModel(config)
+    for parameter in model.parameters():  # Biases too.
+        torch.nn.init.normal_(parameter, std=0.5)
+    model.save_pretrained(folder)
     transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8).save_pretrained(folder)
     return folder
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # A mapper's output by level, each [B, h, w, c_dim]. A global condition is a map of one cell.
-Levels = Mapping[str, Tensor]  # ZeRO-3 takes only strings as the keys of an output.
+# It is a tuple because ZeRO-3 learns of a mapper's gradients through hooks that see no other container.
+Levels = tuple[Tensor | None, ...]
 
 
 class Holder:
@@ -62,7 +63,7 @@ class AddUpdate:
     def __init__(self, child: str, holder: Holder, adapter: str, level: int, first_row: int | None) -> None:
         """`first_row` says where the update begins in the output of a fused layer."""
         self.child, self.holder, self.adapter = child, holder, adapter
-        self.level, self.first_row = str(level), first_row
+        self.level, self.first_row = level, first_row
 
     def __call__(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if self.adapter not in self.holder.conditions:

@@ -21,7 +21,8 @@ class VectorMapper(nn.Module):
         self.ls = nn.Sequential(nn.Linear(width, c_dim), nn.LayerNorm(c_dim))
 
     def forward(self, vectors: Tensor) -> Levels:
-        return {"0": self.ls(vectors.to(matmul_dtype(self.get_parameter("ls.0.weight"))))[:, None, None]}
+        condition = self.ls(vectors.to(matmul_dtype(self.get_parameter("ls.0.weight"))))
+        return (condition[:, None, None],)
 
 
 class PyramidMapper(nn.Module):
@@ -41,8 +42,8 @@ class PyramidMapper(nn.Module):
         for level in range(self.levels[-1] + 1):
             features = self.get_submodule(f"block{level}" if level else "down")(features)
             if level in self.levels:
-                outputs[str(level)] = self.get_submodule(f"out{level}")(features).movedim(1, -1)
-        return outputs
+                outputs[level] = self.get_submodule(f"out{level}")(features).movedim(1, -1)
+        return tuple(outputs.get(level) for level in range(self.levels[-1] + 1))
 
 
 def stem_stride(kind: str) -> int:

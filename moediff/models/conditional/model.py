@@ -29,7 +29,9 @@ class AdaptedModel(nn.Module):
     def __init__(self, base: Any) -> None:
         super().__init__()
         self.base, self.holder = base.requires_grad_(False), Holder()
-        self._no_split_modules = [*base._no_split_modules, "VectorMapper", "PyramidMapper"]
+        # A UNet calls its up blocks with keywords, which hide their inputs' gradients from ZeRO-3.
+        blocks = [name for name in base._no_split_modules if "UpBlock" not in name]
+        self._no_split_modules = [*blocks, "VectorMapper", "PyramidMapper"]
 
     def add_adapter(
         self,
@@ -63,7 +65,6 @@ class AdaptedModel(nn.Module):
         self.add_module(f"mapper_{name}", parts[-1])
         if encoder is not None:
             self.add_module(f"encoder_{name}", encoder)
-            self._no_split_modules.append(type(encoder).__name__)
             parts.append(encoder)
         for part in parts:
             part.requires_grad_(config.optimize)
