@@ -32,8 +32,9 @@ def save_tiny_clip(folder, seed=0):
     vision = VISION | {"image_size": 8, "patch_size": 4}
     config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=6)
     model = transformers.CLIPModel(config)
-    for parameter in model.parameters():  # Biases too.
-        torch.nn.init.normal_(parameter, std=0.5)
+    for name, parameter in model.named_parameters():
+        if name.endswith("k_proj.bias"):  # It has no gradient, and beside zero, rounding would be all of it.
+            torch.nn.init.normal_(parameter)
     model.save_pretrained(folder)
     transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8).save_pretrained(folder)
     return folder
