@@ -283,8 +283,19 @@ def test_classes_of_a_dit_take_turns(place, tmp_path, capsys):
 def test_a_run_of_format_1_still_gives_its_images(tmp_path):
     """It has a trained and a frozen adapter. Its base and its encoder are not where it recorded them."""
     folder = Path(__file__).with_name("adapters-version-1")
-    command = ["sample", str(folder / "run"), "--out", str(tmp_path), "--num=2", "--base", str(folder / "base")]
+    command = [
+        "sample",
+        str(folder / "run"),
+        "--out",
+        str(tmp_path),
+        "--num=2",
+        "--base",
+        str(folder / "base"),
+    ]
     for name in ("trained", "frozen"):
         command += [f"--condition={name}={folder / 'condition.png'}", f"--encoder={name}={folder / 'clip'}"]
     assert main(command) == 0
-    assert np.abs(np.load(tmp_path / "samples.npz")["arr_0"] - np.load(folder / "images.npy").astype(int)).max() <= 1
+    assert (
+        np.abs(np.load(tmp_path / "samples.npz")["arr_0"] - np.load(folder / "images.npy").astype(int)).max()
+        <= 1
+    )

@@ -48,7 +48,7 @@ def _layers(file: Path) -> dict[str, Tensor]:
         layers.setdefault(found[1], {})[found[2]] = value
     if not layers:
         raise UserError(f"{file} holds no layers. Give upstream's file.")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path, parts in layers.items():
         if len(parts) < len(PARTS) or any(len(parts[name]) % len(parts["A"]) for name in ("gamma", "beta")):
             raise UserError(

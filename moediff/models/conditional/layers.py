@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,8 +36,8 @@ class Update(nn.Module):
         self.A: nn.Conv2d | nn.Linear
         self.B: nn.Conv2d | nn.Linear
         if isinstance(layer, nn.Conv2d):
-            geometry: Any = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-            self.A = nn.Conv2d(layer.in_channels, rank, *geometry, bias=False)
+            geometry = {key: getattr(layer, key) for key in ("kernel_size", "stride", "padding", "dilation")}
+            self.A = nn.Conv2d(layer.in_channels, rank, **geometry, bias=False)
             self.B = nn.Conv2d(rank, outputs, 1, bias=False)
         else:
             assert isinstance(layer, nn.Linear)
