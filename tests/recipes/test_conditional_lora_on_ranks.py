@@ -101,7 +101,7 @@ def launch(folder, cases, function):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("conditional"), ["sd", "dit"], train_all)
+    return launch(tmp_path_factory.mktemp("conditional"), ["dit"], train_all)
 
 
 def baseline(folder, case):
@@ -110,18 +110,18 @@ def baseline(folder, case):
     )
 
 
-@pytest.mark.parametrize("case", ["sd", "dit"])
-def test_zero_3_matches_one_process(runs, case):
-    assert "Resuming from" in (runs / case / "train.log").read_text()
-    assert_same_updates(runs / case, baseline(runs, case), idle=IDLE)
-
-
-@pytest.mark.parametrize("case", ["sd", "dit"])
-def test_previews_and_held_out_losses_are_made(runs, case):
-    assert logged_metrics(runs / case)[1]["held_out/loss"] > 0
-    (file,) = (runs / case / "previews").glob("*.png")
+def check(folder, case, adapters):
+    run = folder / case
+    assert "Resuming from" in (run / "train.log").read_text()
+    assert_same_updates(run, baseline(folder, case), idle=IDLE)
+    assert logged_metrics(run)[1]["held_out/loss"] > 0
+    (file,) = (run / "previews").glob("*.png")
     width, height = Image.open(file).size
-    assert (height - 2) / (width - 2) == {"sd": 3 / 2, "dit": 4 / 2}[case]
+    assert (height - 2) / (width - 2) == (adapters + 1) / 2  # A row for each, and one of predictions.
+
+
+def test_zero_3_matches_one_process(runs):
+    check(runs, "dit", adapters=3)
 
 
 def test_a_checkpoint_has_every_adapter_and_nothing_of_the_base(runs, tmp_path):
@@ -143,6 +143,11 @@ def test_a_checkpoint_has_every_adapter_and_nothing_of_the_base(runs, tmp_path):
         assert not np.array_equal(sample("all"), sample("without", "--scale", "kept=0"))
     finally:
         shutil.move(tmp_path / "away", runs / "earlier")
+
+
+@pytest.mark.slow
+def test_style_and_structure_on_stable_diffusion(tmp_path):
+    check(launch(tmp_path, ["sd"], train_all), "sd", adapters=2)
 
 
 @pytest.mark.slow

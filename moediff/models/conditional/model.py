@@ -29,9 +29,7 @@ class AdaptedModel(nn.Module):
     def __init__(self, base: Any) -> None:
         super().__init__()
         self.base, self.holder = base.requires_grad_(False), Holder()
-        # A UNet calls its up blocks with keywords, which hide their inputs' gradients from ZeRO-3.
-        blocks = [name for name in base._no_split_modules if "UpBlock" not in name]
-        self._no_split_modules = [*blocks, "VectorMapper", "PyramidMapper"]
+        self._no_split_modules = [*base._no_split_modules, "VectorMapper", "PyramidMapper"]
 
     def add_adapter(
         self,
