@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from moediff.engine import internals
 from moediff.errors import UserError
@@ -22,6 +23,7 @@ from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tin
 EP = "parallel.expert_parallel=2"
 DORA = ["lora.dora=true", "lora.rslora=true", "lora.alpha=2"]
 ADAM = ["optimizer.name=adamw", "optimizer.lr=1e-2", "optimizer.eps=1e-4"]
+FAST = "optimizer.lr=2"  # Some gradients in a UNet are so small that an update would be lost in rounding.
 WIDE = ["model.hidden_size=96", "model.head_dim=32", "model.patch_size=8"]
 
 # The base, and the overrides. ZeRO-3, accumulation and activation checkpointing are on unless they say so.
@@ -34,7 +36,8 @@ CASES = {
 }
 MORE_CASES = {
     "sd": ("sd", []),
-    "sdxl-dora": ("sdxl", [*DORA, "lora.targets=[to_q,to_v,conv_in,linear_1]"]),
+    "sdxl-dora": ("sdxl", [*DORA, "lora.targets=[to_q,to_v,conv_in,linear_1]", FAST]),
+    "unet": ("unet", ["prompt_dropout=0", FAST]),
     "pixart-kept": ("pixart", ["train.activation_checkpointing=false", "lora.targets=[attn2.to_v]"]),
     "experts-alone": ("promoe", [EP, "lora.targets=[experts.down_weight]"]),
     "experts-frozen": ("promoe", [EP, "lora.targets=[qkv]"]),
@@ -47,7 +50,7 @@ MORE_CASES = {
 
 def recipe_for(folder, name, *overrides, run=None):
     base, settings = (CASES | MORE_CASES)[name]
-    data = [] if "moe" in base else captioned(folder / "pictures")
+    data = captioned(folder / "pictures") if base in ("pixart", "sd", "sdxl") else []
     return lora_recipe(folder / "runs" / (run or name), folder / base, *data, *settings, *overrides)
 
 
@@ -175,6 +178,9 @@ def more_on_two_ranks(cluster, folder):
 def more(bases):
     save_tiny_sd(bases / "sd")
     save_tiny_sdxl(bases / "sdxl")
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = UNet2DModel(8, 1, 1, block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks)
+    DDPMPipeline(unet, DDPMScheduler()).save_pretrained(bases / "unet")
     (bases / "bf16.json").write_text(json.dumps({"bf16": {"enabled": True}}))
     for depth in (4, 8):
         save_dit(bases / f"depth-{depth}", "promoe_tc", f"model.depth={depth}", *WIDE)
