@@ -33,6 +33,7 @@ class PixelUNet(UNet2DModel):
     _no_split_modules = ["ResnetBlock2D", "Attention"]  # noqa: RUF012
     # With the widths under its own key, the stock class would load our files and compute something else.
     ignore_for_config = ["block_out_channels"]  # noqa: RUF012
+    time_embedding: TimestepEmbedding
 
     def __init__(
         self, widths: Sequence[int], stem_width: int, output_norm_groups: int, label_size: int, **stock: Any
