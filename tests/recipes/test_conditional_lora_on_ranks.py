@@ -1,6 +1,7 @@
 """Adapters on two ranks, with accumulation, recomputation and a resume, against one plain process."""
 
 import shutil
+import sys
 
 import diffusers
 import numpy as np
@@ -10,6 +11,7 @@ from PIL import Image
 
 from moediff.cli.main import main
 from moediff.engine import internals
+from tests.support.commands import succeed
 from tests.support.conditional import (
     EDGES,
     recipe_of,
@@ -20,7 +22,7 @@ from tests.support.conditional import (
     write_config,
 )
 from tests.support.plain import assert_same_updates, train_plainly
-from tests.support.ranks import run_on_ranks
+from tests.support.ranks import ROOT, run_on_ranks
 from tests.support.runs import logged_metrics, make_trainer, run_recipe, stored_tensors
 from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tiny_sd, save_tiny_sdxl
 
@@ -158,3 +160,8 @@ def test_other_bases_stages_and_precisions(tmp_path):
     for run in ("pixart", "pixart-0", "pixart-1", "pixart-2"):
         assert_same_updates(tmp_path / run, pixart, idle=IDLE)
         assert any((tmp_path / run / "previews").iterdir())
+
+
+@pytest.mark.slow
+def test_the_demo_meets_its_target(tmp_path):
+    succeed(sys.executable, "-m", "examples.follow_edges", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)
