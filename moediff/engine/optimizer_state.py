@@ -76,16 +76,22 @@ class GroupCounters:
     def __init__(self, optimizer: Optimizer) -> None:
         self.groups = list(optimizer.param_groups)
         self.initial = self._at_step_start = [_numbers(group) for group in self.groups]
+        self._depth = 0  # A subclass's call of `super().step()` may run the hooks again.
         optimizer.register_step_pre_hook(self._rewind)
+        optimizer.register_step_post_hook(self._leave)
 
     def begin_step(self) -> None:
         self._at_step_start = [_numbers(group) for group in self.groups]
 
     def _rewind(self, optimizer: Optimizer, *_: Any) -> None:
         """ZeRO-3 steps the whole optimizer once for each of its buffers, and each call would count."""
+        self._depth += 1
         for group, numbers in zip(self.groups, self._at_step_start, strict=True):
-            if any(group is stepped for stepped in optimizer.param_groups):
+            if self._depth == 1 and any(group is stepped for stepped in optimizer.param_groups):
                 _replace_numbers(group, numbers)
+
+    def _leave(self, *_: Any) -> None:
+        self._depth -= 1
 
     def changed(self) -> GroupNumbers:
         found = {

@@ -32,6 +32,7 @@ def test_came_takes_its_authors_steps(kind):
         optimizer.step()
         last_bit = torch.finfo(torch.float32).eps * after.abs()  # A vector's steps are only 1e-4.
         assert ((weight - after).abs() <= last_bit + 1e-5 * (after - start).abs().max()).all()
+        weight.data.copy_(after)  # Roundings would add up.
 
 
 def check(*overrides):

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
+from moediff import load_model
 from moediff.config.layout import plan_layout
 from moediff.config.schema import RunConfig
 from moediff.config.section import validate
 from moediff.errors import UserError
+from moediff.models.dit import DiT
 from moediff.recipes.registry import recipe_class, schema_class
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
@@ -16,7 +19,7 @@ from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, 
 # Four ranks in two sequence groups, with micro-batches of 4. A routing group of 8 spans both.
 SHARED = ("model.depth=2", "train.steps=2", "train.micro_batch_size=4", "parallel.sequence_parallel=2")
 RECOMPUTE = "train.activation_checkpointing=true"
-WATCHED = ("log.preview_every=2", "validation.samples=12", "validation.every=2")
+WATCHED = ("log.preview_every=2", "validation.samples=12", "validation.every=2", "snapshot.every=1")
 
 
 def case(family, stage, ep, group, *overrides):
@@ -69,7 +72,10 @@ def train_cases(cluster, folder):
 def on_base(folder, name):
     """A teacher, an EMA target and adapters, each with split experts."""
     values = tiny_config(folder / name, "promoe_tc", *SHARED, *CASES["promoe_tc"][1:]).model_dump()
-    shared = {key: values[key] for key in RunConfig.model_fields} | {"data": {"kind": "digits"}}
+    shared = {key: values[key] for key in RunConfig.model_fields} | {
+        "data": {"kind": "digits"},
+        "snapshot": {"every": 2},
+    }
     own = {"recipe": name, "base": {"path": str(folder / "promoe_tc-zero3")}, **FROM_BASE[name]}
     return recipe_class(name)(validate(schema_class(name), shared | own))
 
@@ -111,6 +117,12 @@ def test_metrics_validation_thresholds_and_previews_are_those_of_size_1(runs):
     assert np.abs(first - second).max() <= 1
 
 
+def test_a_snapshot_holds_the_experts_of_all_ranks(runs):
+    for weights, name in ("live", "transformer"), ("ema", "transformer_ema"):
+        model = DiT.from_pretrained(runs / "diffmoe/snapshots/step-00000002" / name)
+        torch.testing.assert_close(model.state_dict(), load_model(runs / "diffmoe", weights).state_dict())
+
+
 def test_a_run_resumes_at_another_size(runs):
     assert "parallel.sequence_parallel was 2 and is now 1" in (runs / "resumed/train.log").read_text()
     assert_matches_one_process(runs / "resumed", CASES["diffmoe"])
@@ -137,3 +149,4 @@ def test_further_layouts(tmp_path):
         assert_matches_one_process(tmp_path / name, settings)
     for name in FROM_BASE:
         assert_same_updates(tmp_path / name, train_plainly(on_base(tmp_path, name), group=8))
+    assert (tmp_path / "lcm_lora/snapshots/step-00000002/transformer/adapter_model.safetensors").exists()

@@ -94,6 +94,8 @@ def on_one_rank(cluster, folder):
     train_own(cluster, run, "Plain", "snapshot.every=2", *HELD_OUT)
     (run / "snapshots/step-00000003/mine").touch()
     train_own(cluster, run, "Plain", "snapshot.every=2", *HELD_OUT)
+    run = shutil.copytree(run, folder / "rolled-back")
+    train_own(cluster, run, "Plain", "snapshot.every=2", *HELD_OUT, "checkpoint.resume_step=2")
 
 
 @pytest.fixture(scope="module")
@@ -228,6 +230,8 @@ def test_a_missing_snapshot_is_made_up_for_and_none_is_overwritten(runs):
     assert sorted(folder.name for folder in snapshots.iterdir()) == ["step-00000002", "step-00000003"]
     assert (snapshots / file).read_bytes() == (runs / "plain/snapshots" / file).read_bytes()
     assert (snapshots / "step-00000003/mine").exists()
+    assert (runs / "rolled-back/set-aside/1/snapshots/step-00000003/mine").exists()
+    assert (runs / "rolled-back/snapshots" / file).exists()
 
 
 def test_captions_reach_tensorboard_as_text(runs):
