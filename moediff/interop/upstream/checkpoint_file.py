@@ -27,6 +27,7 @@ UNREAD_CLASSES = (
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 )
+NAMED_FAULTS = 5
 WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DistributedDataParallel and torch.compile.
 
 
@@ -89,6 +90,15 @@ def read_pixart_checkpoint(path: Path) -> UpstreamCheckpoint:
     return UpstreamCheckpoint(
         "a checkpoint of PixArt's trainer", ("ddpm",), int(named[1]) if named else 0, states
     )
+
+
+def describe_faults(faults: dict[str, list[str]]) -> str:
+    """A line for each kind of misfit between a state dict and a model, with its first few tensors."""
+    lines = []
+    for kind, keys in faults.items():
+        rest = f"; and {len(keys) - NAMED_FAULTS:,} more" if len(keys) > NAMED_FAULTS else ""
+        lines.append(f"{kind}: {'; '.join(keys[:NAMED_FAULTS])}{rest}.")
+    return "\n".join(lines)
 
 
 def _states(content: dict[Any, Any], *names: str) -> dict[str, dict[str, Any]]:

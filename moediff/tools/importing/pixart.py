@@ -10,7 +10,11 @@ from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.interop.upstream.checkpoint_file import UpstreamCheckpoint, read_pixart_checkpoint
+from moediff.interop.upstream.checkpoint_file import (
+    UpstreamCheckpoint,
+    describe_faults,
+    read_pixart_checkpoint,
+)
 from moediff.interop.upstream.pixart_layout import (
     NULL_CAPTION,
     PixArtLayout,
@@ -20,8 +24,6 @@ from moediff.interop.upstream.pixart_layout import (
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.pixart.start import Start
 from moediff.tools.importing.run_folder import write_run
-
-NAMED_FAULTS = 5
 
 
 def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
@@ -58,11 +60,10 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
 def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: PixArtLayout) -> None:
     for part, state in source.states.items():
         if faults := layout.faults(state):
-            lines = [f"In {file}, {part} does not fit the model that {name} describes."]
-            for kind, keys in faults.items():
-                rest = f"; and {len(keys) - NAMED_FAULTS:,} more" if len(keys) > NAMED_FAULTS else ""
-                lines.append(f"{kind}: {'; '.join(keys[:NAMED_FAULTS])}{rest}.")
-            raise UserError("\n".join([*lines, "Set model.preset, or single model keys, as it was trained."]))
+            raise UserError(
+                f"In {file}, {part} does not fit the model that {name} describes.\n{describe_faults(faults)}\n"
+                "Set model.preset, or single model keys, as it was trained."
+            )
 
 
 def _with_null_caption(
