@@ -10,11 +10,11 @@ data:
   kind: digits
 
 lcm:
-  guidance: 1.5
+  guidance: 1.2
   grid_steps: 20
 
 train:
-  steps: 800
+  steps: 600
   global_batch_size: 64
 
 optimizer:
