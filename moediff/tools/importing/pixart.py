@@ -61,8 +61,8 @@ def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: PixA
     for part, state in source.states.items():
         if faults := layout.faults(state):
             raise UserError(
-                f"In {file}, {part} does not fit the model that {name} describes.\n{describe_faults(faults)}\n"
-                "Set model.preset, or single model keys, as it was trained."
+                f"In {file}, {part} does not fit the model that {name} describes.\n"
+                f"{describe_faults(faults)}\nSet model.preset, or single model keys, as it was trained."
             )
 
 
