@@ -23,7 +23,7 @@ train:
 
 optimizer:
   name: adamw
-  lr: 2e-3
+  lr: 3e-4  # With no EMA to steady its target, it diverges at 2e-3.
   schedule: cosine
   warmup_steps: 20
 
