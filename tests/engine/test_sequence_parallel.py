@@ -77,6 +77,7 @@ def on_base(folder, name):
         "snapshot": {"every": 2},
     }
     own = {"recipe": name, "base": {"path": str(folder / "promoe_tc-zero3")}, **FROM_BASE[name]}
+    own["prompt_dropout"] = 0.25  # Or the unconditional expert would never train.
     return recipe_class(name)(validate(schema_class(name), shared | own))
 
 
