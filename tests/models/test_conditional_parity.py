@@ -103,11 +103,7 @@ def test_mappers():
         assert torch.equal(mapper.down[0].weight, tensors[f"{case}.check.down.0.weight"])
         outputs = mapper(tensors["image"])
         for level in range(levels):
-            got = (
-                outputs[level].flatten(1, 2)
-                if case == "tokens15"
-                else outputs[level].movedim(-1, 1)
-            )
+            got = outputs[level].flatten(1, 2) if case == "tokens15" else outputs[level].movedim(-1, 1)
             assert_matches(got, tensors[f"{case}.out.{level}"])
 
 

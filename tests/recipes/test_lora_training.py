@@ -37,7 +37,7 @@ CASES = {
 MORE_CASES = {
     "sd": ("sd", []),
     "sdxl-dora": ("sdxl", [*DORA, "lora.targets=[to_q,to_v,conv_in,linear_1]", FAST]),
-    "unet": ("unet", ["prompt_dropout=0", FAST]),
+    "unet": ("unet", ["prompt_dropout=0", "optimizer.lr=0.5"]),
     "pixart-kept": ("pixart", ["train.activation_checkpointing=false", "lora.targets=[attn2.to_v]"]),
     "experts-alone": ("promoe", [EP, "lora.targets=[experts.down_weight]"]),
     "experts-frozen": ("promoe", [EP, "lora.targets=[qkv]"]),

@@ -50,7 +50,7 @@ def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) 
 def peft_config(targets: Sequence[Target], settings: LoraSettings) -> LoraConfig:
     return LoraConfig(
         r=settings.rank,
-        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        lora_alpha=settings.alpha,
         target_modules=[target.name for target in targets if not target.is_stack],
         target_parameters=[target.name for target in targets if target.is_stack] or None,
         init_lora_weights="gaussian" if settings.init == "gaussian" else True,

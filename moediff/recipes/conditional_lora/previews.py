@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.data.stream import collate
+from moediff.data.stream import Batch, collate
 from moediff.data.text.folder import caption_beside
 from moediff.diffusion.objective import Condition
 from moediff.engine.recipe import Preview
@@ -29,7 +29,7 @@ class Previews:
         self.config, self.steering, self.task = config, steering, task
         self.pictures: dict[str, Tensor]
         self.prompts: list[str] | list[int]
-        self.batch = None
+        self.batch: Batch | None = None
         if config.preview.path is None:
             self._take_samples(held_out)
         else:
