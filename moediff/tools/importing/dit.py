@@ -9,7 +9,11 @@ from moediff.config.loading import as_literal, resolve
 from moediff.config.section import flatten, validate
 from moediff.errors import UserError, either
 from moediff.files import user_path
-from moediff.interop.upstream.checkpoint_file import UpstreamCheckpoint, read_upstream_checkpoint
+from moediff.interop.upstream.checkpoint_file import (
+    UpstreamCheckpoint,
+    describe_faults,
+    read_upstream_checkpoint,
+)
 from moediff.interop.upstream.layout import UpstreamLayout
 from moediff.interop.upstream.translation import merged, published_settings
 from moediff.models.cost import meta_model
@@ -20,7 +24,6 @@ from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.settings import Settings, read_settings
 from moediff.tools.importing.run_folder import write_run
 
-NAMED_FAULTS = 5
 UPSTREAM_NULL_LABEL = 1000  # ProMoE's routers test for this label, whatever the class count.
 UPSTREAM_GUIDED_CHANNELS = 3
 
@@ -90,13 +93,13 @@ def _changed(config: PretrainConfig, changes: dict[str, Any]) -> PretrainConfig:
 def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: UpstreamLayout) -> None:
     for part, state in source.states.items():
         if faults := layout.faults(state):
-            lines = [f"In {file}, {part} does not fit the model that {name} describes."]
-            for kind, keys in faults.items():
-                rest = f"; and {len(keys) - NAMED_FAULTS:,} more" if len(keys) > NAMED_FAULTS else ""
-                lines.append(f"{kind}: {'; '.join(keys[:NAMED_FAULTS])}{rest}.")
             hints = " ".join(layout.hints(state))
             cure = f"Its shapes suggest {hints}" if hints else "Overrides can change single model keys."
-            raise UserError("\n".join([*lines, f"Give the config that it was trained with. {cure}"]))
+            raise UserError(
+                f"In {file}, {part} does not fit the model that {name} describes.\n"
+                f"{describe_faults(faults)}\n"
+                f"Give the config that it was trained with. {cure}"
+            )
 
 
 def _with_upstream_null_routing(
