@@ -9,7 +9,7 @@ from moediff.config.dotted import is_dotted, name_or_class
 from moediff.config.section import Fraction, Section
 
 # Where an optimizer's authors advise other values than AdamW's.
-OWN_DEFAULTS = {
+OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "lion": {"betas": (0.9, 0.99)},
     "came": {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)},
 }

@@ -134,7 +134,9 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     documented = set()
     for page in (ROOT / "docs").glob("*.md"):
-        for table in re.findall(r"^\| Key \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
+        for table in re.findall(r"^\| Key \| Default \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
             for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
                 documented |= set(re.findall(r"`([\w.]+)`", cell.replace(".NAME.", ".")))
+    described_whole = ("adapters.encoder.transforms", "controlnet.encoder")
+    leaves = {next((whole for whole in described_whole if key.startswith(whole)), key) for key in leaves}
     assert documented == leaves

@@ -55,7 +55,7 @@ def _as_tensor(key: str, value: Any, device: torch.device) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(device, torch.float32, non_blocking=True)
     if isinstance(value, int | float | np.ndarray | np.generic) and np.asarray(value).dtype.kind in "biuf":
-        return torch.full((), float(np.mean(value)), dtype=torch.float32, device=device)
+        return torch.full((), float(np.asarray(value).mean()), dtype=torch.float32, device=device)
     raise UserError(
         f"losses() returned a {type(value).__name__} as {key!r}. Give a tensor, an array or a number."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, get_type_hints
 
-from pydantic import BaseModel, PydanticUserError, create_model
+from pydantic import PydanticUserError, create_model
 
 from moediff.config.dotted import import_class
 from moediff.config.loading import resolve
@@ -31,9 +31,9 @@ def load_custom_config(path: str, values: dict[str, Any], overrides: Sequence[st
 
 
 def settings_schema(recipe: type) -> type[Section]:
-    declared = getattr(recipe, "Settings", object)
+    declared: Any = getattr(recipe, "Settings", object)
     fields: dict[str, Any]
-    if issubclass(declared, BaseModel):
+    if hasattr(declared, "model_fields"):  # It is pydantic's.
         fields = {name: (field.annotation, field) for name, field in declared.model_fields.items()}
     else:
         fields = {
