@@ -42,6 +42,7 @@ optimizer:
 
 parallel:
   zero_stage: 3
+  timeout_seconds: 5400
 
 checkpoint:
   every: 200

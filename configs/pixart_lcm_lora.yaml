@@ -47,6 +47,7 @@ optimizer:
 
 parallel:
   zero_stage: 3
+  timeout_seconds: 5400
 
 checkpoint:
   every: 200

@@ -1,12 +1,14 @@
 """Finding the files that ship with moediff, reading users' text, and writing without loss."""
 
 import codecs
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from moediff.errors import UserError, explain_os_errors
+from moediff.errors import UserError, explain_os_errors, summary
 
 MAX_SETTINGS_BYTES = 2**20
 
@@ -51,6 +53,13 @@ def read_settings_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(read_settings_text(path)))
+    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}. {summary(error)}.") from error
 
 
 def flush_to_disk(path: Path) -> None:

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.engine.cluster import join_cluster
     from moediff.engine.loop import train
 
-    with join_cluster() as cluster:
+    with join_cluster(config.parallel.timeout_seconds) as cluster:
         with cluster.together():  # One host may lack the data.
             recipe = make_recipe(config, notes)
         return train(recipe, plan, cluster)
@@ -45,5 +45,5 @@ def _run_users_recipe(config: Any) -> None:
     from moediff.engine.cluster import join_cluster
     from moediff.recipes.custom.recipe import train_users_recipe
 
-    with join_cluster() as cluster:
+    with join_cluster(config.parallel.timeout_seconds) as cluster:
         train_users_recipe(config, cluster)

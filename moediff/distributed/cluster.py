@@ -61,8 +61,8 @@ class Cluster:
 
 
 @contextmanager
-def join_ranks() -> Iterator[Cluster]:
-    """Start the default process group, unless the caller has one already."""
+def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
+    """Start the default process group, unless the caller has one. A run may allow its start more time."""
     device = _claim_device()
     is_ours = not dist.is_initialized()
     try:
@@ -70,9 +70,8 @@ def join_ranks() -> Iterator[Cluster]:
             backend = "nccl" if device.type == "cuda" else "gloo"
             # A lone rank needs no port, so any number of them can share a machine.
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            dist.init_process_group(
-                backend, timeout=START_UP_TIMEOUT, **{} if "WORLD_SIZE" in os.environ else alone
-            )
+            timeout = max(START_UP_TIMEOUT, timedelta(seconds=timeout_seconds))
+            dist.init_process_group(backend, timeout=timeout, **{} if "WORLD_SIZE" in os.environ else alone)
         yield Cluster(dist.get_rank(), dist.get_world_size(), device)
         # Not after an error: the others may be waiting in a collective, and the launcher ends them.
         dist.barrier()

@@ -8,7 +8,7 @@ from moediff.engine import internals
 
 
 @contextmanager
-def join_cluster() -> Iterator[Cluster]:
-    with join_ranks() as cluster:
+def join_cluster(timeout_seconds: float = 0) -> Iterator[Cluster]:
+    with join_ranks(timeout_seconds) as cluster:
         internals.adopt_process_group()
         yield cluster

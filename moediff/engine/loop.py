@@ -105,7 +105,7 @@ class _Loop:
                 result = self._step(batches)
             self.reused = batches if result.applied and progress.step % self.trainer.timetable.reuse else []
             if result.applied:
-                self._after_update(result)
+                self._after_update(result, batches[0])
         if request:
             logger.info(
                 "Stopping at step %d for %s. Repeat the command to resume.", progress.step, request.cause
@@ -155,7 +155,7 @@ class _Loop:
         )
         return result
 
-    def _after_update(self, result: StepResult) -> None:
+    def _after_update(self, result: StepResult, batch: Batch) -> None:
         config, timetable, step = self.trainer.config, self.trainer.timetable, self.trainer.progress.step
         self.speedometer.count_step()
         if self.tracker:
@@ -169,7 +169,8 @@ class _Loop:
             if self.tracker:
                 with never_fatal(f"record the metrics of step {step}"):
                     smoothed = self.trainer.window.summary()
-                    self.tracker.record_step(step, step_metrics(result) | smoothed | held_out | speed)
+                    metrics = step_metrics(result) | smoothed | held_out | speed
+                    self.tracker.record_step(step, metrics, self.trainer.recipe.describe_batch(batch))
         if step % config.log.every == 0:  # Not at other lines, or a run's length would change later ones.
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log

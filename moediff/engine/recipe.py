@@ -13,7 +13,9 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
+from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example, Examples
+from moediff.interop.export_notes import write_network
 from moediff.interop.loading import open_model
 from moediff.interop.stored import WeightsName
 from moediff.kernels.names import KernelName
@@ -92,6 +94,10 @@ class Recipe(ABC):
         """Lines for the log, on the model and the data."""
         return []
 
+    def describe_batch(self, batch: Batch) -> str:
+        """For the log's line on a step. With buckets, the size differs from one to the next."""
+        return spell_shape(batch["data"].shape[1:]) if torch.is_tensor(batch.get("data")) else ""
+
     @abstractmethod
     def defines_run(self, key: str) -> bool:
         """Whether a resumed run must keep the value of this key from the recipe's own sections."""
@@ -125,7 +131,7 @@ class Recipe(ABC):
 
     def write_snapshot(self, checkpoint: Path, weights: WeightsName, folder: Path) -> None:
         """Fill the empty `folder` for the model's `from_pretrained`. Runs on rank 0 alone."""
-        open_model(checkpoint, weights).load().save_pretrained(folder)
+        write_network(open_model(checkpoint, weights), folder)
 
     def frozen_models(self) -> Mapping[str, FrozenSource]:
         """Further models, such as a teacher. They are sharded like the trained one, and never saved."""

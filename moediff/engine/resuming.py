@@ -8,7 +8,6 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.engine.placement import stored_buffers
-from moediff.engine.recipe import Recipe
 from moediff.engine.state import initialize, load_unsaved, restore
 from moediff.engine.trainer import Trainer
 from moediff.errors import DamagedCheckpointError, UserError, either
@@ -83,7 +82,7 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
         try:
             with trainer.cluster.together():
                 checkpoint = Checkpoint(folder)
-                changes = _describe_changes(trainer.recipe, checkpoint)
+                changes = _describe_changes(trainer, checkpoint)
                 _check_shapes(trainer, checkpoint)
                 restore(trainer, checkpoint)
         except DamagedCheckpointError as error:
@@ -99,8 +98,9 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
     )
 
 
-def _describe_changes(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
+def _describe_changes(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
     """The settings that differ from the checkpoint's. Those that would make it another run are refused."""
+    recipe = trainer.recipe
     was, recipe_name = checkpoint.run.config.get("recipe"), getattr(recipe.config, "recipe", None)
     if was != recipe_name:
         raise UserError(
@@ -114,6 +114,7 @@ def _describe_changes(recipe: Recipe, checkpoint: Checkpoint) -> list[str]:
         if before.get(key) != now.get(key)
     }
     refused = [change for key, change in changes.items() if key in DEFINING_KEYS or recipe.defines_run(key)]
+    refused = refused or recipe.saved_network(trainer.model.module).changes_since(checkpoint.run.architecture)
     if checkpoint.run.data_fingerprint != recipe.examples.fingerprint:
         refused.append("the data differ from those that it was trained on")
     if refused:

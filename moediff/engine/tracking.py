@@ -95,14 +95,14 @@ class Tracker:
         if self.config.train.epochs and epoch > self.timetable.epochs_after(step - 2):
             logger.info("Epoch %d began with step %d, at lr %.3g", epoch + 1, step, lr, extra=ON_THE_BAR)
 
-    def record_step(self, step: int, metrics: Metrics) -> None:
+    def record_step(self, step: int, metrics: Metrics, batch: str = "") -> None:
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
-        self._log_step(step, metrics)
+        self._log_step(step, metrics, batch)
         scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
         self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
-    def _log_step(self, step: int, metrics: Metrics) -> None:
+    def _log_step(self, step: int, metrics: Metrics, batch: str) -> None:
         total_steps, speed = self.timetable.steps, metrics["speed/images_per_second"]
         seconds, epochs = (
             self.config.train.global_batch_size / speed,
@@ -117,9 +117,9 @@ class Tracker:
         self.bar.update(self.task, description=status)
         details = (
             f"{step * 100 // total_steps}% done  epoch {epochs:.2f}{epoch_left}  lr {metrics['lr']:.3g}  "
-            f"{seconds:.3g} s a step  data wait {metrics['speed/data_wait']:.0%}"
+            f"{seconds:.3g} s a step  data wait {metrics['speed/data_wait']:.0%}  {batch}"
         )
-        logger.info("step %d/%d  %s  %s", step, total_steps, status, details, extra=ON_THE_BAR)
+        logger.info("step %d/%d  %s  %s", step, total_steps, status, details.rstrip(), extra=ON_THE_BAR)
         if names := [name.removeprefix("median/") for name in metrics if name.startswith("median/")]:
             values = (
                 f"{name} {metrics[f'median/{name}']:.4g} ({metrics[f'mean/{name}']:.4g})" for name in names

@@ -1,9 +1,9 @@
 """Reading a diffusers pipeline, from a folder or the hub, one tensor at a time."""
 
-import json
 import logging
 import math
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,37 +11,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.config.section import Section, validate
+from moediff.config.section import validate
 from moediff.errors import UserError, summary
-from moediff.files import read_settings_text
-from moediff.interop.stored import StoredModel, Usage, WeightsName
+from moediff.files import read_json
+from moediff.interop.export_notes import CONSTANTS_FILE, noted_model
+from moediff.interop.stored import StoredModel, Usage
 from moediff.models.network import Network
 
 logger = logging.getLogger(__name__)
 
 INDEX_FILE = "model_index.json"
-NOTES_FILE, NOTES_VERSION = "moediff.json", 1
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 
 # Older files, such as google/ddpm-cifar10-32, have these names in their attention layers.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α files.
-
-
-class ExportNotes(Section):
-    """What a UNet's export knows beyond diffusers' files. It takes the place of their scheduler."""
-
-    format_version: int = NOTES_VERSION
-    usage: Usage
-    weights: WeightsName
-    step: int
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(read_settings_text(path)))
-    except (json.JSONDecodeError, TypeError, RecursionError) as error:
-        raise UserError(f"Cannot read {path}. {summary(error)}.") from error
 
 
 def download_pipeline(name: str) -> Path:
@@ -51,23 +35,29 @@ def download_pipeline(name: str) -> Path:
     weights = [f"{part}{WEIGHTS_FILE}" for part in ("", "transformer/", "unet/")]
     shards = [f"{part}/diffusion_pytorch_model-*-of-?????.safetensors" for part in ("transformer", "unet")]
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", *weights, *shards]))
+        return Path(snapshot_download(name, allow_patterns=["*.json", CONSTANTS_FILE, *weights, *shards]))
     except Exception as error:  # The hub reports a missing model in many ways.
         raise UserError(
             f"{name} does not exist here, and cannot be downloaded from Hugging Face. {summary(error)}."
         ) from error
 
 
+def is_diffusers_folder(folder: Path) -> bool:
+    """A pipeline, or a network alone, which the hub keeps in a `transformer` folder."""
+    return any((folder / name).exists() for name in (INDEX_FILE, "config.json", "transformer/config.json"))
+
+
 def open_pipeline(folder: Path, origin: str) -> StoredModel:
-    index = read_json(folder / INDEX_FILE)
-    part = next((part for part in ("transformer", "unet") if part in index), None)
+    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else None
+    part = next((part for part in ("transformer", "unet") if index is None or part in index), None)
     if part is None:
         raise UserError(f"{folder / INDEX_FILE} names no transformer and no unet.")
     network, read = open_component(_component(folder, part))
+    if stored := noted_model(folder, origin, network, read):
+        return stored
+    if index is None:
+        return StoredModel(origin, network, read, _usage_of_lone_network(network, origin))
     if network.family.condition == "none":
-        if (folder / NOTES_FILE).exists():
-            notes = _read_notes(folder / NOTES_FILE)
-            return StoredModel(origin, network, read, notes.usage, notes.weights, notes.step)
         _check_unconditional(network, index, origin)
     scheduler = read_json(_component(folder, "scheduler") / "scheduler_config.json")
     usage = {
@@ -119,16 +109,24 @@ def open_component(folder: Path) -> tuple[Network, RangeReader]:
     return Network.of(model), read
 
 
-def _read_notes(path: Path) -> ExportNotes:
-    values = read_json(path)
-    if (version := values.get("format_version")) != NOTES_VERSION:
+def _usage_of_lone_network(network: Network, origin: str) -> Usage:
+    """Some of PixArt-Σ's sizes are published without a pipeline, and all of them share one schedule."""
+    if network.class_name != "PixArtTransformer2DModel":
         raise UserError(
-            f"{path} has format {version!r}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
+            f"{origin} holds a {network.class_name} alone, and does not say what it was trained to predict. "
+            "Give the folder of its pipeline."
         )
-    try:
-        return validate(ExportNotes, values)
-    except UserError as error:
-        raise UserError(f"In {path}: {error}") from None
+    _tell_once(
+        f"{origin} holds a PixArt alone. It is taken to have the published noise schedule, and needs its VAE "
+        "and its text encoder named."
+    )
+    usage = {"objective": {"kind": "ddpm"}, "sample": _sample_settings({}, network), "text_encoder": {}}
+    return validate(Usage, usage)
+
+
+@cache
+def _tell_once(warning: str) -> None:
+    logger.warning("%s", warning)
 
 
 def _check_unconditional(network: Network, index: dict[str, Any], origin: str) -> None:

@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from moediff.checkpoint.folders import find_checkpoint
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.section import validate
+from moediff.data.config import VaeConfig
 from moediff.errors import UserError
-from moediff.files import user_path
+from moediff.files import read_json, user_path
 from moediff.interop.diffusers_folder import (
     INDEX_FILE,
     download_pipeline,
+    is_diffusers_folder,
     open_component,
     open_pipeline,
-    read_json,
 )
 from moediff.interop.stored import StoredModel, Usage, WeightsName
 from moediff.models.network import Network
@@ -76,6 +77,10 @@ def open_base(checkpoint: Checkpoint, moved: Moved = NOTHING_MOVED) -> StoredMod
             f"{base.origin} is not the base of {checkpoint.folder}: its checksum is {base.checksum}, "
             f"not {recorded['checksum']}.\n{cure}"
         )
+    if changes := base.network.changes_since(checkpoint.run.architecture):
+        raise UserError(
+            f"{base.origin} is not the base of {checkpoint.folder}: {'; '.join(changes)}.\n{cure}"
+        )
     return base
 
 
@@ -101,7 +106,7 @@ def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> Sto
 
 
 def is_export(path: Path) -> bool:
-    return (path / INDEX_FILE).exists()
+    return is_diffusers_folder(path) and not list_checkpoints(path)
 
 
 def check_export_version(version: object) -> None:
@@ -117,7 +122,8 @@ def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
     for name, title, change in (("vae", "VAE", {"subfolder": None}), ("text_encoder", "text encoder", {})):
         if (path := getattr(moved, name)) is None:
             continue
-        if (section := getattr(usage, name)) is None:
+        section = VaeConfig() if name == "vae" and stored.lacks_vae else getattr(usage, name)
+        if section is None:
             raise UserError(f"{stored.origin} needs no {title}. Leave out --{name.replace('_', '-')}.")
         usage = usage.model_copy(update={name: section.model_copy(update={"path": path, **change})})
     return replace(stored, usage=usage)
@@ -156,7 +162,7 @@ def _stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
 
 
 def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
-    index = read_json(folder / INDEX_FILE)
+    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
     is_ours = index.get("_class_name") == "MoEDiffPipeline"
     stored = _open_own_pipeline(folder, index) if is_ours else open_pipeline(folder, str(folder))
     # A pipeline from elsewhere has one set of weights, which goes by either name.

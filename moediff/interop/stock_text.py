@@ -13,6 +13,7 @@ from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.config import DdpmConfig, SampleConfig
 from moediff.diffusion.consistency import TIMESTEP_SCALING
 from moediff.errors import UserError
+from moediff.interop.export_notes import write_notes
 from moediff.interop.stored import StoredModel
 from moediff.interop.text_conditioning import text_conditioning
 from moediff.models.pixart_config import has_micro_conditions
@@ -39,6 +40,7 @@ def write_text_pipeline(stored: StoredModel, folder: Path) -> None:
     scheduler = _scheduler(usage.objective, usage.sample, is_stable_diffusion=encoder.kind != "t5")
     pipeline = _pipeline(stored, encoder, vae=vae.module, scheduler=scheduler)
     pipeline.save_pretrained(folder)
+    write_notes(stored, folder)
 
     # No file can hold these, and the pipelines' own defaults would guide a student a second time.
     call = {"num_inference_steps": usage.sample.steps, "guidance_scale": usage.sample.guidance}

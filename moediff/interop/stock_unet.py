@@ -10,7 +10,8 @@ from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, DDPMScheduler
 
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
-from moediff.interop.diffusers_folder import INDEX_FILE, NOTES_FILE, ExportNotes
+from moediff.interop.diffusers_folder import INDEX_FILE
+from moediff.interop.export_notes import write_notes
 from moediff.interop.stored import StoredModel
 from moediff.models.unet import stock_misfits, to_stock
 
@@ -31,8 +32,7 @@ def write_unet_pipeline(stored: StoredModel, folder: Path) -> None:
         logger.info("This export opens in moediff, and not in diffusers alone: %s.", "; ".join(misfits))
     else:
         _stock_pipeline(stored).save_pretrained(folder)
-    notes = ExportNotes(usage=stored.usage, weights=stored.weights, step=stored.step)
-    (folder / NOTES_FILE).write_text(notes.model_dump_json(indent=2) + "\n")
+    write_notes(stored, folder)
 
 
 def _misfits(stored: StoredModel) -> list[str]:

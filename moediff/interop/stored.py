@@ -43,6 +43,11 @@ class StoredModel:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self.network.build().state_dict().items()}
 
+    @property
+    def lacks_vae(self) -> bool:
+        """Whether it draws latents, and names no VAE for them."""
+        return self.usage.vae is None and self.network.sample_shape[0] not in (1, 3)
+
     def tensor(self, name: str) -> Tensor:
         return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
 

@@ -1,5 +1,6 @@
 """A network as checkpoints and diffusers folders describe it: a class and its arguments."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,6 +67,15 @@ class Network:
         size = self.architecture["sample_size"]
         height, width = (size, size) if isinstance(size, int) else size
         return self.architecture["in_channels"], height, width
+
+    def changes_since(self, stored: dict[str, Any]) -> list[str]:
+        """Weights do not show every argument, such as the heads. Either side may leave defaults out."""
+        now = json.loads(json.dumps(self.architecture))
+        return [
+            f"the network's {key} was {value} and is now {now[key]}"
+            for key, value in stored.items()
+            if now.get(key, value) != value
+        ]
 
     def build(self) -> Any:
         """The model with its parameters on the meta device. Tables that no file holds have their values."""

@@ -43,6 +43,11 @@ class FromBaseRecipe(DenoisingRecipe):
 
     def check_base(self, base: StoredModel) -> None:
         """Refuse a base that does not suit the recipe, before the data are opened."""
+        if base.usage.sample.solver == "lcm":
+            raise UserError(
+                f"{base.origin} is a consistency model, and the denoising loss would undo its distillation.\n"
+                "Adapt its teacher, and then distil that run."
+            )
 
     def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
         """By section, the keys in which the result differs from a base that has them. The user's win."""
@@ -55,6 +60,9 @@ class FromBaseRecipe(DenoisingRecipe):
     def describe(self) -> list[str]:
         base = self.base
         return [*super().describe(), f"Base: {base.origin}, {base.weights} weights, checksum {base.checksum}"]
+
+    def defines_run(self, key: str) -> bool:
+        return key != "base.weights" and super().defines_run(key)  # The checksum tells.
 
     def initial_weights(self) -> RangeReader:
         return self.base.read
@@ -74,7 +82,7 @@ def with_base(
             f"{base.origin} has the checksum {base.checksum}, but base.checksum is "
             f"{config.base.checksum}.\nGive the path of the right model."
         )
-    usage = _overlaid(base.usage, defaults or {}, config)
+    usage = _overlaid(base, defaults or {}, config)
     identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
     return base, config.model_copy(update={"base": config.base.model_copy(update=identity), **dict(usage)})
 
@@ -86,8 +94,10 @@ def _open(config: FromBaseConfig) -> StoredModel:
         raise UserError(f"base.path: {error}") from error
 
 
-def _overlaid(usage: Usage, defaults: Mapping[str, Mapping[str, Any]], config: FromBaseConfig) -> Usage:
-    values = usage.model_dump()
+def _overlaid(base: StoredModel, defaults: Mapping[str, Mapping[str, Any]], config: FromBaseConfig) -> Usage:
+    usage, values = base.usage, base.usage.model_dump()
+    if base.lacks_vae and config.vae:
+        values["vae"] = {}
     for name in values:
         given = getattr(config, name)
         if isinstance(given, BaseModel):

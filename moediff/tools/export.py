@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 from moediff.errors import UserError, explain_os_errors
+from moediff.interop.export_notes import write_network
 from moediff.interop.loading import Moved, open_model
 from moediff.interop.pipeline import pipeline_of
 from moediff.interop.stock_dit import to_stock_pipeline
@@ -33,7 +34,7 @@ def _write(run: Path, folder: Path, weights: WeightsName | None, kind: str, move
         return write_peft_folder(run, weights, moved, folder)
     stored = open_model(run, weights, moved)
     if kind == "model":
-        return stored.load().save_pretrained(folder)
+        return write_network(stored, folder)
     if stored.network.dit:
         pipeline = pipeline_of(stored)
         return (to_stock_pipeline(pipeline) if kind == "dit" else pipeline).save_pretrained(folder)

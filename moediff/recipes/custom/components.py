@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from moediff.errors import UserError, either, summary
-from moediff.files import user_path
-from moediff.interop.diffusers_folder import INDEX_FILE, read_json
+from moediff.files import read_json, user_path
+from moediff.interop.diffusers_folder import INDEX_FILE
 from moediff.recipes.custom.config import ComponentConfig, PipelineConfig
 
 LIBRARIES = ("diffusers", "transformers")
