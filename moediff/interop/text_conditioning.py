@@ -1,5 +1,6 @@
 """How PixArt, Stable Diffusion and SDXL are told a caption. Prompts are read as in the stock pipelines."""
 
+import gc
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -17,7 +18,6 @@ from moediff.data.text.null_caption import read_null_caption
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
-from moediff.files import user_path
 from moediff.interop.conditioning import Forward, Prediction
 from moediff.models.network import Network
 from moediff.models.pixart_config import has_micro_conditions
@@ -40,9 +40,8 @@ class TextConditioning(ABC):
         self.loaded: TextEncoder | None = None
         if "null_caption" in constants and config.max_length not in (None, len(constants["null_caption"])):
             self.constants = {}  # They were made for another length.
-        # A stored model still names the file that its null caption came from, which may be gone.
-        if config.null_caption and (not self.constants or user_path(config.null_caption).exists()):
-            self._keep("null_", self._supplied_null(config.null_caption))
+        if config.null_caption and not self.constants:  # A stored model has what that file held.
+            self.read_null(config.null_caption)
         if "null_caption" in self.constants:
             self.config = config.model_copy(update={"max_length": len(self.constants["null_caption"])})
 
@@ -75,6 +74,12 @@ class TextConditioning(ABC):
                 )
             self.loaded = loaded
         return self.loaded
+
+    def free_encoder(self) -> None:
+        if self.loaded is not None:
+            self.loaded = None
+            gc.collect()  # Loading may leave cycles that hold the weights.
+            torch.cuda.empty_cache()
 
     def prepare(self, prompts: Sequence[str], device: torch.device) -> dict[str, Tensor]:
         """The constants that serve the null caption and these prompts with no encoder."""
@@ -145,7 +150,7 @@ class TextConditioning(ABC):
     def _prefix(self, prompt: str) -> str:
         return f"prompt_{hashlib.sha256(json.dumps(self.tidy(prompt)).encode()).hexdigest()[:16]}_"
 
-    def _supplied_null(self, path: str) -> Condition:
+    def read_null(self, path: str) -> None:
         if self.kind != "t5":
             raise UserError("text_encoder.null_caption is for PixArt. Remove it.")
         null = read_null_caption(path)
@@ -155,7 +160,7 @@ class TextConditioning(ABC):
                 f"{path} holds {length} tokens of width {width}, but the model reads width {self.width}, and "
                 f"text_encoder.max_length is {self.config.max_length}. Give the null caption of this model."
             )
-        return null
+        self._keep("null_", null)
 
 
 class PixArtConditioning(TextConditioning):

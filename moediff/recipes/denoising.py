@@ -12,6 +12,7 @@ from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import make_objective
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
+from moediff.files import user_path
 from moediff.interop.conditioning import Forward
 from moediff.interop.generation import ImageMaker
 from moediff.models.cost import training_flops_per_sample
@@ -45,7 +46,11 @@ class DenoisingRecipe(Recipe):
     def __init__(
         self, config: Any, network: Network, task: Task, drop_probability: float, notes: Sequence[str]
     ) -> None:
-        """`notes` on how the config was read go to the run's log, which was not open then."""
+        """`notes` on how the config was read go to the run's log, which was not open then.
+
+        A recipe that starts from a stored model has set `base` to it.
+        """
+        task.prepare(user_path(config.output_dir), getattr(self, "base", None))
         held_out = task.pick_held_out(min(config.validation.samples, len(task) // 10))
         changes = task.resolved | {
             "validation": config.validation.model_copy(update={"samples": len(held_out)})

@@ -1,6 +1,7 @@
 """`moediff cache`. The data alone decide what each shard holds, so any ranks can finish any cache."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -31,7 +32,8 @@ def cache_maker(config: Any, device: torch.device) -> CacheMaker:
     if config.recipe == "pretrain":
         shape = config.model.sample_shape
     else:
-        recipe = recipe_class(config.recipe)(config, ())
+        # A cache resumes no run, so it must not take the constants of one that lies in output_dir.
+        recipe = recipe_class(config.recipe)(config.model_copy(update={"output_dir": os.devnull}), ())
         config, shape = recipe.config, recipe.network.sample_shape
         if isinstance(recipe.task, TextTask):
             return CaptionedCacheMaker(recipe.task, shape)

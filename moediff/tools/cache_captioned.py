@@ -44,10 +44,10 @@ class CaptionedCacheMaker:
         # Features keep the precision that they were computed in.
         self.dtype = "float32" if task.reads_text and task.device.type == "cpu" else "float16"
         probed = [self._read(index) for index in probed_samples(len(self.source))]
-        record_bytes = len(self._records(probed[:1])[0])
+        records = self._records(probed)
         self.plan = CaptionedPlan(
             samples=len(self.source),
-            shard_size=shard_size(len(self.source), record_bytes, MAX_SHARD_BYTES),
+            shard_size=shard_size(len(self.source), self._longest_record(records), MAX_SHARD_BYTES),
             data_fingerprint=self.source.fingerprint,
             probes=[round(float(read.sample.values.mean()), 6) for read in probed],
             vae=VaeRecord.of(task.vae, task.resolved["vae"]) if task.vae else None,
@@ -62,7 +62,7 @@ class CaptionedCacheMaker:
             bucket_sizes=list(self.source.buckets.sizes),
             has_mirrored=task.data.flip,
             prompt=task.data.prompt,
-            record_bytes=record_bytes,
+            record_bytes=sum(map(len, records)) // len(records),
         )
 
     def describe(self) -> str:
@@ -74,7 +74,7 @@ class CaptionedCacheMaker:
         return f"was begun with another {changed[0]}. Undo the change" if changed else None
 
     def inspect_shard(self, out: Path, shard: int) -> list[int] | None:
-        return captioned.inspect_shard(out, self.plan, shard)
+        return captioned.inspect_shard(out, self.plan, shard, self.source.bucket_of)
 
     def is_unreadable(self, index: int) -> bool:
         return self._read(index).was_replaced
@@ -89,7 +89,7 @@ class CaptionedCacheMaker:
                 while part := list(islice(mine, SAMPLES_AT_ONCE)):
                     records += self._records(part)
                     replaced += [read.was_replaced for read in part]
-                captioned.write_shard(out, plan, shard, records, replaced)
+                captioned.write_shard(out, plan, shard, records, replaced, self.source.bucket_of)
                 yield (samples.start + np.flatnonzero(replaced)).tolist()
 
     def finish(self, out: Path, replaced: list[int]) -> None:
@@ -97,11 +97,22 @@ class CaptionedCacheMaker:
         (out / MANIFEST_FILE).unlink(missing_ok=True)  # Its checksum is that of the earlier prompts.
         with replacing(out / CONSTANTS_FILE) as draft:
             draft.write_bytes(constants)
-        index = write_index(out, self.plan, "records", ("ends", "crc32"), buckets=self.source.bucket_of)
+        index = write_index(out, self.plan, "records", ("ends", "crc32", "buckets"))
         manifest = CaptionedManifest(
             plan=self.plan, replaced=sorted(replaced), constants_crc32=zlib.crc32(constants), **index
         )
         write_record(out / MANIFEST_FILE, manifest)
+
+    def _longest_record(self, records: Sequence[bytes]) -> int:
+        """The bytes of the largest of these, if it had as many captions as any sample, all of full length."""
+        values, size, text, _ = max(map(captioned.unpack_record, records), key=lambda one: one[0].nbytes)
+        null = {name: self.task.constants[f"null_{name}"].numpy() for name in self.task.conditioning.names}
+        full = {
+            name: np.ones(one.shape, one.dtype if name == "mask" else self.dtype)
+            for name, one in null.items()
+        }
+        most = self.source.catalog.index["caption_counts"].max() if self.task.data.prompt is None else 1
+        return len(captioned.pack_record(values, size, text, [full] * int(most)))
 
     def _read(self, index: int) -> _Read:
         sample = self.source.read(index, EVERY_CAPTION)

@@ -25,10 +25,17 @@ def test_the_tables_are_pixarts(side):
     )
 
 
-def test_a_picture_goes_to_the_nearest_ratio():
-    buckets, sizes = Buckets.table(1024, 16), np.random.default_rng(0).integers(50, 4000, (2000, 2))
-    distances = np.abs(sizes[:, :1] / sizes[:, 1:] - np.array(buckets.ratios))
-    assert distances[range(2000), buckets.nearest(sizes)] == pytest.approx(distances.min(1), abs=1e-12)
+@pytest.mark.parametrize("side", [1024, 2880])
+def test_a_picture_goes_to_the_nearest_ratio_with_pixarts_ties(side):
+    buckets = Buckets.table(side, 16)
+    sizes = [(height, 200) for height in range(1, 1000)]  # Every midpoint is among them.
+    wanted = [min(buckets.ratios, key=lambda key: abs(key - height / width)) for height, width in sizes]
+    assert [buckets.ratios[bucket] for bucket in buckets.nearest(np.array(sizes))] == wanted
+
+
+def test_common_ratios_that_lie_halfway():
+    buckets = Buckets.table(1024, 16)
+    assert [buckets.ratios[one] for one in buckets.nearest(np.array([[4, 5], [11, 10]]))] == [0.82, 1.13]
 
 
 def test_other_sizes_scale_the_table_to_whole_patches():

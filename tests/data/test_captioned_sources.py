@@ -1,6 +1,9 @@
 import csv
 import json
+import logging
 import shutil
+import threading
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,10 +11,13 @@ from PIL import Image
 
 from moediff.config.section import validate
 from moediff.data.images import cover_crop
+from moediff.data.text import folder, many_files
 from moediff.data.text.config import TextDataConfig
 from moediff.data.text.opening import open_text_source
-from moediff.data.text.source import Reader, View, fit_length
+from moediff.data.text.source import CatalogSource, Reader, View, fit_length
+from moediff.data.vae import Vae
 from moediff.errors import UserError
+from tests.support.pictures import settle
 
 AWKWARD = ['a "quoted", it\'s true', "AC/DC ../up \\ ${seed}", "🦊 naïve 猫", "", "two\nlines\u2028apart"]
 EVERY_CAPTION = View(caption=None)
@@ -180,6 +186,44 @@ def test_buckets_follow_the_picture_as_a_viewer_shows_it(tmp_path, warned):
     assert grey_of(samples[2]) == 100
 
 
+def test_many_files_are_read_in_threads_and_again_only_after_a_change(tmp_path, monkeypatch):
+    for number in range(3):
+        save_picture(tmp_path / f"{number}.png", (30, 60))
+        (tmp_path / f"{number}.txt").write_text(f"🦊 {number}")
+    (tmp_path / "2.png").write_bytes(b"")
+    reads, log = [], Mock(logging.Logger)
+
+    def noted(function):
+        def call(*arguments):
+            reads.append(threading.current_thread())
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(folder, "read_text", noted(folder.read_text))
+    monkeypatch.setattr(CatalogSource, "_measure", noted(CatalogSource._measure))
+    for name, value in (("MANY", 3), ("FILES_IN_A_TASK", 2), ("logger", log)):
+        monkeypatch.setattr(many_files, name, value)
+
+    def start():
+        reads.clear()
+        source = opened("captioned_folder", tmp_path, side=64, buckets=True)
+        return [(source.caption(n), source.buckets.ratios[source.bucket_of[n]]) for n in range(3)]
+
+    settle(tmp_path)
+    assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
+    assert threading.main_thread() not in reads
+    for doing in ("Reading captions", "Reading picture sizes"):
+        log.info.assert_any_call("%s: %s files.", doing, "3")
+    assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
+    assert len(reads) == 1  # The unreadable picture.
+
+    (tmp_path / "1.txt").write_text("edited in place")
+    save_picture(tmp_path / "0.png", (60, 30))
+    settle(tmp_path)
+    assert start() == [("🦊 0", 2), ("edited in place", 0.5), ("🦊 2", 1)]
+
+
 def test_the_digits_are_captioned_with_their_names():
     source = opened("captioned_digits", None, side=8)
     assert len(source) == 1797
@@ -197,6 +241,11 @@ RECORDS = [
     {"path": "b/z.png", "height": 20, "width": 40, "prompt": "Wide"},
     {"path": "tall.png", "height": 100, "width": 20, "prompt": "Left out"},
 ]
+
+
+@pytest.fixture
+def sdxl_vae(vae):
+    return Vae(vae.module, scaling=0.13025)
 
 
 def save_pixart(root, folders=SIGMA, names=("a_x", "y", "b_z"), lists=("data_info.json",), wide=(6, 12)):
@@ -222,11 +271,11 @@ def save_pixart(root, folders=SIGMA, names=("a_x", "y", "b_z"), lists=("data_inf
 @pytest.mark.parametrize("stored_latents", [False, True])
 @pytest.mark.parametrize("stored_captions", [False, True])
 def test_pixarts_stored_features_are_chosen_independently(
-    tmp_path, vae, warned, stored_latents, stored_captions
+    tmp_path, sdxl_vae, warned, stored_latents, stored_captions
 ):
     save_pixart(tmp_path)
     keys = {"stored_latents": stored_latents, "stored_captions": stored_captions}
-    source = opened("pixart", tmp_path, vae, buckets=True, **keys)
+    source = opened("pixart", tmp_path, sdxl_vae, buckets=True, **keys)
     assert warned() == ["1 record(s) are left out, as their ratio is above data.max_ratio."]
     wide = source.read(2, View())
     assert wide.original_size == (20, 40)
@@ -251,7 +300,8 @@ def test_pixarts_stored_features_are_chosen_independently(
         (True, ("caption_features", "img_vae_fatures_16_multiscale/ms")),
     ],
 )
-def test_the_other_published_layouts_are_found(tmp_path, vae, buckets, folders):
+def test_the_other_published_layouts_are_found(tmp_path, vae, sdxl_vae, buckets, folders):
+    vae = sdxl_vae if "sdxl" in folders[1] else vae
     lists = ["partition/one.json", "two.json"]
     data = save_pixart(tmp_path, folders, lists=lists, wide=(6, 12) if buckets else (8, 8))
     shutil.rmtree(tmp_path / "InternImgs")
@@ -269,6 +319,25 @@ def test_the_other_published_layouts_are_found(tmp_path, vae, buckets, folders):
     assert [one["caption"].mean() for (one,) in captions(source)] == [0, 1, 2]
 
 
+def test_the_vae_decides_which_latents_are_read(tmp_path, vae, sdxl_vae):
+    data = save_pixart(tmp_path)
+    alpha = data / "img_vae_fatures_16_multiscale/ms"
+
+    def latent(vae):
+        return (
+            opened("pixart", tmp_path, vae, stored_latents=True, buckets=True).read(0, View()).values.mean()
+        )
+
+    with pytest.raises(UserError, match=r"ms_new holds the latents of another VAE, SDXL's.* 0\.18215"):
+        latent(vae)
+    alpha.mkdir(parents=True)
+    np.save(alpha / "a_x", np.full((8, 8, 8), 7))
+    assert (latent(vae), latent(sdxl_vae)) == (7, 0)
+    shutil.rmtree(data / SIGMA[1])
+    with pytest.raises(UserError, match="ms holds the latents of another VAE, Stable Diffusion's"):
+        latent(sdxl_vae)
+
+
 def test_short_features_repeat_their_last_row_under_a_mask():
     features = {"caption": np.array([[1.0], [2.0]]), "mask": np.array([1, 1])}
     assert {name: one.tolist() for name, one in fit_length(features, 3).items()} == {
@@ -278,12 +347,12 @@ def test_short_features_repeat_their_last_row_under_a_mask():
     assert fit_length(features, 1)["caption"].tolist() == [[1]]
 
 
-def test_a_missing_or_faulty_feature_file_names_its_record(tmp_path, vae, warned):
+def test_a_missing_or_faulty_feature_file_names_its_record(tmp_path, sdxl_vae, warned):
     data = save_pixart(tmp_path)
 
     def read(index, **keys):
         keys |= {"stored_latents": True, "stored_captions": True, "buckets": True, "max_ratio": 2}
-        return opened("pixart", tmp_path, vae, **keys).read(index, View())
+        return opened("pixart", tmp_path, sdxl_vae, **keys).read(index, View())
 
     (data / SIGMA[0] / "a_x.npz").unlink()
     missing = f"Cannot read {data / SIGMA[0]}/a_x.npz (data_info.json, record 1): there is no such file."
@@ -306,14 +375,16 @@ def test_a_missing_or_faulty_feature_file_names_its_record(tmp_path, vae, warned
             read(2)
 
 
-def test_features_named_by_a_stem_that_two_pictures_share_are_refused(tmp_path, vae):
+@pytest.mark.parametrize(("key", "file"), [("stored_latents", "y.npy"), ("stored_captions", "y.npz")])
+def test_features_named_by_a_stem_that_two_pictures_share_are_refused_at_once(tmp_path, sdxl_vae, key, file):
     data = save_pixart(tmp_path)
     (data / "data_info.json").write_text(json.dumps([*RECORDS, RECORDS[1] | {"path": "c/y.png"}]))
-    source = opened("pixart", tmp_path, vae, stored_latents=True, buckets=True)
-    with pytest.raises(
-        UserError, match=r"y.npy may belong to b/y.png \(data_info.json, record 2\) or to another"
-    ):
-        source.read(1, View())
+    with pytest.raises(UserError, match=rf"{file} may belong to b/y.png \(data_info.json, record 2\) or to"):
+        opened("pixart", tmp_path, sdxl_vae, buckets=True, **{key: True})
+    for name in ("b_", "c_"):
+        for stored in list(data.glob(f"*/{file}")):
+            shutil.copy(stored, stored.with_name(name + file))
+    assert len(opened("pixart", tmp_path, sdxl_vae, buckets=True, **{key: True})) == 4
 
 
 @pytest.mark.parametrize(

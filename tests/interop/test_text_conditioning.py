@@ -1,4 +1,5 @@
 import shutil
+import weakref
 from dataclasses import replace
 
 import diffusers
@@ -110,6 +111,14 @@ def test_a_caption_is_encoded_once_and_alike_in_any_company(pixart, monkeypatch)
     encode("c")
     assert torch.equal(encode("d", "e", "a")[2], first[0])
     assert len(calls) == 6
+
+
+def test_an_encoder_goes_with_its_last_reference(pixart):
+    loaded = encoder.TextEncoder("t5", pixart.usage.text_encoder, CPU)
+    loaded(loaded.tokenize("a")[None])
+    reference = weakref.ref(loaded)
+    del loaded
+    assert reference() is None
 
 
 def test_a_wrong_encoder_is_refused(folders, pixart, tmp_path):

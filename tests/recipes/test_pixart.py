@@ -1,7 +1,10 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 from moediff.cli.main import main
 from moediff.data.stream import ExampleStream, collate
@@ -11,7 +14,14 @@ from moediff.interop.loading import open_model
 from tests.support.plain import assert_same_updates, filled, train_plainly
 from tests.support.ranks import start_training
 from tests.support.runs import logged_metrics
-from tests.support.text import TINY_PIXART, pixart_recipe, save_captioned_folder, save_tiny_pixart
+from tests.support.text import (
+    TINY_PIXART,
+    pixart_recipe,
+    save_captioned_folder,
+    save_run,
+    save_tiny_pixart,
+    watch_encoders,
+)
 
 # Buckets of 12, 6 and, below the batch of 4, 3 pictures.
 SIZES = [(16, 16), (20, 40), (24, 24), (20, 40), (17, 17), (45, 15), (32, 32)]
@@ -127,26 +137,86 @@ def test_a_later_stage_may_grow_the_pictures_and_add_micro_conditions(home, tmp_
     assert recipe.task.read(0, None, 0)["data"].shape == (3, 24, 24)
 
 
-def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path):
+def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path, monkeypatch):
     online = pixart_recipe(*settings(home), "data.buckets=false", "data.flip=false").task
     batch = collate([online.read(0, None, 0)])
     wanted, (mean, deviation) = online.condition(batch), online.vae.moments(batch["data"])
     (tmp_path / "data_info.json").write_text('[{"path": "0.png", "prompt": "", "height": 16, "width": 16}]')
-    for folder in ("caption_features_new", "img_sdxl_vae_features_16resolution_new"):
-        (tmp_path / folder).mkdir()
+    latents = tmp_path / "img_vae_features_16resolution/noflip"
+    for folder in (tmp_path / "caption_features_new", latents):
+        folder.mkdir(parents=True)
     np.savez(
         tmp_path / "caption_features_new/0", caption_feature=wanted["caption"], attention_mask=wanted["mask"]
     )
-    np.save(tmp_path / "img_sdxl_vae_features_16resolution_new/0", torch.cat([mean[0], deviation[0]]))
+    np.save(latents / "0", torch.cat([mean[0], deviation[0]]))
 
     data = f"data={{kind: pixart, path: {tmp_path}, stored_latents: true, stored_captions: true}}"
-    task = pixart_recipe(*settings(home), data, "data.buckets=false", "data.flip=false").task
-    assert task.conditioning.loaded is None
+    keys = [*settings(home), data, "data.buckets=false", "data.flip=false", f"output_dir={tmp_path}/run"]
+    encoders = watch_encoders(monkeypatch)
+    recipe = pixart_recipe(*keys)
+    task = recipe.task
+    assert [weights() for weights in encoders] == [None]
+    assert f"read from {latents}, {tmp_path}/caption_features_new" in task.describe()
     torch.testing.assert_close(task.constants, online.constants)
     noise, stored = {"latent_noise": torch.randn(1, 4, 8, 8)}, collate([task.read(0, None, 0)])
     torch.testing.assert_close(task.clean_samples(stored | noise), online.clean_samples(batch | noise))
     torch.testing.assert_close(task.condition(stored), wanted, rtol=2**-11, atol=1e-7)  # They are fp16.
-    assert task.conditioning.loaded is None
+
+    save_run(recipe)
+    (save_run(recipe, step=2) / "rank-00000.safetensors").unlink()
+    torch.testing.assert_close(pixart_recipe(*keys).constants, recipe.constants, rtol=0, atol=0)
+    assert len(encoders) == 1
+    assert len(pixart_recipe(*keys, "sample.prompts=[snow, owls, rain]").constants) == 8
+    assert len(encoders) == 2
+
+
+def save_null(file, value):
+    save_file({"null_caption": torch.full((10, 16), value), "null_mask": torch.ones(10).long()}, file)
+    return f"text_encoder.null_caption={file}"
+
+
+def test_a_run_keeps_the_null_caption_that_it_began_with(home, tmp_path):
+    file = tmp_path / "null.safetensors"
+    keys = [*settings(home), f"output_dir={tmp_path}/run", save_null(file, 1.0)]
+    save_run(pixart_recipe(*keys))
+
+    def null(*overrides):
+        return pixart_recipe(*keys, *overrides).constants["null_caption"].mean()
+
+    assert null() == 1
+    save_null(file, 2.0)
+    with pytest.raises(UserError, match="is not the null caption that the run was trained with"):
+        null()
+    assert null(f"output_dir={tmp_path}/new") == 2
+    file.unlink()
+    assert null() == 1
+    for mistake in (f"output_dir={tmp_path}/new", f"text_encoder.null_caption={tmp_path}/typo.pth"):
+        with pytest.raises(UserError, match=r"read text_encoder\.null_caption"):
+            null(mistake)
+    assert null(f"output_dir={tmp_path}/new", f"init_from={tmp_path}/run") == 1
+
+
+def test_a_real_checkpoint_has_the_constants_for_a_resume(home, run, tmp_path):
+    keys = [*settings(home), f"output_dir={run}"]
+    with pytest.raises(UserError, match="is not the null caption that the run was trained with"):
+        pixart_recipe(*keys, save_null(tmp_path / "null.safetensors", 1.0))
+    own = {name: one for name, one in open_model(run).constants.items() if name.startswith("null_")}
+    save_file(own, tmp_path / "null.safetensors")
+    resumed = pixart_recipe(*keys, f"text_encoder.null_caption={tmp_path}/null.safetensors")
+    torch.testing.assert_close(resumed.constants, open_model(run).constants, rtol=0, atol=0)
+
+
+def test_a_mended_picture_leaves_the_data_and_the_held_out_samples_the_same(home, tmp_path):
+    pictures = shutil.copytree(home / "pictures", tmp_path / "pictures")
+    (pictures / "5.png").write_bytes(b"")  # Its bucket is left out, but that of squares is not.
+    broken, mended = (
+        pixart_recipe(*settings(home), f"data.path={folder}", "data.min_bucket_size=4").task
+        for folder in (pictures, home / "pictures")
+    )
+    assert (len(broken), len(mended)) == (19, 18)
+    assert broken.fingerprint == mended.fingerprint != pixart_recipe(*settings(home)).task.fingerprint
+    before, after = (set(task.kept[task.pick_held_out(6)].tolist()) for task in (broken, mended))
+    assert before - after <= {5}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Each pipeline has 4×8×8 latents for pictures of 16×16, and tokenizers that go
 """
 
 import string
+import weakref
 from pathlib import Path
 
 import diffusers
@@ -12,7 +13,11 @@ import torch
 import transformers
 from PIL import Image
 
+from moediff.checkpoint.folders import checkpoint_folder
+from moediff.checkpoint.manifest import Progress, RunState
+from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.config.loading import load_config
+from moediff.data.text.encoder import TextEncoder
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.pixart.recipe import PixArtRecipe
 
@@ -24,6 +29,36 @@ CAPTIONS = ("a red fox", "two owls", "snow", "the old mill", "a green door", "ra
 
 def pixart_recipe(*overrides):
     return PixArtRecipe(load_config(PixArtConfig, str(TINY_PIXART), overrides))
+
+
+def watch_encoders(monkeypatch):
+    """A list that gains a weak reference to the weights of each text encoder that is loaded."""
+    references, load = [], TextEncoder.__init__
+
+    def watched(encoder, *arguments):
+        load(encoder, *arguments)
+        references.append(weakref.ref(next(encoder.modules[0].parameters())))
+
+    monkeypatch.setattr(TextEncoder, "__init__", watched)
+    return references
+
+
+def save_run(recipe, step=1):
+    """A checkpoint with the recipe's config and constants. It has no weights, so no ranks are needed."""
+    folder = checkpoint_folder(Path(recipe.config.output_dir), step)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    pieces = [Piece(f"constants/{name}", one.shape, 0, one) for name, one in recipe.constants.items()]
+    write_pieces(folder, 0, pieces)
+    run = RunState(
+        progress=Progress(step=step),
+        data_fingerprint=recipe.examples.fingerprint,
+        loss_scale=None,
+        model_class=recipe.network.class_name,
+        architecture=recipe.network.architecture,
+        config=recipe.config.model_dump(mode="json"),
+    )
+    commit(folder, 1, run)
+    return folder
 
 
 def save_tiny_pixart(folder, seed=0, sigma=False, **architecture):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moediff.cli.main import main
-from moediff.data.cache.captioned import CaptionedPlan
+from moediff.data.cache.captioned import CaptionedPlan, inspect_shard
 from moediff.data.cache.manifest import read_record
 from moediff.data.stream import ExampleStream
 from moediff.data.text.config import TextDataConfig
@@ -14,14 +14,18 @@ from moediff.data.text.opening import open_text_source
 from moediff.data.text.source import Reader, View
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config, recipe_class
+from moediff.tools.cache import cache_maker
+from moediff.tools.cache_captioned import CaptionedCacheMaker
 from tests.support.pictures import flip_byte
 from tests.support.ranks import Ranks
 from tests.support.text import (
     TINY_PIXART,
     pixart_recipe,
     save_captioned_folder,
+    save_run,
     save_tiny_pixart,
     save_tiny_sdxl,
+    watch_encoders,
 )
 
 CAPTIONS = ('"a"/../b', "🦊", "", "far too long a caption")
@@ -67,12 +71,13 @@ def assert_same_lessons(online, stored, batches):
         torch.testing.assert_close(*told, rtol=0, atol=1e-5)
 
 
-def test_a_cache_teaches_what_the_pictures_do_with_no_text_encoder(home):
+def test_a_cache_teaches_what_the_pictures_do_with_no_text_encoder(home, monkeypatch):
     online = pixart_recipe(*settings(home))
+    encoders = watch_encoders(monkeypatch)
     stored = pixart_recipe(*settings(home), *cached(home / "cache"), "text_encoder.path=null")
     assert_same_lessons(online, stored, batches=10)
     torch.testing.assert_close(stored.constants, online.constants, rtol=0, atol=0)
-    assert stored.task.conditioning.loaded is None
+    assert not encoders
     assert stored.config.text_encoder == online.config.text_encoder
     assert [stored.task.caption(index) for index in range(4)] == list(CAPTIONS)
 
@@ -110,13 +115,52 @@ def test_one_rank_mends_what_is_missing_or_damaged(home, tmp_path):
 
 def test_an_unreadable_picture_is_replaced_until_it_is_mended(home, tmp_path, capsys):
     pictures = shutil.copytree(home / "pictures", tmp_path / "pictures")
-    (pictures / "b/0.png").write_bytes(b"")
+    (pictures / "b/1.png").write_bytes(b"")
     assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
-    assert "b/0.png: it is empty. Another sample takes its place" in "".join(capsys.readouterr())
-    shutil.copy(home / "pictures/b/0.png", pictures / "b")
+    assert "b/1.png: it is empty. Another sample takes its place" in "".join(capsys.readouterr())
+    shutil.copy(home / "pictures/b/1.png", pictures / "b")  # A wide one, which counted as a square.
     assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
     assert "1 of 3 shards to write" in "".join(capsys.readouterr())
     assert files(tmp_path / "cache")["index.safetensors"] == files(home / "cache")["index.safetensors"]
+
+    shutil.copy(pictures / "a/1.png", pictures / "a/0.png")
+    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+    assert "1 of 3 shards to write" in "".join(capsys.readouterr())
+    source = pixart_recipe(*settings(home), *cached(tmp_path / "cache")).task.source
+    assert source.read(0, View()).values.shape == (4, 6, 12)
+    assert source.buckets.sizes[source.bucket_of[0]] == (12, 24)
+
+
+def test_a_short_first_caption_misleads_neither_the_shards_nor_the_disk_check(home, tmp_path, monkeypatch):
+    pictures = save_captioned_folder(tmp_path / "pictures", 8, captions=["", *["long " * 30] * 7])
+    monkeypatch.setattr("moediff.tools.cache_captioned.MAX_SHARD_BYTES", 30_000)
+    for name in ("MIN_SHARDS", "MIN_SHARD_SAMPLES"):
+        monkeypatch.setattr(f"moediff.tools.cache_folder.{name}", 1)
+    recipe = pixart_recipe(f"init_from={home}/base", f"data.path={pictures}", "text_encoder.max_length=100")
+    maker = CaptionedCacheMaker(recipe.task, recipe.network.sample_shape)
+    list(maker.write_shards(tmp_path, list(range(maker.plan.shards))))
+    sizes = [file.stat().st_size for file in tmp_path.glob("shard-*")]
+    assert 20_000 < max(sizes) < 30_000
+    assert maker.plan.sample_bytes * 8 == pytest.approx(sum(sizes), rel=0.05)
+
+
+def test_an_encoder_at_another_path_is_compared_once(home, tmp_path, monkeypatch):
+    keys = [*settings(home), *cached(home / "cache"), f"output_dir={tmp_path}/run"]
+    with pytest.raises(UserError, match=rf"(?s)other is not the text encoder.*made with {home}/base"):
+        pixart_recipe(*keys, f"text_encoder.path={save_tiny_pixart(tmp_path / 'other', seed=1)}")
+    encoders = watch_encoders(monkeypatch)
+    keys.append(f"text_encoder.path={shutil.copytree(home / 'base', tmp_path / 'moved')}")
+    first = pixart_recipe(*keys)
+    save_run(first)
+    assert pixart_recipe(*keys).config.text_encoder == first.config.text_encoder
+    assert [weights() for weights in encoders] == [None]
+
+
+def test_a_cache_takes_no_constants_from_the_run_in_output_dir(home, tmp_path):
+    recipe = pixart_recipe(*settings(home), f"output_dir={tmp_path}")
+    recipe.constants = {name: torch.zeros_like(one) for name, one in recipe.constants.items()}
+    save_run(recipe)
+    assert cache_maker(recipe.config, torch.device("cpu")).task.constants["null_caption"].any()
 
 
 def test_a_cache_is_not_continued_with_other_settings_or_data(home, capsys):
@@ -139,6 +183,7 @@ def test_a_cache_is_not_continued_with_other_settings_or_data(home, capsys):
         ("vae.scaling=0.3", "scaling of 0.5"),
         ("text_encoder.max_length=9", "has captions of 10 tokens"),
         ("text_encoder.fingerprint=abc", "was made with the text encoder"),
+        ("text_encoder.null_caption=typo.pth", "read text_encoder.null_caption typo.pth"),
         ("data.prompt=new", "other captions than data.prompt"),
     ],
 )
@@ -158,3 +203,4 @@ def test_version_1_still_opens():
     assert [one.captions[0]["caption"].shape for one in samples] == [(3, 16), (5, 16)]
     assert (source.caption(1), source.constants["null_caption"].shape) == ("🦊 b", (6, 16))
     assert read_record(folder / "plan.json", CaptionedPlan) == source.plan
+    assert inspect_shard(folder, source.plan, 0, source.bucket_of) == []

@@ -37,7 +37,7 @@ class CaptionedPlan(BasePlan):
     bucket_sizes: list[Size]
     has_mirrored: bool
     prompt: str | None
-    record_bytes: PositiveInt  # An estimate.
+    record_bytes: PositiveInt  # The mean of a few, for the disk check.
 
     @property
     def sample_bytes(self) -> int:
@@ -81,28 +81,37 @@ def unpack_record(record: bytes) -> tuple[np.ndarray, Size, str, list[Features]]
 
 
 def write_shard(
-    folder: Path, plan: CaptionedPlan, shard: int, records: Sequence[bytes], replaced: Sequence[bool]
+    folder: Path,
+    plan: CaptionedPlan,
+    shard: int,
+    records: Sequence[bytes],
+    replaced: Sequence[bool],
+    bucket_of: np.ndarray,
 ) -> None:
+    """`bucket_of` is for the whole data set."""
     tensors: Mapping[str, np.ndarray] = {
         "records": np.frombuffer(b"".join(records), dtype=np.uint8),
         "ends": np.cumsum([len(record) for record in records], dtype="<i8"),
         "crc32": np.array([zlib.crc32(record) for record in records], dtype="<u4"),
         "replaced": np.array(replaced, dtype=bool),
+        "buckets": bucket_of[plan.samples_of(shard)].astype("<i4"),
     }
     with replacing(shard_path(folder, shard)) as draft:
         draft.write_bytes(save(dict(tensors), shard_identity(plan, shard)))
 
 
-def inspect_shard(folder: Path, plan: CaptionedPlan, shard: int) -> list[int] | None:
+def inspect_shard(folder: Path, plan: CaptionedPlan, shard: int, bucket_of: np.ndarray) -> list[int] | None:
     """The replaced samples of a sound shard, or `None` if it has to be written."""
     try:
         with safe_open(shard_path(folder, shard), "np") as file:
             if file.metadata() != shard_identity(plan, shard):
                 return None
-            records, ends, checksums, replaced = map(
-                file.get_tensor, ("records", "ends", "crc32", "replaced")
+            records, ends, checksums, replaced, buckets = map(
+                file.get_tensor, ("records", "ends", "crc32", "replaced", "buckets")
             )
     except (OSError, SafetensorError):
+        return None
+    if not np.array_equal(buckets, bucket_of[plan.samples_of(shard)]):  # A picture has changed its shape.
         return None
     if [zlib.crc32(record.data) for record in np.split(records, ends)[:-1]] != checksums.tolist():
         return None

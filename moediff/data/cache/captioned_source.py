@@ -45,12 +45,18 @@ class CaptionedCache:
                 f"was made with the text encoder {made.path} (fingerprint {made.fingerprint}), but the "
                 f"model's is {config.fingerprint}. Use the model's own cache"
             )
-        if config.fingerprint is None and made.path and config.path not in (None, made.path):
+        if not made.fingerprint and made.path and config.path not in (None, made.path):
             warn_once(
-                f"The cache {self.folder} was made with the text encoder {made.path}, not {config.path}."
+                f"The cache {self.folder} was made from stored features, for the text encoder {made.path}. "
+                f"Nothing can tell whether {config.path} is the same one."
             )
         known = {"path": config.path or made.path, "fingerprint": config.fingerprint or made.fingerprint}
         return config.model_copy(update={"max_length": made.length, **known})
+
+    def doubts(self, config: TextEncoderConfig) -> bool:
+        """Whether only the weights at `config.path` can tell if they are those that made the cache."""
+        made = self.plan.encoder
+        return bool(made.fingerprint) and not config.fingerprint and config.path not in (None, made.path)
 
     def read(self, index: int, view: View) -> CaptionedSample:
         sides, original_size, _, captions = unpack_record(self._record(index))

@@ -63,9 +63,7 @@ def finish_cache(folder: Path, plan: Plan, replaced: list[int]) -> None:
     write_record(folder / MANIFEST_FILE, Manifest(plan=plan, replaced=sorted(replaced), **index))
 
 
-def write_index(
-    folder: Path, plan: BasePlan, samples: str, keys: Sequence[str], **more: np.ndarray
-) -> dict[str, Any]:
+def write_index(folder: Path, plan: BasePlan, samples: str, keys: Sequence[str]) -> dict[str, Any]:
     """Gather the shards' `keys` into one file, so that training need not open every shard to start.
 
     Returns the manifest's fields on it, and on where each shard has its tensor `samples`.
@@ -79,7 +77,7 @@ def write_index(
             with safe_open(path, "np") as file:
                 for key, found in parts.items():
                     found.append(file.get_tensor(key))
-    index = save({key: np.concatenate(found) for key, found in parts.items()} | more)
+    index = save({key: np.concatenate(found) for key, found in parts.items()})
     with replacing(folder / INDEX_FILE) as draft:
         draft.write_bytes(index)
     with explain_os_errors(f"write {folder}"):

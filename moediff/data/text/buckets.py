@@ -52,6 +52,13 @@ class Buckets:
         )
 
     def nearest(self, sizes: np.ndarray) -> np.ndarray:
-        """The bucket of each of `sizes` [N, 2]."""
-        ratios = np.array(self.ratios)
-        return np.searchsorted((ratios[:-1] + ratios[1:]) / 2, sizes[:, 0] / sizes[:, 1]).astype(np.int32)
+        """The bucket of each of `sizes` [N, 2].
+
+        As in PixArt, distances are compared in float64 and the first key wins a tie. Midpoints round
+        otherwise, and would put a picture of 4:5 in another bucket than its stored latent.
+        """
+        keys, ratios = np.array(self.ratios), sizes[:, 0] / sizes[:, 1]
+        above = np.searchsorted(keys, ratios).clip(max=len(keys) - 1)
+        below = (above - 1).clip(min=0)
+        is_below = np.abs(keys[below] - ratios) <= np.abs(keys[above] - ratios)
+        return np.where(is_below, below, above).astype(np.int32)

@@ -22,7 +22,9 @@ class CaptionedDigits(CatalogSource):
         self.images = digits.images
         records = (
             Record(
-                str(number), [phrasing.format(name=DIGIT_NAMES[digit], digit=digit) for phrasing in PHRASINGS]
+                str(number),
+                [phrasing.format(name=DIGIT_NAMES[digit], digit=digit) for phrasing in PHRASINGS],
+                size=(8, 8),
             )
             for number, digit in enumerate(digits.labels)
         )

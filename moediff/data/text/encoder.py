@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,22 +52,9 @@ class TextEncoder:
         self.length = config.max_length or positions or T5_LENGTH
         if positions and self.length > positions:
             raise UserError(f"text_encoder.max_length is {self.length}, but CLIP reads at most {positions}.")
-        self.tokenize = lru_cache(maxsize=1024)(self._tokenize)
+        # A cached method would refer back to the encoder, and keep its weights until the next collection.
+        self.tokenize = lru_cache(maxsize=1024)(partial(_tokenize, kind, self.tokenizers, self.length))
         self._memo: dict[bytes, dict[str, Tensor]] = {}  # The least recently used comes first.
-
-    def _tokenize(self, text: str) -> np.ndarray:
-        """[2, length]: T5's tokens and their mask, or the tokens of the first and of the last CLIP."""
-        found = [
-            tokenizer(
-                clean_caption(text, "The prompt"),
-                padding="max_length",
-                max_length=self.length,
-                truncation=True,
-            )
-            for tokenizer in self.tokenizers
-        ]
-        second = found[-1]["attention_mask" if self.kind == "t5" else "input_ids"]
-        return np.array([found[0]["input_ids"], second], dtype=np.int64)
 
     def __call__(self, tokens: np.ndarray) -> dict[str, Tensor]:
         """[B, 2, length] → `caption` [B, length, width], with T5's `mask` or SDXL's `pooled`."""
@@ -102,6 +89,16 @@ class TextEncoder:
             ]
             caption = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)
             return {"caption": caption, "pooled": outputs[1].text_embeds}
+
+
+def _tokenize(kind: EncoderKind, tokenizers: list[Any], length: int, text: str) -> np.ndarray:
+    """[2, length]: T5's tokens and their mask, or the tokens of the first and of the last CLIP."""
+    found = [
+        tokenizer(clean_caption(text, "The prompt"), padding="max_length", max_length=length, truncation=True)
+        for tokenizer in tokenizers
+    ]
+    second = found[-1]["attention_mask" if kind == "t5" else "input_ids"]
+    return np.array([found[0]["input_ids"], second], dtype=np.int64)
 
 
 def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, Any], list[Any], list[Any]]:

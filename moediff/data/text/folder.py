@@ -3,13 +3,13 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 from moediff.data.images import IMAGE_SUFFIXES
 from moediff.data.listing import visible_entries
 from moediff.data.text.catalog import Catalog, Record, pack_records
 from moediff.data.text.config import TextDataConfig
+from moediff.data.text.many_files import read_each
 from moediff.data.text.text_files import clean_caption, read_text
 from moediff.data.workers import warn_once
 from moediff.errors import UserError
@@ -18,10 +18,20 @@ from moediff.files import user_path
 
 def list_folders(root: Path, config: TextDataConfig) -> Catalog:
     folders = [root / user_path(part) for part in config.parts] or [root]
-    return Catalog(root, pack_records(record for one in folders for record in _records(root, one, config)))
+    pairs = [pair for folder in folders for pair in _pictures_with_texts(folder, config)]
+    if config.caption_from_name:
+        names = (_stem(picture).partition("_")[0].replace("-", " ") for picture, _ in pairs)
+        captions = [clean_caption(config.caption_prefix + name, "data.caption_prefix") for name in names]
+    else:
+        captions = _read_captions(pairs) if config.prompt is None else [""] * len(pairs)
+    records = (
+        Record(os.path.relpath(picture, root), [caption])
+        for (picture, _), caption in zip(pairs, captions, strict=True)
+    )
+    return Catalog(root, pack_records(records))
 
 
-def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Record]:
+def _pictures_with_texts(folder: Path, config: TextDataConfig) -> list[tuple[Path, Path | None]]:
     entries = visible_entries(folder)
     files = [Path(entry.path) for entry in entries if not entry.is_dir()]
     pictures = sorted((file for file in files if file.suffix.lower() in IMAGE_SUFFIXES), key=natural_order)
@@ -33,18 +43,15 @@ def _records(root: Path, folder: Path, config: TextDataConfig) -> Iterator[Recor
         warn_once(f"Only the pictures that lie directly in {folder} are read.{cure}")
 
     texts = {_stem(file): file for file in files if file.suffix.lower() == ".txt"}
-    bare = []
-    for picture in pictures:
-        caption = ""
-        if config.caption_from_name:
-            caption = config.caption_prefix + _stem(picture).partition("_")[0].replace("-", " ")
-        elif config.prompt is None and _stem(picture) in texts:
-            caption = read_text(texts[_stem(picture)])
-        elif config.prompt is None:
-            bare.append(picture)
-        yield Record(os.path.relpath(picture, root), [clean_caption(caption, texts.get(_stem(picture)))])
-    if bare:
+    return [(picture, texts.get(_stem(picture))) for picture in pictures]
+
+
+def _read_captions(pairs: list[tuple[Path, Path | None]]) -> list[str]:
+    texts = [text for _, text in pairs if text]
+    captions = iter(read_each("captions", texts, lambda n: clean_caption(read_text(texts[n]), texts[n])))
+    if bare := [picture for picture, text in pairs if not text]:
         warn_once(f"{len(bare):,} picture(s) have no .txt file and so an empty caption, such as {bare[0]}.")
+    return [next(captions) if text else "" for _, text in pairs]
 
 
 def caption_beside(picture: Path) -> str:

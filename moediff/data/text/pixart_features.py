@@ -15,7 +15,8 @@ from moediff.data.text.config import TextDataConfig
 from moediff.data.text.pixart_info import data_folder, feature_names, list_data_info
 from moediff.data.text.source import CatalogSource, Features, Reader, View
 from moediff.data.unreadable import MAX_FILE_BYTES
-from moediff.errors import UserError, either
+from moediff.data.vae import Vae
+from moediff.errors import UserError, either, explain_os_errors
 
 # Sigma's names, and then α's, with its spelling. The keys say whether the data have buckets.
 LATENT_FOLDERS = {
@@ -27,6 +28,7 @@ CAPTION_FOLDERS = {
     False: ("caption_features_new", "caption_feature_wmask", "caption_features"),
 }
 LONG_CAPTION_FOLDER = "sharegpt4v_caption_features_new"
+SDXL_SCALING = 0.13025  # Sigma has SDXL's VAE, and α has Stable Diffusion's.
 
 
 class PixArtSource(CatalogSource):
@@ -34,13 +36,13 @@ class PixArtSource(CatalogSource):
         self.keeps_to_bucket, self.reader = config.stored_latents, reader
         catalog, folder = list_data_info(path, config), data_folder(path)
         super().__init__(catalog, config, reader.picture_shape[0], buckets)
+        self.latent_folder: Path | None = None
+        self.caption_folders: list[Path] = []
         if config.stored_latents:
             if reader.vae is None:
                 raise UserError("data.stored_latents needs the VAE that made them. Set vae.path.")
             names = [name.format(reader.picture_shape[1]) for name in LATENT_FOLDERS[config.buckets]]
-            self.latent_folder = _first_folder(
-                folder, names, "data.buckets, or set data.stored_latents=false"
-            )
+            self.latent_folder = _latent_folder(folder, names, reader.vae)
         else:
             _first_folder(
                 catalog.root.parent, [catalog.root.name], "data.path, or set data.stored_latents=true"
@@ -51,9 +53,10 @@ class PixArtSource(CatalogSource):
             if catalog.index["caption_counts"].max() > 1:
                 cure = "data.path, or set data.real_prompt_ratio=1 to do without the long captions"
                 self.caption_folders.append(_first_folder(folder, [LONG_CAPTION_FOLDER], cure))
+        self._refuse_shared_names()
 
     def read_values(self, index: int, size: Size, view: View) -> tuple[np.ndarray, np.ndarray | None, Size]:
-        if not (self.config.stored_latents and (vae := self.reader.vae)):
+        if not (self.latent_folder and (vae := self.reader.vae)):
             return super().read_values(index, size, view)
         wanted = (2 * self.reader.shape[0], size[0] // vae.downscale, size[1] // vae.downscale)
         with (
@@ -89,17 +92,43 @@ class PixArtSource(CatalogSource):
         return {"caption": caption, "mask": mask}
 
     def _file(self, index: int, folder: Path, suffix: str) -> Path:
-        record = self.catalog[index]
-        files = [folder / f"{name}{suffix}" for name in feature_names(record.path)]
-        for file, is_shared in zip(files, self.catalog.index["is_shared"][index], strict=True):
-            if file.exists():
-                if is_shared:
+        files = [folder / f"{name}{suffix}" for name in feature_names(self.catalog[index].path)]
+        return next((file for file in files if file.exists()), files[0])
+
+    def _refuse_shared_names(self) -> None:
+        """Each folder is listed once, and only if two pictures have a name in common."""
+        is_shared, counts = self.catalog.index["is_shared"], self.catalog.index["caption_counts"]
+        has_shared = is_shared.any(axis=1)
+        uses = [(self.latent_folder, ".npy", has_shared)] if self.latent_folder else []
+        uses += [(one, ".npz", has_shared & (counts > n)) for n, one in enumerate(self.caption_folders)]
+        for folder, suffix, is_suspect in uses:
+            with explain_os_errors(f"list {folder}"):
+                present = {file.name for file in folder.iterdir()} if is_suspect.any() else set()
+            for index in np.flatnonzero(is_suspect).tolist():
+                record = self.catalog[index]
+                names = [name + suffix for name in feature_names(record.path)]
+                # A path with two folders or more keeps a slash in its first name.
+                found = [(folder / name).exists() if "/" in name else name in present for name in names]
+                if any(found) and is_shared[index, first := found.index(True)]:
                     raise UserError(
-                        f"{file} may belong to {record.path} ({record.origin}) or to another picture with "
-                        "that name. Rename the pictures and their features, or use `moediff cache`."
+                        f"{folder / names[first]} may belong to {record.path} ({record.origin}) or to "
+                        "another picture with that name. Rename the pictures and their features, or make "
+                        "features from the pictures with `moediff cache`."
                     )
-                return file
-        return files[0]
+
+
+def _latent_folder(parent: Path, names: Sequence[str], vae: Vae) -> Path:
+    """The latents of both VAEs have the same shape, so only the folder's name tells them apart."""
+    is_sdxl = math.isclose(vae.scaling, SDXL_SCALING, rel_tol=1e-6)
+    own, other = names if is_sdxl else names[::-1]
+    if (parent / other).is_dir() and not (parent / own).is_dir():
+        made_by = "Stable Diffusion's" if is_sdxl else f"SDXL's (scaling {SDXL_SCALING})"
+        raise UserError(
+            f"{parent / other} holds the latents of another VAE, {made_by}. The model's has the scaling "
+            f"{vae.scaling}, and its latents would lie in {own}.\n"
+            "Set data.stored_latents=false, or use a model with that VAE."
+        )
+    return _first_folder(parent, [own], "data.buckets, or set data.stored_latents=false")
 
 
 def _first_folder(parent: Path, names: Sequence[str], cure: str) -> Path:

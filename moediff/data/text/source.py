@@ -15,6 +15,7 @@ from moediff.data.source import Shape
 from moediff.data.text.buckets import Buckets, Size
 from moediff.data.text.catalog import Catalog
 from moediff.data.text.config import TextDataConfig
+from moediff.data.text.many_files import read_each
 from moediff.data.unreadable import Substitutes, UnreadableError, check_file_size, decoding
 from moediff.data.vae import Vae
 from moediff.errors import explain_os_errors
@@ -92,13 +93,11 @@ class CatalogSource:
         if len(buckets.sizes) == 1:
             self.bucket_of = np.zeros(len(catalog), dtype=np.int32)
         else:
-            sizes = catalog.sizes.copy()
-            for index in np.flatnonzero(sizes[:, 0] == 0).tolist():
-                sizes[index] = self._measure(index)
-            self.bucket_of = buckets.nearest(sizes)
+            self.bucket_of = buckets.nearest(self._sizes())
         self.substitutes = Substitutes(self.bucket_of, config.max_unreadable, self.keeps_to_bucket)
+        # Without `bucket_of`, which changes when an unreadable picture is mended.
         identity = json.dumps([catalog.fingerprint, config.prompt, buckets.sizes]).encode()
-        self.fingerprint = hashlib.sha256(identity + self.bucket_of.astype("<i4").tobytes()).hexdigest()
+        self.fingerprint = hashlib.sha256(identity).hexdigest()
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -148,7 +147,16 @@ class CatalogSource:
         with decoding(name):
             yield path
 
-    def _measure(self, index: int) -> Size:
+    def _sizes(self) -> np.ndarray:
+        sizes = self.catalog.sizes.copy()
+        unlisted = np.flatnonzero(sizes[:, 0] == 0).tolist()
+        files = [self.catalog.root / self.catalog[index].path for index in unlisted]
+        measured = read_each("picture sizes", files, lambda number: self._measure(unlisted[number]))
+        for index, size in zip(unlisted, measured, strict=True):
+            sizes[index] = size or (1, 1)  # An unreadable one is named and replaced when its turn comes.
+        return sizes
+
+    def _measure(self, index: int) -> Size | None:
         with suppress(UnreadableError), self.open_picture(index) as image:
             return upright_size(image)
-        return 1, 1  # It is named and replaced when its turn comes.
+        return None

@@ -18,7 +18,7 @@ class PixArtRecipe(DenoisingRecipe):
 
     def __init__(self, config: PixArtConfig, notes: Sequence[str] = ()) -> None:
         start = Start(config)
-        self.stored, config, network = start.stored, start.config, start.network
+        self.base, config, network = start.stored, start.config, start.network
         try:
             config.sample.check_against(config.objective, config.model.in_channels, True)
         except ValueError as error:
@@ -29,7 +29,7 @@ class PixArtRecipe(DenoisingRecipe):
         super().__init__(config, network, task, config.prompt_dropout, [*notes, *start.notes])
 
     def initial_weights(self) -> RangeReader:
-        fresh, stored = PixArtInitialWeights(self.build_model(), self.config.seed), self.stored
+        fresh, stored = PixArtInitialWeights(self.build_model(), self.config.seed), self.base
 
         def read(name: str, start: int, stop: int) -> Tensor:
             return (stored.read if stored and name in stored.shapes else fresh)(name, start, stop)

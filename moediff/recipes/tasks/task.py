@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from moediff.diffusion.objective import Condition
 from moediff.engine.recipe import Preview
 from moediff.interop.conditioning import Conditioning
 from moediff.interop.generation import ImageMaker
+from moediff.interop.stored import StoredModel
 from moediff.seeding import random_stream
 
 PREVIEW_IMAGES = 40
@@ -45,6 +47,9 @@ class Task(ABC):
 
     @abstractmethod
     def condition(self, batch: Batch) -> Condition: ...
+
+    def prepare(self, run: Path, base: StoredModel | None) -> None:  # noqa: B027
+        """Called once, before any use: fill in what depends on the run's checkpoints or on its base."""
 
     def pick_held_out(self, count: int) -> np.ndarray:
         """Up to `count` samples of one shape. Which ones depends on no seed."""

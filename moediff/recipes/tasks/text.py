@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.data.text.opening import open_text_source
+from moediff.data.text.pixart_features import PixArtSource
 from moediff.data.text.source import Features, Reader, View, fit_length
 from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.objective import Condition
@@ -21,9 +23,11 @@ from moediff.distributed.device import uses_gpu
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError
 from moediff.interop.generation import ImageMaker
+from moediff.interop.stored import StoredModel
 from moediff.interop.text_conditioning import TextConditioning, text_conditioning, widened
 from moediff.models.network import Network
 from moediff.recipes.tasks.task import PREVIEW_IMAGES, Task
+from moediff.recipes.tasks.text_constants import Saved, saved_by_run, take_null_file
 from moediff.seeding import random_stream
 
 PREVIEW_PIXELS = 2**20  # In one pass of the network. Larger models draw each prompt once.
@@ -42,31 +46,55 @@ class TextTask(Task):
         prompts: Sequence[str],
     ) -> None:
         """`constants` are those of a stored model. They save loading the encoder for what they hold."""
-        self.data, self.prompts = data, prompts
+        self.network, self.data, self.prompts = network, data, prompts
+        self._text_encoder, self._stored_constants = text_encoder or TextEncoderConfig(), constants
         self.device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
         self.vae, vae = load_vae(vae) if vae else (None, None)
-        self.source = open_text_source(data, _reader(network, data, self.vae))
+        self.resolved = {"vae": vae}
+        self.conditioning = text_conditioning(network, TextEncoderConfig(), {})  # Until `prepare`.
+        self.source = open_text_source(data, _reader(network, data, self.vae, self.conditioning))
         self._keep_full_buckets()
         first = self.source.read(int(self.kept[0]), View())
-        self.has_pictures, self.reads_text = first.deviation is None, isinstance(first.captions[0], str)
+        caption = first.captions[0]
+        self.has_pictures, self.reads_text = first.deviation is None, isinstance(caption, str)
+        self._stored_length = None if isinstance(caption, str) else len(caption["caption"])
 
-        text_encoder = text_encoder or TextEncoderConfig()
-        if isinstance(self.source, CaptionedCache):
-            text_encoder = self.source.text_encoder(text_encoder)
-            is_as_long = len(constants.get("null_caption", ())) == text_encoder.max_length
-            constants = {**self.source.constants, **(constants if is_as_long else {})}
-        elif not (isinstance(caption := first.captions[0], str) or text_encoder.max_length or constants):
-            text_encoder = text_encoder.model_copy(update={"max_length": len(caption["mask"])})
+    def prepare(self, run: Path, base: StoredModel | None) -> None:
+        """Constants are the run's own, else its base's, else its cache's. The encoder makes the rest."""
+        cache = self.source if isinstance(self.source, CaptionedCache) else None
+        config = cache.text_encoder(self._text_encoder) if cache else self._text_encoder
+        inherited = Saved(
+            self._stored_constants, (base.usage.text_encoder if base else None) or Saved().config
+        )
+        own = saved_by_run(run, self.fingerprint).suiting(self.conditioning, config.max_length)
+        length = len(own.constants["null_caption"]) if own.constants else config.max_length
+        inherited = inherited.suiting(self.conditioning, length)
+        constants = {**(cache.constants if cache else {}), **inherited.constants, **own.constants}
+        if not (config.max_length or constants):
+            config = config.model_copy(update={"max_length": self._stored_length})
+
         downscale = self.vae.downscale if self.vae else 1
-        self.conditioning = text_conditioning(network, text_encoder, constants, downscale)
-        self.constants = self.conditioning.prepare(prompts, self.device)
+        self.conditioning = text_conditioning(self.network, config, constants, downscale)
+        take_null_file(self.conditioning, inherited, own)
+        if cache and cache.doubts(self._text_encoder) and config.path != own.config.path:
+            self._compare_encoder(cache)
+        self.constants = self.conditioning.prepare(self.prompts, self.device)
         self.length = len(self.constants["null_caption"])
         filled: dict[str, object] = {"max_length": self.length}
         if self.reads_text:
             filled["fingerprint"] = self.conditioning.encoder(self.device).fingerprint
         else:
-            self.conditioning.loaded = None
-        self.resolved = {"vae": vae, "text_encoder": text_encoder.model_copy(update=filled)}
+            self.conditioning.free_encoder()
+        self.resolved["text_encoder"] = config.model_copy(update=filled)
+
+    def _compare_encoder(self, cache: CaptionedCache) -> None:
+        try:
+            self.conditioning.encoder(self.device)  # It checks its weights against the cache's fingerprint.
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThe cache {cache.folder} was made with {cache.plan.encoder.path}. If that is the "
+                "model's encoder, set text_encoder.path to it. If not, make a new cache with `moediff cache`."
+            ) from error
 
     def _keep_full_buckets(self) -> None:
         counts = np.bincount(self.source.bucket_of)
@@ -77,7 +105,9 @@ class TextTask(Task):
                 f"{counts.max()} samples. Lower it."
             )
         self.buckets = self.source.bucket_of[self.kept] if len(self.source.buckets.sizes) > 1 else None
-        self.fingerprint = hashlib.sha256(f"{self.source.fingerprint} {len(self.kept)}".encode()).hexdigest()
+        # The setting, and not the number kept, which a mended picture may change.
+        identity = f"{self.source.fingerprint} {self.data.min_bucket_size}"
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -89,10 +119,15 @@ class TextTask(Task):
             sizes = f"in {len(counts)} bucket(s) of {counts.min():,} to {counts.max():,}"
         if left_out := len(self.source) - len(self):
             sizes += f" ({left_out:,} more in smaller buckets are left out)"
+        folders = ""
+        if isinstance(self.source, PixArtSource):
+            used = [str(one) for one in (self.source.latent_folder, *self.source.caption_folders) if one]
+            folders = f" (read from {', '.join(used)})" if used else ""
         return (
             f"{self.data.path or self.data.kind}, {len(self):,} "
             f"{'pictures' if self.has_pictures else 'latents'} {sizes}, "
             f"with {'captions' if self.reads_text else 'stored caption features'} of {self.length} tokens"
+            f"{folders}"
         )
 
     def caption(self, index: int) -> str:
@@ -148,7 +183,9 @@ class TextTask(Task):
         if self.buckets is None:
             return super().pick_held_out(count)
         members = np.flatnonzero(self.buckets == np.bincount(self.buckets).argmax())
-        return random_stream(0, "held out").choice(members, min(count, len(members) // 2), replace=False)
+        # Each sample has a lot of its own, so that a mended picture changes one of them at most.
+        lots = random_stream(0, "held out").random(len(self.source))[self.kept[members]]
+        return members[np.argsort(lots)[: min(count, len(members) // 2)]]
 
     def preview(self, maker: ImageMaker, seed: int) -> Preview | None:
         if not (prompts := self.prompts):
@@ -165,8 +202,9 @@ class TextTask(Task):
         return Preview(make_grid(images, len(prompts)), captioned)
 
 
-def _reader(network: Network, data: TextDataConfig, vae: Vae | None) -> Reader:
-    conditioning = text_conditioning(network, TextEncoderConfig(), {})
+def _reader(
+    network: Network, data: TextDataConfig, vae: Vae | None, conditioning: TextConditioning
+) -> Reader:
     if data.kind == "pixart" and data.stored_captions and conditioning.kind != "t5":
         raise UserError(f"A {network.class_name} cannot read T5's features. Set data.stored_captions=false.")
     return Reader(network.sample_shape, network.architecture.get("patch_size", 1), conditioning.width, vae)
