@@ -182,6 +182,9 @@ def test_init_from_brings_its_network_and_conventions(tmp_path):
         pixel_config(tmp_path / "run", f"init_from={source}", "model.dropout=0.5", name=bare)
     )
     assert (resumed.network, resumed.config) == (recipe.network, recipe.config)
+    for origin in "null", save_untrained(tmp_path / "replaced"):
+        start = starting_point(pixel_config(tmp_path / "run", f"init_from={origin}", name=bare))
+        assert (start.network, start.config.objective) == (stored.network, stored.usage.objective)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,15 @@
 """Where a pixel run starts: at a new network with the published settings, or at a stored one with its own."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from moediff.checkpoint.folders import list_checkpoints
+from moediff.checkpoint.reader import Checkpoint
 from moediff.config.section import validate
 from moediff.diffusion.augmentation import LABEL_SIZE
-from moediff.errors import UserError
+from moediff.errors import DamagedCheckpointError, UserError
 from moediff.files import user_path
-from moediff.interop.loading import open_model
+from moediff.interop.loading import checkpoint_model, open_model
 from moediff.interop.stored import StoredModel
 from moediff.models.network import Network
 from moediff.models.unet import from_stock
@@ -18,18 +20,24 @@ from moediff.recipes.pixel.config import PUBLISHED, PixelConfig
 class Start(NamedTuple):
     config: PixelConfig  # With every default filled in.
     network: Network
-    stored: StoredModel | None
+    stored: StoredModel | None  # What `init_from` holds, unless the run has a checkpoint.
 
 
 def starting_point(config: PixelConfig) -> Start:
-    stored = _open(config) if config.init_from else None
-    if stored:
+    stored: StoredModel | None = None
+    resumed: StoredModel | None = None
+    if checkpoint := _own_checkpoint(config):  # The engine refuses any change to its `model` keys.
+        resumed, given = checkpoint_model(checkpoint, None), config.model.model_dump(exclude_unset=True)
+        model = validate(UNetConfig, checkpoint.run.config["model"] | given)
+        network = Network("PixelUNet", resumed.network.architecture | {"dropout": model.dropout})
+    elif config.init_from:
+        stored = _open(config)
         network, model = _stored_network(stored, config)
     else:
         model = config.model
         network = Network("PixelUNet", model.architecture(LABEL_SIZE if config.augment_probability else 0))
         network = Network.of(network.build())  # With diffusers' defaults written out, as they may change.
-    values = config.model_dump() | {"model": model.model_dump()} | _usage(config, stored)
+    values = config.model_dump() | {"model": model.model_dump()} | _usage(config, resumed or stored)
     resolved = validate(PixelConfig, values)
     config = config.model_copy(
         update={key: getattr(resolved, key) for key in ("model", "objective", "sample")}
@@ -48,15 +56,20 @@ def starting_point(config: PixelConfig) -> Start:
     return Start(config, network, stored)
 
 
+def _own_checkpoint(config: PixelConfig) -> Checkpoint | None:
+    """With one, a run no longer needs the model that it started from."""
+    for folder in reversed(list_checkpoints(user_path(config.output_dir))):
+        with suppress(DamagedCheckpointError):  # The engine reports it, and tries an older one too.
+            checkpoint = Checkpoint(folder)
+            return checkpoint if checkpoint.run.config.get("recipe") == config.recipe else None
+    return None
+
+
 def _open(config: PixelConfig) -> StoredModel:
-    """A run that has saved a checkpoint no longer needs the model that it started from."""
-    run = user_path(config.output_dir)
     try:
         stored = open_model(str(config.init_from), config.init_weights)
     except UserError as error:
-        if not list_checkpoints(run):
-            raise UserError(f"init_from: {error}") from error
-        stored = open_model(run)
+        raise UserError(f"init_from: {error}") from error
     if stored.network.family.condition != "none" or stored.usage.vae:
         held = stored.network.class_name + " for latents" * bool(stored.usage.vae)
         raise UserError(
