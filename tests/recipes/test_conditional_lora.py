@@ -1,6 +1,7 @@
 """The recipe in one plain process: what adapters are shown, where they start, and what is refused."""
 
 import dataclasses
+import logging
 
 import diffusers
 import numpy as np
@@ -96,6 +97,19 @@ def test_an_adapters_own_source_wins_and_a_changed_frozen_one_is_noticed(dit, tm
     with pytest.raises(UserError, match="other weights"):
         recipe_of(dit, *settings, f"adapters.b.checksum={recipe.config.adapters['b'].checksum}")
     assert list(recipe_of(dit, "adapters.b.enable=false").steering.adapters) == ["a"]
+
+
+def test_another_encoder_is_refused_for_a_frozen_adapter_and_noted_for_a_trained_one(
+    dit, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(logging.getLogger("moediff"), "propagate", True)  # The command line turns it off.
+    source = f"init_from={save_untrained(recipe_of(dit), tmp_path / 'earlier')}"
+    for change in "kind=canny", "transforms=[{kind: grayscale}]":
+        with pytest.raises(UserError, match=f"another encoder: adapters.b.encoder.{change[:4]}"):
+            recipe_of(dit, source, f"adapters.b.encoder.{change}", "adapters.b.optimize=false")
+    models_of(recipe_of(dit, source, "adapters.b.encoder.kind=canny"))
+    assert "adapters.b.encoder.kind is canny, but was identity" in caplog.text
+    assert "adapters.a.encoder" not in caplog.text
 
 
 def test_a_preview_has_conditions_above_predictions(sd, tmp_path):

@@ -1,5 +1,6 @@
 """What stored tensors say about their adapter, held against what its config says."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,6 +12,8 @@ from moediff.errors import UserError, either
 from moediff.models.conditional.config import AdapterConfig
 from moediff.models.conditional.targets import PATTERNS, targets_of
 
+logger = logging.getLogger(__name__)
+
 Shapes = Mapping[str, tuple[int, ...]]
 
 # A tensor that tells each mapper from those after it.
@@ -20,6 +23,7 @@ MAPPER_MARKS = {
     "pyramid_xl": "mapper.down.0.weight",
 }
 PYRAMID_LEVEL = re.compile(r"mapper\.(block|out)\d")
+ENCODER_IDENTITY = ("kind", "fingerprint", "output", "transforms")
 
 
 def require_fit(
@@ -36,6 +40,23 @@ def require_fit(
         raise UserError("\n".join([f"{origin} does not fit the adapter {name}.", *faults]))
     if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise UserError(f"{origin} is damaged: {broken[0]} is not finite. Take an earlier checkpoint.")
+
+
+def check_encoder(name: str, config: AdapterConfig, stored: Mapping[str, Any], origin: Path) -> None:
+    """Tensors fit any encoder of the same width. A trained adapter can get used to another one."""
+    own = config.encoder.model_dump(mode="json")
+    # A tuned encoder's weights come with the adapter, whatever they started from.
+    free = {"path", "tuned", *(["fingerprint"] if stored.get("tuned") else [])}
+    keys = ["kind"] if own["kind"] != stored["kind"] else [key for key in own if key not in free]
+    changed = [key for key in keys if stored.get(key) not in (None, own[key])]
+    if not changed:
+        return
+    message = f"The adapter in {origin} was trained with another encoder: " + "; ".join(
+        f"adapters.{name}.encoder.{key} is {own[key]}, but was {stored[key]}" for key in changed
+    )
+    if not config.optimize and any(key in ENCODER_IDENTITY for key in changed):
+        raise UserError(f"{message}.\nGive it that encoder, or train it with adapters.{name}.optimize=true.")
+    logger.warning("%s.", message)
 
 
 def _wrong_settings(config: AdapterConfig, base: Any, wanted: Shapes, found: Shapes) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.errors import UserError, either
 from moediff.files import user_path
-from moediff.interop.conditional.fitting import require_fit
+from moediff.interop.conditional.fitting import check_encoder, require_fit
 from moediff.interop.conditional.steering import Steering
 from moediff.interop.stored import WeightsName
 from moediff.interop.upstream.loradapter import LAYERS_FILE, adapter_folders, read_adapter
@@ -21,6 +21,7 @@ from moediff.models.conditional.model import AdaptedModel, initial_tensor, owner
 class Source(NamedTuple):
     origin: Path
     read: Callable[[], dict[str, Tensor]]  # Under the names that `owner_of` gives.
+    encoder: Mapping[str, Any] | None = None  # Its section in a run's config. LoRAdapter folders have none.
 
 
 def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, Source]:
@@ -34,7 +35,8 @@ def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, S
     def read(adapter: str) -> dict[str, Tensor]:
         return {name: checkpoint.read_whole(key) for name, key in keys[adapter].items()}
 
-    return {adapter: Source(checkpoint.folder, partial(read, adapter)) for adapter in keys}
+    sections = checkpoint.run.config["adapters"]
+    return {name: Source(checkpoint.folder, partial(read, name), sections[name]["encoder"]) for name in keys}
 
 
 def adapters_at(location: str) -> dict[str, Source]:
@@ -84,6 +86,8 @@ def adapter_tensors(
     if source is not None:
         found = source.read()
         require_fit(name, steering.adapters[name], model.base, shapes, found, source.origin)
+        if source.encoder:
+            check_encoder(name, steering.adapters[name], source.encoder, source.origin)
         known = {**known, **found}
     return {
         full: known[own] if own in known else initial_tensor(full, shapes[own], seed)
