@@ -1,5 +1,6 @@
 """The errors that reach users as messages rather than tracebacks."""
 
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -35,3 +36,10 @@ def summary(error: Exception) -> str:
     """An unforeseen error in one line."""
     first_line, _, _ = str(error).strip().partition("\n")
     return f"{type(error).__name__}: {first_line.rstrip('.')}"
+
+
+def summary_with_place(error: Exception) -> str:
+    """For an error caught around a user's code: its deepest line outside installed libraries, if any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = ([each for each in frames[1:] if "-packages" not in each.filename] or frames)[-1]
+    return f"{summary(error)} ({frame.filename}, line {frame.lineno})"

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from moediff.errors import UserError, summary
+from moediff.errors import UserError, summary_with_place
 
 
 def is_dotted(name: str) -> bool:
@@ -65,5 +65,11 @@ def instantiate(key: str, found: type, arguments: Mapping[str, Any], *first: Any
         raise UserError(f"{key} do not suit {found.__name__}: {error}.") from error
     try:
         return found(*first, **arguments)
-    except (ValueError, OSError) as error:
-        raise UserError(f"{found.__name__} refuses {key}. {summary(error)}.") from error
+    except Exception as error:  # A value of the wrong kind may fail in any way.
+        raise UserError(f"{found.__name__} refuses {key}. {summary_with_place(error)}.") from error
+
+
+def named_arguments(found: type) -> set[str]:
+    """Its constructor's, and those of the base classes to which that may hand on its `**kwargs`."""
+    constructors = (vars(kind)["__init__"] for kind in found.__mro__[:-1] if "__init__" in vars(kind))
+    return {name for each in constructors for name in inspect.signature(each).parameters}

@@ -13,6 +13,8 @@ OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "lion": {"betas": (0.9, 0.99)},
     "came": {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)},
 }
+# The schedules whose shape is stretched over the run.
+CURVES = ("cosine", "cosine_to_constant", "cosine_with_restarts", "linear", "polynomial")
 
 
 class OptimizerConfig(Section):
@@ -35,12 +37,12 @@ class OptimizerConfig(Section):
     warmup_steps: NonNegativeInt = 0
     warmup_epochs: NonNegativeInt | None = None
     warmup_start: Fraction = 0.001
-    schedule: Annotated[str, name_or_class("constant", "cosine", "cosine_to_constant", "multistep")] = (
-        "constant"
-    )
+    schedule: Annotated[str, name_or_class("constant", *CURVES, "multistep")] = "constant"
     schedule_arguments: dict[str, Any] = Field(default_factory=dict)
     min_lr: NonNegativeFloat = 0.0
     decay_step: PositiveInt = 1
+    power: PositiveFloat = 1.0
+    cycles: PositiveInt = 1
     milestones: tuple[PositiveInt, ...] = ()
     gamma: PositiveFloat = 0.1
 
@@ -68,6 +70,8 @@ class OptimizerConfig(Section):
             )
         else:
             self._refuse(("arguments", "elementwise"), "it is for an optimizer named by its class's path")
+        if self.name != "sgd":
+            self._refuse(("momentum",), f"it is for sgd, and {self.name} takes betas")
         return self
 
     @model_validator(mode="after")
@@ -78,8 +82,14 @@ class OptimizerConfig(Section):
             raise ValueError("the multistep schedule needs milestones, such as [1000, 2000]")
         if self.schedule != "multistep":
             self._refuse(("milestones", "gamma"), "it is for schedule: multistep")
-        if not self.schedule.startswith("cosine"):
-            self._refuse(("decay_step",), "it is for the cosine schedules")
+        if self.schedule != "polynomial":
+            self._refuse(("power",), "it is for schedule: polynomial")
+        if self.schedule != "cosine_with_restarts":
+            self._refuse(("cycles",), "it is for schedule: cosine_with_restarts")
+        if self.schedule not in CURVES:
+            self._refuse(("decay_step",), "it is for the cosine, linear and polynomial schedules")
+        if self.schedule in ("constant", "cosine_to_constant") or is_dotted(self.schedule):
+            self._refuse(("min_lr",), f"the schedule {self.schedule} does not read it")
         if not is_dotted(self.schedule):
             self._refuse(("schedule_arguments",), "it is for a schedule named by its class's path")
         return self

@@ -171,6 +171,26 @@ def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[
     return None
 
 
+def gradient_order(loss: torch.Tensor, model: nn.Module) -> list[str]:
+    """The parameters that a backward pass would reach, in the order in which their gradients get whole.
+
+    Autograd runs the latest node first, so a gradient is whole after its parameter's earliest use.
+    """
+    earliest: dict[torch.Tensor, int] = {}
+    waiting: list[Any] = [loss.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        for source, _ in node.next_functions:
+            if (leaf := getattr(source, "variable", None)) is not None:
+                earliest[leaf] = min(earliest.get(leaf, node._sequence_nr()), node._sequence_nr())
+            elif source is not None and source not in seen:
+                seen.add(source)
+                waiting.append(source)
+    uses = [(-earliest[weight], name) for name, weight in model.named_parameters() if weight in earliest]
+    return [name for _, name in sorted(uses)]
+
+
 def stage3_shards(engine: Any, placements: Sequence[Placement]) -> Iterator[Shard]:
     zero = engine.optimizer
     for placement in placements:

@@ -95,11 +95,13 @@ class _Loop:
     tracker: Tracker | None
     profiler: Profiler | None
     skipped_in_a_row: int = 0
+    previewed_step: int | None = None
     reused: list[Batch] = field(default_factory=list)  # The very dicts that the last step was given.
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
         while progress.step < self.trainer.timetable.steps and not (request := self._poll()):
+            self._check_schedule()
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
                 batches = self.reused or self._next_batches()
                 result = self._step(batches)
@@ -111,6 +113,8 @@ class _Loop:
                 "Stopping at step %d for %s. Repeat the command to resume.", progress.step, request.cause
             )
         self._save_and_wait()
+        if request and request.leaves_time and self.trainer.config.log.preview_every:
+            self._preview()
         return request
 
     def _poll(self) -> StopRequest | None:
@@ -124,6 +128,14 @@ class _Loop:
             self.saver.save()
         requests = cluster.gather(self.requests.take())
         return StopRequest(*requests[0]) if requests else None
+
+    def _check_schedule(self) -> None:
+        """A user's may fail at any step. It does so on all ranks, as the rate depends on the step alone."""
+        try:
+            self.trainer.schedule(self.trainer.progress.step)
+        except UserError:
+            self._save_and_wait()
+            raise
 
     def _next_batches(self) -> list[Batch]:
         try:
@@ -183,10 +195,16 @@ class _Loop:
             write_snapshot(self.trainer, self.saver.run)
         preview_steps = None if log.preview_every_epochs else log.preview_every
         if log.preview_every and timetable.is_due(step, preview_steps, log.preview_every_epochs):
-            with never_fatal(f"make the preview of step {step}"):
-                preview = self.trainer.preview()
-                if self.tracker and preview:
-                    self.tracker.record_preview(step, preview)
+            self._preview()
+
+    def _preview(self) -> None:
+        if (step := self.trainer.progress.step) == self.previewed_step:
+            return
+        self.previewed_step = step
+        with never_fatal(f"make the preview of step {step}"):
+            preview = self.trainer.preview()
+            if self.tracker and preview:
+                self.tracker.record_preview(step, preview)
 
     def _save_and_wait(self) -> None:
         self.saver.save()

@@ -1,16 +1,20 @@
 """Whether an optimizer suits a run. One from outside proves on a toy problem that it can be resumed."""
 
+import logging
+
 import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.writer import Piece
-from moediff.config.dotted import is_dotted
+from moediff.config.dotted import is_dotted, named_arguments
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.schema import RunConfig
 from moediff.engine.optimizer import Treatment, build_optimizer
 from moediff.engine.optimizer_state import GroupCounters, optimizer_pieces, restore_optimizer
 from moediff.engine.shards import Shard
 from moediff.errors import UserError, summary
+
+logger = logging.getLogger(__name__)
 
 ELEMENTWISE = (
     *("adamw", "sgd", "lion"),
@@ -47,6 +51,8 @@ def check_optimizer(config: RunConfig) -> None:
     if not is_dotted(name):
         return
     whole = _Toy(settings, [SHAPE])
+    for key in sorted(settings.arguments.keys() - named_arguments(type(whole.optimizer))):
+        logger.warning("%s takes optimizer.arguments.%s only through **kwargs, and may ignore it.", name, key)
     _check_resuming(whole, _Toy(settings, [SHAPE]), name)
     if _is_cut(config) and not _works_in_pieces(settings, whole):
         raise UserError(f"{name} fails on pieces of a parameter, or takes other steps there.\n{KEEP_WHOLE}.")

@@ -23,13 +23,12 @@ def place_model(
     partition: Callable[[nn.Parameter], None] | None,
 ) -> list[Placement]:
     """Give every parameter zeroed storage. Each is partitioned before the next one is made."""
-    for name, buffer in list(model.named_buffers()):
+    moved: dict[torch.Tensor, torch.Tensor] = {}  # A buffer that modules share stays one tensor.
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         module, attribute = _owner(model, name)
-        setattr(
-            module,
-            attribute,
-            torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device),
-        )
+        if buffer not in moved:
+            moved[buffer] = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device)
+        setattr(module, attribute, moved[buffer])
 
     placements, made = [], {}
     for name, meta in list(model.named_parameters(remove_duplicate=False)):

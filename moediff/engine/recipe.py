@@ -82,6 +82,7 @@ class Recipe(ABC):
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = {}  # Saved with every checkpoint, such as the null caption.
     saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
+    changes_buffers: bool = False  # Whether a call of the model may, so that a skipped step must undo it.
     calls_average: bool = False  # Whether `losses` needs `Models.average`.
     previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moediff.checkpoint.folders import list_checkpoints, saved_after, set_aside, step_of
 from moediff.checkpoint.reader import Checkpoint
+from moediff.config.optimizer import CURVES
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.engine.placement import stored_buffers
@@ -123,8 +124,8 @@ def _describe_changes(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
             "Undo the change, or start a new run in another output_dir; init_from can take the weights along."
         )
     length = "train.steps" if recipe.config.train.steps else "train.epochs"
-    if length in changes and recipe.config.optimizer.schedule.startswith("cosine"):
-        changes[length] += ", so the learning rate jumps to the cosine that ends there"
+    if length in changes and recipe.config.optimizer.schedule in CURVES:
+        changes[length] += ", so the learning rate jumps to the curve that ends there"
     return list(changes.values())
 
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
@@ -10,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from moediff.config.dotted import import_class, instantiate, is_dotted
 from moediff.config.schema import RunConfig
 from moediff.config.timetable import Timetable
-from moediff.errors import UserError, summary
+from moediff.errors import UserError, summary, summary_with_place
 
 COSINE_SHARE = 0.667  # Of the run, after which PixArt's `cosine_to_constant` is flat.
 
@@ -23,7 +24,7 @@ class Schedule:
         self.warmup_steps = settings.warmup_steps or timetable.steps_in(settings.warmup_epochs or 0)
         if settings.schedule == "cosine_to_constant":
             self.floor, self.end = settings.lr, int(COSINE_SHARE * timetable.steps)
-        self._users = _users_schedule(config, self.peak) if is_dotted(settings.schedule) else None
+        self._users = _users_schedule(config, self.peak, self.end) if is_dotted(settings.schedule) else None
 
     def __call__(self, step: int) -> float:
         """The rate of the update that follows `step` finished ones."""
@@ -47,26 +48,37 @@ class Schedule:
         if step >= self.end:
             return 0
         done = (step - self.warmup_steps) // settings.decay_step * settings.decay_step
-        return (1 + math.cos(math.pi * (done / (self.end - self.warmup_steps)))) / 2
+        length = self.end - self.warmup_steps
+        if settings.schedule in ("linear", "polynomial"):
+            return (1 - done / length) ** settings.power
+        return (1 + math.cos(math.pi * (done * settings.cycles % length / length))) / 2
 
 
-def _users_schedule(config: RunConfig, peak: float) -> Callable[[int], float]:
+def _users_schedule(config: RunConfig, peak: float, steps: int) -> Callable[[int], float]:
     path, key = config.optimizer.schedule, "optimizer.schedule_arguments"
     found, arguments = import_class("optimizer.schedule", path), config.optimizer.schedule_arguments
     if issubclass(found, LRScheduler):
-        return _Replay(lambda optimizer: instantiate(key, found, arguments, optimizer), peak)
+        replay = _Replay(lambda optimizer: instantiate(key, found, arguments, optimizer), peak)
+        # Going through all the steps of a long run would hold up every start.
+        if (total := getattr(replay.scheduler, "total_steps", steps)) < steps:
+            raise UserError(f"{path} ends after {total:,} steps, but the run has {steps:,}. Change {key}.")
+        return partial(_checked_value, path, replay)
     factor = instantiate(key, found, arguments)
     if not callable(factor):
         raise UserError(f"{path} should be a torch LRScheduler, or have a method __call__(self, step).")
+    _checked_value(path, factor, 0)
+    return lambda step: peak * _checked_value(path, factor, step)
 
-    def rate(step: int) -> float:
-        value = factor(step)
-        if not (isinstance(value, int | float) and 0 <= value < math.inf):
-            raise UserError(f"{path} gives {value!r} for step {step}, not a factor of 0 or more.")
-        return peak * value
 
-    rate(0)
-    return rate
+def _checked_value(path: str, schedule: Callable[[int], object], step: int) -> float:
+    cure = "Mend it, or change optimizer.schedule, and repeat the command."
+    try:
+        value = schedule(step)
+    except Exception as error:  # It is the user's code, and may fail in any way.
+        raise UserError(f"{path} fails at step {step}. {summary_with_place(error)}.\n{cure}") from error
+    if not (isinstance(value, int | float) and 0 <= value < math.inf):
+        raise UserError(f"{path} gives {value!r} for step {step}, not a number of 0 or more.\n{cure}")
+    return value
 
 
 class _Replay:

@@ -13,6 +13,11 @@ class StopRequest(NamedTuple):
     cause: str
     status: Status
 
+    @property
+    def leaves_time(self) -> bool:
+        """For more than a save. After the others, a launcher or a scheduler soon kills the job."""
+        return self.status == "stopped" or self.cause == signal.SIGUSR1.name
+
 
 class StopRequests:
     """What has reached this rank. While it is entered, the stop signals no longer end the process."""

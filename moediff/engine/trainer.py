@@ -14,6 +14,7 @@ from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.engine.ema import ShardedEma
 from moediff.engine.loss_scale import LossScale
+from moediff.engine.placement import stored_buffers
 from moediff.engine.plan import RunPlan
 from moediff.engine.randomness import seed_globals
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
@@ -103,6 +104,8 @@ class Trainer:
         stage, scale = self.model.stage, self.loss_scale.value if self.loss_scale else 1.0
         lr = self.schedule(self.progress.step)
         self.model.begin_step(lr)
+        buffers = stored_buffers(self.model.module) if self.recipe.changes_buffers else {}
+        buffers_before = {name: buffer.detach().clone() for name, buffer in buffers.items()}
 
         results = []
         for index in range(self.layout.accumulation):
@@ -118,6 +121,9 @@ class Trainer:
 
         losses, router_statistics, metrics = _global_mean(results)
         result = StepResult(losses, grad_norm, lr, metrics)
+        if not result.applied:
+            for name, values in buffers_before.items():
+                self.model.module.get_buffer(name).data = values
         if not result.applied or (self.progress.step + 1) % self.timetable.reuse == 0:
             self.progress.examples_seen += self.layout.global_batch
         if self.loss_scale:

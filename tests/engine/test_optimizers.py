@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 from pathlib import Path
 
@@ -64,6 +65,8 @@ def test_real_optimizers_pass_their_trial(overrides):
         (["optimizer.name=pytorch_optimizer.Prodigy", WHOLE], "could not be resumed"),
         (["optimizer.name=tests.support.own.Forgetful", WHOLE], "it took other steps afterwards"),
         (["optimizer.name=torch.optim.Adam", "optimizer.arguments={beta: 1}"], "do not suit Adam"),
+        (["optimizer.name=torch.optim.Adam", "optimizer.arguments={betas: 0.9}"], "arguments. TypeError"),
+        (["optimizer.name=adamw", "optimizer.momentum=0.9"], "momentum would have no effect"),
         (["optimizer.name=torch.optim.Adam", "optimizer.eps=1e-3"], "under optimizer.arguments"),
         (["optimizer.name=torch.nn.Linear", WHOLE], "no subclass of torch's Optimizer"),
         (["optimizer.name=adam"], "it should be adamw, sgd, lion, came or a path"),
@@ -72,6 +75,13 @@ def test_real_optimizers_pass_their_trial(overrides):
 def test_optimizers_that_would_go_wrong_are_refused(overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         check(*overrides)
+
+
+def test_an_argument_that_only_kwargs_take_gets_a_warning(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("moediff"), "propagate", True)  # The command line turns it off.
+    check("optimizer.name=pytorch_optimizer.AdaBelief", VOUCHED, "optimizer.arguments={beta: 1, eps: 0.1}")
+    (warning,) = caplog.messages
+    assert "optimizer.arguments.beta only through **kwargs" in warning
 
 
 def test_only_the_norms_own_parameters_escape_decay():

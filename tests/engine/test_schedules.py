@@ -1,4 +1,6 @@
 import pytest
+import torch
+from diffusers.optimization import get_scheduler
 
 from moediff.config.schema import EmaConfig, RunConfig
 from moediff.config.section import validate
@@ -26,6 +28,22 @@ def test_warm_up_then_cosine():
 
 def test_a_cosine_in_stairs_needs_no_state():
     assert_rates({50: 0.5, 74: 0.5, 24: 1}, schedule="cosine", decay_step=25)
+
+
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("linear", {}, {}),
+        ("polynomial", {"power": 2, "min_lr": 1e-7}, {"power": 2}),
+        ("cosine_with_restarts", {"cycles": 4}, {"num_cycles": 4}),
+    ],
+)
+def test_after_the_warm_up_the_named_schedules_are_diffusers(name, ours, theirs):
+    optimizer = torch.optim.Optimizer([torch.zeros(1)], {"lr": 1})
+    (factor,) = get_scheduler(
+        name, optimizer, num_warmup_steps=10, num_training_steps=100, **theirs
+    ).lr_lambdas
+    assert_rates({step: factor(step) for step in range(10, 100)}, schedule=name, warmup_steps=10, **ours)
 
 
 def test_multistep():
@@ -60,6 +78,17 @@ def test_torchs_schedulers_need_no_saved_state():
         ({"schedule": "cosine_to_constant", "lr_scaling": "sqrt", "lr_batch_size": 512}, "at least"),
         ({"schedule": "multistep"}, "needs milestones"),
         ({"milestones": [3]}, "milestones would have no effect"),
+        ({"min_lr": 0.1}, "min_lr would have no effect"),
+        ({"min_lr": 0.1, "schedule": "my.Schedule"}, "min_lr would have no effect"),
+        ({"power": 2, "schedule": "linear"}, "power would have no effect"),
+        ({"cycles": 2, "schedule": "cosine"}, "cycles would have no effect"),
+        (
+            {
+                "schedule": "torch.optim.lr_scheduler.OneCycleLR",
+                "schedule_arguments": {"max_lr": 1, "total_steps": 50, "cycle_momentum": False},
+            },
+            "ends after 50 steps, but the run has 100",
+        ),
         ({"warmup_steps": 1, "warmup_epochs": 1}, "not both"),
         ({"schedule": "torch.optim.lr_scheduler.ReduceLROnPlateau"}, "depend on the step alone"),
         ({"schedule": "torch.optim.lr_scheduler.StepLR"}, "missing a required argument: 'step_size'"),

@@ -1,6 +1,7 @@
 """Recipes, data sets, optimizers and schedules as users would write them, and ways to run them."""
 
 import random
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -146,6 +147,54 @@ class Fickle(Plain):
         return {f"fit{torch.distributed.get_rank()}": model(batch["x"]).mean()}
 
 
+class Heads(nn.ModuleList):
+    def forward(self, x, route):
+        for index in route:
+            x = self[index](x)
+        return x
+
+
+class Branching(Plain):
+    class Settings:
+        width: int
+        routes: tuple[tuple[int, ...], ...]  # For each rank.
+
+    def model(self):
+        return Heads([nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, self.settings.width)])
+
+    def losses(self, model, batch):
+        return model(batch["x"], self.settings.routes[torch.distributed.get_rank()]).square().mean()
+
+
+class Boxing(nn.PReLU):
+    @dataclass
+    class Box:
+        sample: torch.Tensor
+
+    def forward(self, x):
+        return self.Box(super().forward(x))
+
+
+class Boxed(Plain):
+    def model(self):
+        return nn.Sequential(Boxing(), nn.Identity())
+
+
+class Unlucky(Plain):
+    """Its second batch is not finite, and it asks for a stop during its second update."""
+
+    calls = 0
+
+    def model(self):
+        return nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 1))
+
+    def losses(self, model, batch):
+        self.calls += 1
+        if self.step == 1 and self.calls == 3 and torch.distributed.get_rank() == 0:
+            Path(self._config.output_dir, "STOP").touch()
+        return model(batch["x"] * (torch.inf if self.calls == 2 else 1)).square().mean()
+
+
 class Tokens(Flow):
     def model(self):
         return PixelTransformer(2, self.settings.width, heads=3)
@@ -274,6 +323,11 @@ class Forgetful(Counting):
     def step(self):
         self.param_groups[0]["calls"], self.calls = self.calls, self.calls + 1
         super().step()
+
+
+class Listed:
+    def __call__(self, step):
+        return [1, 0.5][step]
 
 
 class Halving:

@@ -22,6 +22,7 @@ class Recipe(ABC):
     device: torch.device
     step: int  # Updates done.
     _config: CustomConfig
+    _used: set[str]  # The config's sections that the recipe has asked for.
 
     @abstractmethod
     def model(self) -> nn.Module:
@@ -30,6 +31,7 @@ class Recipe(ABC):
     def dataset(self) -> Any:
         """Anything with `__len__` and `__getitem__`. By default, the class that `data.name` names."""
         data = self._config.data
+        self._used.add("data")
         if data.name is None:
             raise UserError(
                 f"{self._config.recipe} has no data. Set data.name, or give it a dataset() method."
@@ -53,4 +55,5 @@ class Recipe(ABC):
 
     def component(self, name: str, model_class: Any = None) -> Any:
         """A part of the config's `pipeline`, on the CPU and in fp32. `None` if the config drops it."""
+        self._used.add(f"pipeline.components.{name}")
         return load_component(self._config.pipeline, name, model_class)

@@ -31,6 +31,15 @@ def load_component(pipeline: PipelineConfig, name: str, model_class: Any) -> Any
         raise UserError(f"Cannot load the component {name} from {source}. {reason}.") from error
 
 
+def component_names(pipeline: PipelineConfig) -> list[str]:
+    """Those in its index. A recipe that names its components' classes needs none."""
+    try:
+        index = _read_index(pipeline.path) if pipeline.path else {}
+    except UserError:
+        return []
+    return [name for name, entry in index.items() if isinstance(entry, list)]
+
+
 def _from_pretrained(model_class: Any, source: str, subfolder: str, config: dict[str, Any]) -> Any:
     if not issubclass(model_class, nn.Module):  # A scheduler or a tokenizer.
         return _checked(model_class.from_pretrained(source, subfolder=subfolder, **config), config)

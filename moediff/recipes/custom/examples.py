@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from moediff.config.schema import RunConfig
 from moediff.data.stream import Bucketing, Example
 from moediff.engine.randomness import seed_globals
-from moediff.errors import UserError
+from moediff.errors import UserError, summary_with_place
 from moediff.seeding import random_stream
 
 
@@ -51,7 +51,13 @@ class DatasetExamples:
 
     def _read(self, index: int, random: np.random.Generator) -> Example:
         seed_globals(random)
-        values = self.prepare(self.dataset[index])
+        try:
+            values = self.prepare(self.dataset[index])
+        except Exception as error:  # It is the user's code. For a UserError, the loop saves before it ends.
+            raise UserError(
+                f"Cannot read item {index} of the data set. {summary_with_place(error)}.\n"
+                "Mend the item or the code, and repeat the command to resume."
+            ) from error
         if not isinstance(values, Mapping) or not values:
             raise UserError(
                 f"Item {index} of the data set is a {type(values).__name__}. "

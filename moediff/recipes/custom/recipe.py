@@ -1,5 +1,6 @@
 """A user's `moediff.Recipe` as a recipe of the engine."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,21 @@ from moediff.engine.loop import train
 from moediff.engine.plan import plan_run
 from moediff.engine.randomness import seed_globals
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
-from moediff.errors import UserError
+from moediff.errors import UserError, either
 from moediff.interop.stored import WeightsName
 from moediff.models.blocks import Block
 from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.recipes.custom import base
+from moediff.recipes.custom.components import component_names
 from moediff.recipes.custom.config import CustomConfig
 from moediff.recipes.custom.examples import DatasetExamples
 from moediff.recipes.custom.outputs import NamedValues, as_preview, named_values
 from moediff.recipes.custom.routers import our_models, routed
 from moediff.recipes.custom.settings import settings_schema, users_class
 from moediff.recipes.custom.weights import SnapshotWriter, checksum, frozen_weights, take_weights
+from moediff.recipes.custom.zero_limits import require_same_layers, watch_outputs
 from moediff.seeding import random_stream
 
 
@@ -40,6 +43,7 @@ def train_users_recipe(config: CustomConfig, cluster: Cluster) -> None:
 class CustomRecipe(Recipe):
     config: CustomConfig
     examples: DatasetExamples
+    changes_buffers = True
 
     def __init__(self, config: CustomConfig, cluster: Cluster) -> None:
         self.cluster, self.workers = cluster, config.data.workers
@@ -51,6 +55,9 @@ class CustomRecipe(Recipe):
         _into_training_mode(model)
         seed_globals(random_stream(0, "data set"))  # A random split stays the same under another seed.
         self.examples = DatasetExamples(own.dataset(), own.prepare, config)
+        _refuse_idle_keys(config, own._used)
+        if config.parallel.zero_stage == 3:
+            watch_outputs(model)
 
         self.snapshots = SnapshotWriter(model) if config.snapshot.every and cluster.is_main else None
         frozen = checksum(frozen_weights(model))
@@ -123,6 +130,8 @@ class CustomRecipe(Recipe):
             )
         self.trained_names = list(trained)
         total = torch.stack(list(trained.values())).sum()
+        if self.config.parallel.zero_stage > 0 and self.cluster.ranks > 1:
+            require_same_layers(total, models.module, self.cluster)
         return BatchResult({"loss": total}, reported.router_statistics, logged | reported.metrics)
 
     def held_out_example(self, number: int) -> Example:
@@ -168,12 +177,35 @@ class _Model:
 
 def _into_training_mode(model: nn.Module) -> None:
     """`from_pretrained` gives a model in eval mode. A frozen part that was put there on purpose stays."""
-    kept = [module for module in model.modules() if model.training and not module.training]
+    kept = list(_frozen_in_eval_mode(model))
     model.train()
     for module in kept:
-        parameters = list(module.parameters())
-        if parameters and not any(parameter.requires_grad for parameter in parameters):
-            module.eval()
+        module.eval()
+
+
+def _frozen_in_eval_mode(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost module in eval mode decides, such as the base model within peft's wrappers."""
+    if module.training:
+        for child in module.children():
+            yield from _frozen_in_eval_mode(child)
+    elif {parameter.requires_grad for parameter in module.parameters()} == {False}:
+        yield module
+
+
+def _refuse_idle_keys(config: CustomConfig, used: set[str]) -> None:
+    if (config.data.name or config.data.arguments) and "data" not in used:
+        raise UserError(
+            f"data.name and data.arguments would have no effect, as {config.recipe} has its own dataset().\n"
+            "Remove them, or call super().dataset() there."
+        )
+    unasked = {name for name in config.pipeline.components if f"pipeline.components.{name}" not in used}
+    known = component_names(config.pipeline) if unasked else []  # Those may yet be asked for in a preview.
+    if idle := unasked.difference(known):
+        raise UserError(
+            f"pipeline.components.{min(idle)} would have no effect: the pipeline has no such component"
+            f"{f', only {either(known)}' if known else ''}.\n"
+            "Correct the name, or ask for it in the recipe's __init__(), model() or dataset()."
+        )
 
 
 def _instantiate(config: CustomConfig, device: torch.device) -> base.Recipe:
@@ -181,6 +213,6 @@ def _instantiate(config: CustomConfig, device: torch.device) -> base.Recipe:
     found = users_class(config.recipe)
     recipe = found.__new__(found)
     recipe.settings = validate(settings_schema(found), config.settings)
-    recipe.device, recipe.step, recipe._config = device, 0, config
+    recipe.device, recipe.step, recipe._config, recipe._used = device, 0, config, set()
     recipe.__init__()
     return recipe

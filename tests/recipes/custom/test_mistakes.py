@@ -11,11 +11,13 @@ from torch import nn
 
 from moediff.config.loading import dump_config
 from moediff.data.stream import ExampleStream
+from moediff.engine.placement import place_model
 from moediff.errors import UserError
 from moediff.recipes.custom.components import load_component
 from moediff.recipes.custom.config import PipelineConfig
 from moediff.recipes.custom.examples import DatasetExamples
 from moediff.recipes.custom.outputs import named_values
+from moediff.recipes.custom.recipe import _into_training_mode
 from moediff.recipes.custom.weights import SnapshotWriter
 from moediff.recipes.registry import load_recipe_config
 from tests.support.own import Points, own_config, own_recipe
@@ -41,6 +43,8 @@ POINTS = "data.name=tests.support.own.Points"
         (["Plain", "validation.samples=3"], "must be a multiple of train.global_batch_size (8)"),
         (["Plain", "frozen_checksum=0"], "frozen_checksum is 0"),
         (["Pretrained"], "Set pipeline.path"),
+        (["Plain", POINTS], "data.name and data.arguments would have no effect"),
+        (["Plain", "pipeline.components.vea.path=x"], "pipeline.components.vea would have no effect"),
     ],
 )
 def test_mistakes_name_the_cause(settings, message):
@@ -89,6 +93,52 @@ def examples_of(dataset):
 def test_data_that_cannot_be_batched_are_refused(dataset, message):
     with pytest.raises(UserError, match=re.escape(message)):
         ExampleStream(examples_of(dataset), seed=0).batch(range(2))
+
+
+def test_a_data_sets_error_names_the_item_and_the_place():
+    class Broken(Points):
+        def __getitem__(self, index):
+            return {"x": 1 / (index - 3)}
+
+    with pytest.raises(UserError, match=r"item 3 .* ZeroDivisionError: .*test_mistakes\.py, line \d+"):
+        ExampleStream(examples_of(Broken(4)), seed=0).batch(range(4))
+
+
+def test_a_dataclass_as_output_is_refused_at_zero_3_alone():
+    x = torch.ones(1, device="meta")
+    assert own_recipe("Boxed", "parallel.zero_stage=2").module(x).sample.requires_grad
+    with pytest.raises(UserError, match="Boxing returns an object of the class Box"):
+        own_recipe("Boxed").module(x)
+
+
+def test_a_shared_buffer_moves_for_all_its_owners():
+    model, table = nn.Sequential(nn.Identity(), nn.Identity()), torch.ones(2)
+    for layer in model:
+        layer.register_buffer("table", table)
+    place_model(model, {}, None, torch.device("meta"), torch.float32, None)
+    assert model[0].table.is_meta
+    assert model[1].table is model[0].table
+
+
+def test_dropout_is_on_under_peft_and_off_in_a_frozen_teacher():
+    from peft import LoraConfig, get_peft_model
+
+    def pretrained():
+        return nn.Sequential(nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Dropout())).eval()
+
+    student = get_peft_model(pretrained(), LoraConfig(target_modules="0"))
+    teacher = pretrained().requires_grad_(False)
+    _into_training_mode(nn.ModuleList([student, teacher]))
+    assert all(module.training for module in student.modules())
+    assert not any(module.training for module in teacher.modules())
+
+
+def test_a_component_that_is_not_asked_for_must_be_in_the_pipeline(tmp_path):
+    (tmp_path / "model_index.json").write_text('{"vae": ["diffusers", "AutoencoderKL"]}')
+    settings = "Plain", f"pipeline.path={tmp_path}"
+    assert own_recipe(*settings, "pipeline.components={vae: null}").own.component("vae") is None
+    with pytest.raises(UserError, match="no such component, only vae"):
+        own_recipe(*settings, "pipeline.components={vea: null}")
 
 
 def test_a_global_batch_comes_from_one_bucket():

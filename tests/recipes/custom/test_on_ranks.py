@@ -49,6 +49,10 @@ def run_example(folder, name, steps):
     assert not main(["train", "--config", str(EXAMPLE), *settings, "log.every=2", "settings.width=16"])
 
 
+def branching(stage, *routes):
+    return ["Branching", f"parallel.zero_stage={stage}", f"settings.routes={list(routes)}"]
+
+
 def on_two_ranks(cluster, folder):
     def train(run, *settings):
         train_own(cluster, folder / run, *settings)
@@ -73,7 +77,13 @@ def on_two_ranks(cluster, folder):
         pipeline = f"pipeline.path={folder / 'pipeline'}", "snapshot.every=5", "train.steps=2"
         train(f"lora-{name}", "Pretrained", *pipeline, f"settings.lora={name}")
 
+    train("unlucky", "Unlucky", "train.micro_batch_size=4", "log.preview_every=100")
+
     for run, settings, message in [
+        ("refused", branching(1, [0], [2]), r"reaches 0\.bias on rank 0, it reaches 2\.bias on rank 1"),
+        ("refused", branching(2, [0, 1], [1, 0]), "Set parallel.zero_stage=0"),
+        ("refused", branching(3, [0], [1]), "The ranks ran different layers"),
+        ("listed", ["Plain", "optimizer.schedule=tests.support.own.Listed"], "fails at step 2. IndexError"),
         ("refused", ["Plain", SPLIT], r"needs a model with configure_sequence_par"),
         ("refused", ["Untrainable"], r"Nothing that losses\(\) returned has a gradient"),
         ("refused", ["Fickle"], "must always return the same names"),
@@ -188,6 +198,22 @@ def test_a_reused_batch_keeps_what_is_put_into_it_and_saves_wait_for_its_end(run
     assert fresh[0]["index"] != fresh[1]["index"]
     assert saved_steps(runs / "reused") == [3, 6]
     assert_same_run(runs / "reused", runs / "reused-resumed")
+
+
+def test_a_skipped_batch_leaves_no_trace_in_buffers(runs):
+    assert "Skipped a batch after step 1" in (runs / "unlucky/train.log").read_text()
+    stored = stored_tensors(runs / "unlucky")
+    assert stored["weights/0.num_batches_tracked"] == 2
+    assert stored["weights/0.running_mean"].isfinite().all()
+
+
+def test_the_stop_file_is_answered_with_a_preview(runs):
+    assert saved_steps(runs / "unlucky") == [2]
+    assert [file.name for file in runs.glob("unlucky/previews/*")] == ["step-00000002.png"]
+
+
+def test_a_run_saves_before_it_ends_on_a_failing_schedule(runs):
+    assert saved_steps(runs / "listed") == [2]
 
 
 def test_a_users_model_with_the_hook_trains_as_at_sequence_size_1(runs):
