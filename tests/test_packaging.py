@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT
 SOURCES = ["moediff", "configs", "ds_configs", "csrc", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_installed_package_trains_on_the_fused_path(tmp_path, origin):
     project, site = tmp_path / "project", tmp_path / "site"
     project.mkdir()

@@ -65,7 +65,7 @@ def test_folder_to_cache_to_run_to_samples_to_scores_to_pipeline(tmp_path):
             outputs[name] = ranks.expect(*[0] * count, timeout=300)
 
     assert list(outputs) == ["cache", "train", "sample", "eval", "export"]
-    assert "27 samples of 4×8×8 in 3 classes, and 3 held out" in outputs["train"]
+    assert "30 samples of 4×8×8 in 3 classes, of which 3 are held out" in outputs["train"]
     assert logged_metrics(tmp_path / "runs" / "promoe_xl")[-1]["held_out/loss"] > 0
     assert list((tmp_path / "runs" / "promoe_xl" / "previews").iterdir())
     assert all(text in outputs["eval"] for text in ("guidance-1.5", "facebook/dinov2-small"))

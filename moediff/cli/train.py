@@ -1,7 +1,10 @@
 """Train a model, or resume the run in its output_dir."""
 
 import argparse
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from moediff.cli.arguments import add_local_rank
@@ -27,9 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     if is_dotted(config.recipe):
         return _run_users_recipe(config)
 
-    from moediff.engine.plan import plan_run
+    with _lasting_imports():
+        from moediff.engine.plan import plan_run
 
-    make_recipe = recipe_class(config.recipe)
+        make_recipe = recipe_class(config.recipe)
     plan = plan_run(config, make_recipe.experts_of(config), ranks=int(os.environ.get("WORLD_SIZE", "1")))
 
     from moediff.engine.cluster import join_cluster
@@ -39,6 +43,17 @@ def run(arguments: argparse.Namespace) -> None:
         with cluster.together():  # One host may lack the data.
             recipe = make_recipe(config, notes)
         return train(recipe, plan, cluster)
+
+
+@contextmanager
+def _lasting_imports() -> Iterator[None]:
+    """Modules never become garbage, and looking through them would take a quarter of the start."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _run_users_recipe(config: Any) -> None:

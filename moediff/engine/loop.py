@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
@@ -79,7 +80,10 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
 
 
 def _check_data(recipe: Recipe, cluster: Cluster) -> None:
-    if len(set(cluster.gather(recipe.examples.fingerprint))) > 1:
+    bucketing = getattr(recipe.examples, "bucketing", None)
+    # Buckets are no part of the fingerprint, as a mended picture may move. But they set the order.
+    buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
+    if len(set(cluster.gather(f"{recipe.examples.fingerprint} {buckets}"))) > 1:
         raise UserError("The hosts see different data at data.path. Copy the same files to all of them.")
 
 

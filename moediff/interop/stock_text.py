@@ -35,7 +35,9 @@ def write_text_pipeline(stored: StoredModel, folder: Path) -> None:
     assert vae is not None
     assert isinstance(usage.objective, DdpmConfig)
     vae.module.register_to_config(scaling_factor=vae.scaling)
-    conditioning = text_conditioning(stored.network, usage.text_encoder or TextEncoderConfig(), {})
+    conditioning = text_conditioning(
+        stored.network, usage.text_encoder or TextEncoderConfig(), stored.constants
+    )
     encoder = conditioning.encoder(torch.device("cpu"))
     scheduler = _scheduler(usage.objective, usage.sample, is_stable_diffusion=encoder.kind != "t5")
     pipeline = _pipeline(stored, encoder, vae=vae.module, scheduler=scheduler)

@@ -1,6 +1,7 @@
 """`train.compile` on two real ranks at ZeRO-3."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ from moediff.cli.main import main
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import tiny_trainer
 
-# Family → the compiler's back end, and settings. Inductor takes most of a minute, so it runs once.
+# Family → the compiler's back end, and settings. None stands for the one that the tests are run with.
 COMPILED = {
     # One token a sample, so that a weight kept for backward would outweigh all activations.
-    "promoe_tc": ("inductor", "parallel.expert_parallel=2", "model.patch_size=8", "model.hidden_size=256"),
+    "promoe_tc": (None, "parallel.expert_parallel=2", "model.patch_size=8", "model.hidden_size=256"),
     # Its routing group spans both ranks, and its capacity falls for two steps.
     "diffmoe": ("aot_eager", "train.activation_checkpointing=true"),
 }
@@ -36,9 +37,10 @@ def train_five_steps(trainer):
     return {"norms": norms, "graphs": graphs, "saved": sum(storage.nbytes() for storage in saved.values())}
 
 
-def train_all(cluster, folder):
+def train_all(chosen, cluster, folder):
     results = {}
-    for family, (backend, *overrides) in COMPILED.items():
+    for family, (own, *overrides) in COMPILED.items():
+        backend = own or chosen
         overrides += ["model.depth=2", "optimizer.lr=1e-3"]
         with torch.compiler.set_stance(force_backend=None if backend == "inductor" else backend):
             results[family] = [
@@ -48,10 +50,13 @@ def train_all(cluster, folder):
     (folder / f"{cluster.rank}.json").write_text(json.dumps(results))
 
 
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
+# The first chooses what to save for backward as Inductor does, and spares its minute of compiling C++.
+@pytest.fixture(
+    scope="module", params=["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def results(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiling")
-    run_on_ranks(train_all, 2, folder, timeout=600)
+    run_on_ranks(partial(train_all, request.param), 2, folder, timeout=600)
     return json.loads((folder / "0.json").read_text())
 
 

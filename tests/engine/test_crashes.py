@@ -30,7 +30,7 @@ def has_begun_step(run, step):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 4)) for seed in range(20)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(20)]
 )
 def test_sigkill(unbroken, tmp_path, seed):
     """Odd seeds strike while a save is under way. The launcher would then end the other rank."""

@@ -15,7 +15,7 @@ from moediff.cli.main import main
 from moediff.config.loading import load_config
 from moediff.errors import UserError
 from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.tools import importing
+from moediff.tools.importing import run_folder
 from tests.support.ranks import start_training
 from tests.support.runs import saved_steps
 from tests.support.upstream import MODEL_FILES, assert_matches, read_case, with_prefix
@@ -157,7 +157,7 @@ def test_dit_checkpoints_need_only_a_preset(tmp_path, form):
 
 
 def test_a_large_model_is_written_in_several_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(importing, "BYTES_IN_A_FILE", 50_000)
+    monkeypatch.setattr(run_folder, "BYTES_IN_A_FILE", 50_000)
     run, _ = imported(*promoe_files(tmp_path, "promoe_tc"))
     assert len(list(find_checkpoint(run).glob("rank-*"))) > 2
     assert_gives_upstreams_output(run, "promoe_tc")
@@ -263,7 +263,7 @@ def test_a_failed_import_can_be_repeated(tmp_path, monkeypatch):
 
     files = promoe_files(tmp_path, "dit")
     with monkeypatch.context() as patched:
-        patched.setattr(importing, "commit", fail)
+        patched.setattr(run_folder, "commit", fail)
         assert main(command(*files)) == 2
     assert_gives_upstreams_output(imported(*files)[0], "dit")
 
@@ -273,10 +273,10 @@ def test_a_published_dit_goes_on_to_samples_and_to_both_pipelines(tmp_path):
     run, _ = imported(tmp_path / "DiT.pt", *TINY_DIT, f"vae.path={save_small_vae(tmp_path / 'vae')}")
 
     assert main(["sample", str(run), "--out", str(tmp_path / "samples"), "--num=2", "--steps=2"]) == 0
-    for name in "moediff", "dit":
+    for name in "pipeline", "dit":
         assert main(["export", str(run), "--out", str(tmp_path / name), "--format", name]) == 0
 
     assert np.load(tmp_path / "samples" / "samples.npz")["arr_0"].shape == (2, 16, 16, 3)
-    assert_gives_upstreams_output(tmp_path / "moediff", "dit")
+    assert_gives_upstreams_output(tmp_path / "pipeline", "dit")
     stock = DiTPipeline.from_pretrained(tmp_path / "dit", low_cpu_mem_usage=False)
     assert stock([207], num_inference_steps=2).images[0].size == (16, 16)

@@ -9,8 +9,11 @@ from moediff.moe.layer import MoELayer
 from tests.support.kernels import backend, needs_megablocks
 from tests.support.upstream import MODEL_FILES, assert_matches, load_case, translate, with_prefix
 
+QUICK = ("promoe_tc_top2_softmax", "diffmoe", "tcdit_qknorm_swiglu_shared")
 CASES = [
-    *product(MODEL_FILES, ["reference", "fused_cpu", "grouped_mm", "triton"]),
+    *product(MODEL_FILES, ["reference", "fused_cpu", "grouped_mm"]),
+    # The interpreter is slow. Three files cover both activations and both ways to choose.
+    *(pytest.param(name, "triton", marks=[pytest.mark.slow] * (name not in QUICK)) for name in MODEL_FILES),
     # It only moves rows, so one file for each way to choose will do.
     *(
         pytest.param(name, "megablocks", marks=needs_megablocks)
