@@ -14,6 +14,7 @@ from moediff.engine import internals
 from tests.support.commands import succeed
 from tests.support.conditional import (
     EDGES,
+    SETTINGS,
     recipe_of,
     save_tiny_clip,
     save_tiny_dit,
@@ -59,15 +60,17 @@ def configure(folder, case):
         "style": look | TRAINED | {"mode": style_mode},
         "edges": EDGES | TRAINED | {"mode": edges_mode},
     }
-    controlnet = None
+    more = {}
     if case == "sdxl":
         unet = diffusers.UNet2DConditionModel.from_pretrained(base / "unet")
         module = diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(4, 4))
         for parameter in module.controlnet_down_blocks.parameters():
             torch.nn.init.normal_(parameter, std=0.2)
         module.save_pretrained(folder / "controlnet")
-        controlnet = {"path": str(folder / "controlnet"), "encoder": {"kind": "canny"}}
-    return write_config(file, base, adapters, data, controlnet=controlnet, **DROPOUT)
+        more["controlnet"] = {"path": str(folder / "controlnet"), "encoder": {"kind": "canny"}}
+        # Some of its gradients are so small that their updates would be lost in the weights' rounding.
+        more["optimizer"] = SETTINGS["optimizer"] | {"lr": 5 * SETTINGS["optimizer"]["lr"]}
+    return write_config(file, base, adapters, data, **more, **DROPOUT)
 
 
 def train_all(cluster, folder):
@@ -107,8 +110,9 @@ def runs(tmp_path_factory):
 
 
 def baseline(folder, case):
+    """For SDXL, one sample at a time like the ranks: other batches round a few tiny updates otherwise."""
     return train_plainly(
-        recipe_of(folder / f"{case}.yaml", "validation.samples=2"), group=1 if case == "dit" else 4
+        recipe_of(folder / f"{case}.yaml", "validation.samples=2"), group=1 if case in ("dit", "sdxl") else 4
     )
 
 

@@ -43,7 +43,8 @@ class Previews:
         else:
             batch = {key: values.to(maker.device) for key, values in self.batch.items()}
             condition = self.task.condition(batch)
-            maker = replace(maker, shape=self.task.sample_shape({key: batch[key][0] for key in batch}))
+            first = {key: values[0].numpy() for key, values in self.batch.items()}
+            maker = replace(maker, shape=self.task.sample_shape(first))
         noises = maker.noises(self.config.seed, range(len(self.prompts)))
 
         rows = [self._shown(name, pictures[name], features[name]) for name in pictures]
