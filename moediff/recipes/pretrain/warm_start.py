@@ -9,34 +9,38 @@ from moediff.config.section import flatten
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.interop.loading import open_model
-from moediff.interop.stored import WeightsName
+from moediff.interop.stored import StoredModel, WeightsName
 from moediff.models.initialization import InitialWeights
+from moediff.models.upcycling import Upcycling
 
 logger = logging.getLogger(__name__)
 
 LABEL_TABLE = "label_embedding.weight"
 
 
-def warm_start(path: str, weights: WeightsName, fresh: InitialWeights) -> RangeReader:
-    """The weights at `path`. With other classes, the label table alone comes from `fresh`."""
+def warm_start(path: str, weights: WeightsName, fresh: InitialWeights, objective: str) -> RangeReader:
+    """The weights at `path`, upcycled if only `fresh` has experts. Other classes get a new label table."""
     stored = open_model(user_path(path), weights)
     if not stored.network.dit:
         raise UserError(f"init_from {stored.origin} holds a {stored.network.class_name}, not a DiT.")
+    upcycling = _upcycling(stored, fresh)
     old, new = flatten(stored.network.architecture), flatten(fresh.config.architecture())
     changes = {
         key: f"model.{key} was {old.get(key)} and is now {new.get(key)}"
         for key in old | new
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and not (upcycling and key.startswith("moe"))
     }
 
     misfits = [
-        name for name in stored.shapes | fresh.shapes if stored.shapes.get(name) != fresh.shapes.get(name)
+        name
+        for name in stored.shapes | fresh.shapes
+        if stored.shapes.get(name) != fresh.shapes.get(name) and not (upcycling and upcycling.replaces(name))
     ]
     # Other heads fit the same tensors, but read them as nonsense.
     if set(misfits) - {LABEL_TABLE} or "num_heads" in changes:
         raise UserError(
             f"init_from {stored.origin} does not fit this model: {'; '.join(changes.values())}.\n"
-            "Keep the model's shape; only its classes may change."
+            "Keep the model's shape; only its classes may change, and a dense model may gain experts."
         )
 
     new_labels = LABEL_TABLE in misfits or "num_classes" in changes
@@ -47,10 +51,31 @@ def warm_start(path: str, weights: WeightsName, fresh: InitialWeights) -> RangeR
         stored.origin,
         "".join(f"; {note}" for note in notes),
     )
+    if upcycling:
+        logger.info("%s", upcycling.describe())
+    if (was := stored.usage.objective.kind) != objective:
+        logger.warning("They were trained with objective.kind=%s, and must now learn %s.", was, objective)
 
     def read(name: str, start: int, stop: int) -> Tensor:
         if new_labels and name == LABEL_TABLE:
             return fresh(name, start, stop)
+        if upcycling and upcycling.replaces(name):
+            return upcycling(name, start, stop)
         return stored.read(name, start, stop)
 
     return read
+
+
+def _upcycling(stored: StoredModel, fresh: InitialWeights) -> Upcycling | None:
+    parent, config = stored.network.dit, fresh.config
+    if parent is None or parent.moe or config.moe is None:
+        return None
+    try:
+        if parent.hidden_size != config.hidden_size:  # No other width of the experts would help.
+            raise UserError(
+                f"model.hidden_size was {parent.hidden_size} and is now {config.hidden_size}.\n"
+                "Keep the model's shape."
+            )
+        return Upcycling(parent, stored.read, fresh)
+    except UserError as error:
+        raise UserError(f"init_from {stored.origin} cannot be upcycled: {error}") from None
