@@ -1,0 +1,252 @@
+"""The dense DiT and the five MoE families on Fashion-MNIST, at equal active parameters, data and steps.
+
+It is sized for about two hours on two cores. Repeat the command to resume.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from examples.digits import RUNS, draw
+from moediff.checkpoint.folders import checkpoint_folder
+from moediff.config.loading import load_config
+from moediff.data.idx import idx_test_source
+from moediff.data.images import make_grid
+from moediff.distributed.device import hardware_name
+from moediff.errors import UserError
+from moediff.files import replacing
+from moediff.interop.families import image_maker_of
+from moediff.interop.loading import open_model
+from moediff.models.cost import active_parameters, meta_model
+from moediff.models.dit import DiT
+from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
+
+CONFIG, CORES, CPU = "compare_families", 2, torch.device("cpu")
+MODELS = {
+    "dense": "null",
+    "token_choice": "{router: token_choice}",
+    "expert_choice": "{router: expert_choice}",
+    "diffmoe": "{router: diffmoe, expert_width: 448}",  # Less than 512, to pay for its capacity predictor.
+    "promoe_tc": "{router: promoe_tc}",
+    "promoe_ec": "{router: promoe_ec}",
+}
+PARAMETER_TOLERANCE = 0.01
+UPCYCLED = "promoe_tc_upcycled"
+RUN_LIST = {  # Each run's model and seed.
+    **{name: (name, 0) for name in MODELS},
+    "dense_seed_1": ("dense", 1),
+    "promoe_tc_seed_1": ("promoe_tc", 1),
+    UPCYCLED: ("promoe_tc", 2),  # With its parent's seed it would see the same batches again.
+}
+PICTURE_SAMPLES = 20
+
+
+@dataclass(frozen=True)
+class Size:
+    folder: Path
+    training_seconds: float  # Of bare steps. The rest is left for the trainer, sampling and scoring.
+    samples: int
+    timed_calls: int
+    overrides: tuple[str, ...] = ()
+
+    def settings(self, model: str) -> list[str]:
+        return [f"model.moe={MODELS[model]}", *self.overrides]
+
+    def config(self, model: str) -> PretrainConfig:
+        return load_config(PretrainConfig, CONFIG, self.settings(model))
+
+
+FULL = Size(RUNS / "compare_families", training_seconds=95 * 60, samples=2048, timed_calls=5)
+FEW = ("train.global_batch_size=4", "validation.samples=4", "sample.steps=2", "sample.batch_size=4")
+QUICK = Size(RUNS / "compare_families_quick", 0, PICTURE_SAMPLES, timed_calls=1, overrides=FEW)
+
+
+def check_active_parameters(size: Size) -> None:
+    counts = {name: active_parameters(meta_model(size.config(name).model)) for name in MODELS}
+    if max(counts.values()) > (1 + PARAMETER_TOLERANCE) * min(counts.values()):
+        raise UserError(f"The active parameters differ by more than {PARAMETER_TOLERANCE:.0%}: {counts}.")
+
+
+def seconds_per_call(call: Callable[[], object], calls: int, clock: Callable[[], float]) -> float:
+    """The median, after one call to warm up."""
+    marks = []
+    for _ in range(calls + 1):
+        call()
+        marks.append(clock())
+    return statistics.median(np.diff(marks).tolist())
+
+
+def bare_step(model: DiT, batch: int) -> Callable[[], None]:
+    """Forward, backward and AdamW on random inputs, without the trainer and its data."""
+    x, t = torch.randn(batch, *model.settings.sample_shape), 1000 * torch.rand(batch)
+    labels = torch.arange(batch) % (model.settings.num_classes + 1)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=0, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        output = model(x, t, labels)
+        ((output.sample - x).square().mean() + sum(output.losses.values())).backward()
+        optimizer.step()
+
+    return step
+
+
+def planned_steps(size: Size) -> int:
+    """Measured once and kept, so that a resumed comparison has the same length."""
+    file = size.folder / "plan.json"
+    if not file.exists():
+        seconds = {}
+        for name in MODELS:
+            config = size.config(name)
+            step = bare_step(DiT(**config.model.architecture()), config.train.global_batch_size)
+            seconds[name] = seconds_per_call(step, size.timed_calls, time.process_time)
+        total = sum(seconds[model] / (2 if name == UPCYCLED else 1) for name, (model, _) in RUN_LIST.items())
+        half = max(1, round(CORES * size.training_seconds / total / 2))
+        write_json(file, {"steps": 2 * half, "cpu_seconds_per_step": seconds})
+    return json.loads(file.read_text())["steps"]
+
+
+def train(size: Size, name: str, steps: int) -> None:
+    run, (model, seed), half = size.folder / name, RUN_LIST[name], steps // 2
+    if is_finished(run):
+        return
+    settings = [f"output_dir={run}", f"seed={seed}", f"validation.every={half}", *size.settings(model)]
+    if name == UPCYCLED:
+        settings += [f"train.steps={half}", f"init_from={checkpoint_folder(size.folder / 'dense', half)}"]
+    else:
+        settings += [f"train.steps={steps}", f"checkpoint.keep_every={half}"]
+    print(f"Training {name}; see {run / 'train.log'}\n", end="", flush=True)  # Whole, from any thread.
+    result = subprocess.run(
+        [sys.executable, "-m", "moediff", "train", "--config", CONFIG, *settings],
+        env=os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode or not is_finished(run):
+        raise UserError(f"{(result.stdout + result.stderr)[-2000:]}\n{name} did not finish.")
+
+
+def is_finished(run: Path) -> bool:
+    return (run / "status").exists() and (run / "status").read_text().strip() == "finished"
+
+
+def train_all(size: Size, steps: int) -> None:
+    queues = [["dense", UPCYCLED], *([name] for name in RUN_LIST if name not in ("dense", UPCYCLED))]
+
+    def train_in_turn(names: list[str]) -> None:
+        for name in names:
+            train(size, name, steps)
+
+    with ThreadPoolExecutor(CORES) as pool:
+        list(pool.map(train_in_turn, queues))
+
+
+def samples_of(run: Path, count: int) -> np.ndarray:
+    file = run / "samples.npy"
+    if not file.exists():
+        print(f"Sampling {run.name}", flush=True)
+        with replacing(file) as draft, draft.open("wb") as opened:
+            np.save(opened, draw(run, count)[0])
+    return np.load(file)
+
+
+def gaussian(images: np.ndarray) -> Gaussian:
+    pixels = torch.from_numpy(images.reshape(len(images), -1) / 255)
+    return Gaussian(pixels.mean(0), pixels.T.cov())
+
+
+def measure(size: Size, name: str, images: np.ndarray, real: Gaussian) -> dict[str, Any]:
+    run = size.folder / name
+    stored, batch = open_model(run), size.config("dense").train.global_batch_size
+    model = stored.load()
+    maker = image_maker_of(stored, model, CPU)
+    sampling = seconds_per_call(
+        lambda: maker.numbered_images(0, range(batch)), size.timed_calls, time.perf_counter
+    )
+    training = seconds_per_call(bare_step(model, batch), 4 * size.timed_calls, time.perf_counter)
+    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    return {
+        "run": name,
+        "parameters": model.num_parameters(),
+        "active_parameters": active_parameters(model),
+        "held_out_loss": last["held_out/loss"],
+        "frechet_distance": frechet_distance(gaussian(images), real),
+        "training_images_per_second": batch / training,
+        "sampling_images_per_second": batch / sampling,
+    }
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    heading = (
+        "| Run | Parameters | Active | Held-out loss | Fréchet distance "
+        "| Training, images/s | Sampling, images/s |"
+    )
+    row = "| {} | {:,} | {:,} | {:.4f} | {:.2f} | {:.0f} | {:.1f} |"
+    return "\n".join([heading, "| --- " * 7 + "|", *(row.format(*each.values()) for each in results)])
+
+
+def picture(samples: dict[str, np.ndarray]) -> Image.Image:
+    """A row for each run, all from the same noise."""
+    rows = {name: make_grid(images[:PICTURE_SAMPLES], 10) for name, images in samples.items()}
+    margin, (width, height) = 130, rows["dense"].size
+    sheet = Image.new("L", (margin + width, height * len(rows)), "white")
+    for index, (name, row) in enumerate(rows.items()):
+        sheet.paste(row, (margin, index * height))
+        ImageDraw.Draw(sheet).text((6, index * height + height // 2 - 6), name, fill="black")
+    return sheet
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(file) as draft:
+        draft.write_text(json.dumps({"format_version": 1, **content}, indent=2) + "\n")
+
+
+def compare(size: Size) -> None:
+    torch.set_num_threads(1)
+    check_active_parameters(size)
+    dense = size.config("dense")
+    real = gaussian(idx_test_source(Path(str(dense.data.path)), dense.model.sample_shape).images)
+    steps = planned_steps(size)
+    print(f"{steps:,} steps for each run.", flush=True)
+    train_all(size, steps)
+
+    torch.set_num_threads(CORES)
+    samples = {name: samples_of(size.folder / name, size.samples) for name in RUN_LIST}
+    torch.set_num_threads(1)
+    print("Timing one run at a time. Leave the machine idle.", flush=True)
+    results = [measure(size, name, images, real) for name, images in samples.items()]
+
+    method = {"hardware": hardware_name(CPU), "steps": steps, "samples": size.samples}
+    write_json(size.folder / "results.json", method | {"results": results})
+    picture(samples).save(size.folder / "samples.png")
+    print(f"\n{table(results)}\n\nWrote results.json and samples.png to {size.folder}.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="two steps and a few samples, to check it")
+    try:
+        compare(QUICK if parser.parse_args().quick else FULL)
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
