@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 
 from moediff import __version__
-from moediff.cli import bench, cache, evaluate, export, importing, plan, probe, sample, train
+from moediff.cli import bench, cache, evaluate, export, importing, plan, probe, report, sample, train
 from moediff.console import ConsoleHandler
 from moediff.errors import TrainingError, UserError
 
@@ -18,6 +18,7 @@ COMMANDS = {
     "sample": sample,
     "eval": evaluate,
     "probe": probe,
+    "report": report,
     "export": export,
     "import": importing,
     "plan": plan,

@@ -1,0 +1,38 @@
+"""Write one HTML page on runs: losses, previews, and what their experts do."""
+
+import argparse
+
+from moediff.cli.arguments import at_least
+from moediff.console import console
+from moediff.files import user_path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        type=user_path,
+        metavar="RUN",
+        help="a run, a checkpoint, or an exported or imported folder",
+    )
+    parser.add_argument(
+        "--out", type=user_path, default="report.html", metavar="FILE", help="default: report.html"
+    )
+    parser.add_argument(
+        "--samples",
+        type=at_least(0),
+        default=256,
+        metavar="N",
+        help="how many samples routing is measured on; 0 loads no model (default: 256)",
+    )
+    for option, part in (("--vae", "VAE"), ("--base", "base model")):
+        parser.add_argument(option, metavar="PATH", help=f"where the runs' {part} is now, if it has moved")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from moediff.interop.loading import Moved  # Slow to import.
+    from moediff.tools.report.page import write_report
+
+    moved = Moved(vae=arguments.vae, base=arguments.base)
+    write_report(arguments.runs, arguments.out, arguments.samples, moved)
+    console.print(f"Report: {arguments.out}")

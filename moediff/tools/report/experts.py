@@ -1,0 +1,163 @@
+"""The tables and maps of a run's experts, from its newest checkpoint."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from moediff.config.schema import UPSTREAM_ROUTING_GROUP, TrainConfig
+from moediff.config.section import validate
+from moediff.diffusion.sampling import make_objective
+from moediff.distributed.device import uses_gpu
+from moediff.errors import UserError
+from moediff.interop.loading import Moved, open_model
+from moediff.seeding import random_stream
+from moediff.tools.report.maps import draw_map, enlarged, swatch
+from moediff.tools.report.pictures import embedded
+from moediff.tools.report.routing import LEVELS, NONE, SEVERAL, UNCONDITIONAL, BlockRouting, measure_routing
+from moediff.tools.report.runs import Run
+from moediff.tools.report.samples import MAX_CLASSES, Samples, find_samples, spread
+
+MAPPED_BLOCKS, MAPPED_CLASSES = 3, 3
+NO_CLASS = "no class"
+WEIGHTS = {"ema": "EMA", "live": "live"}
+FURTHER_COLUMNS = {"U": UNCONDITIONAL, "none": NONE, "2+": SEVERAL}
+
+
+class Row(NamedTuple):
+    title: str
+    samples: int
+    shares: np.ndarray  # Of the patches, for each column of `BlockRouting.patches`.
+
+
+class MapRow(NamedTuple):
+    title: str
+    pictures: list[str]  # The sample, and its map at each noise level.
+
+
+@dataclass(frozen=True)
+class Experts:
+    method: str
+    count: int
+    tokens: int
+    is_even_by_design: bool
+    even_share: float
+    further_columns: dict[str, int]  # Those that are not all zero.
+    by_block: list[Row]
+    by_noise: dict[int, list[Row]]
+    by_class: dict[int, list[Row]]
+    classes_left_out: int
+    maps: dict[int, list[MapRow]]
+    legend: dict[str, list[str]]
+
+
+def study_experts(run: Run, samples: int, moved: Moved) -> Experts:
+    """Raises a `UserError` with the reason where there is nothing to measure."""
+    if run.has_own_recipe:
+        raise UserError("The run has its own recipe, whose model moediff cannot build from a checkpoint.")
+    if run.network is None:
+        raise UserError("The run has no checkpoint that can be read.")
+    if (moe := run.network.moe) is None:
+        raise UserError("The model has no experts.")
+    if run.config.get("adapters"):
+        raise UserError("Conditional adapters need a condition for each sample. Report on the run's base.")
+    if not samples:
+        raise UserError("--samples is 0.")
+    config = run.state.config if run.state else run.config
+    # The options are given once for all runs, and not each of them has these parts.
+    apt = Moved(vae=moved.vae if config.get("vae") else None, base=moved.base if config.get("lora") else None)
+    stored = open_model(run.folder, moved=apt)
+    model = stored.load().to("cuda" if uses_gpu() else "cpu")
+    group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
+    found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)
+
+    null = model.settings.num_classes
+    labels = _dropped(
+        found.labels.numpy(), null, config.get("prompt_dropout", model.settings.class_dropout_prob)
+    )
+    classes = _best_sampled(labels, null)
+    no_class = [null] if null in labels else []
+    mapped = spread(classes, MAPPED_CLASSES) + no_class
+    shown = [int(np.argmax(labels == label)) for label in mapped]
+    objective = make_objective(stored.usage.objective)
+    blocks = measure_routing(model, objective, found.values, torch.from_numpy(labels), group, shown)
+
+    names = {label: _class_name(found, label) for label in classes} | dict.fromkeys(no_class, NO_CLASS)
+    tokens = model.settings.tokens_per_sample
+
+    def row(title: str, patches: np.ndarray) -> Row:
+        return Row(title, len(patches), patches.mean((0, 1)) / tokens)
+
+    columns = {
+        title: column
+        for title, column in FURTHER_COLUMNS.items()
+        if any(each.patches[..., column].any() for each in blocks.values())
+    }
+    return Experts(
+        method=f"Measured with the {WEIGHTS[stored.weights]} weights of step {stored.step:,}, "
+        f"in routing groups of {group}, on {found.origin}",
+        count=moe.num_experts,
+        tokens=tokens,
+        is_even_by_design=model.settings.moe.router in ("expert_choice", "promoe_ec"),
+        even_share=moe.experts_per_token / moe.num_experts,
+        further_columns=columns,
+        by_block=[row(str(block), each.patches) for block, each in blocks.items()],
+        by_noise={
+            block: [row(str(level), each.patches[:, [index]]) for index, level in enumerate(LEVELS)]
+            for block, each in blocks.items()
+        },
+        by_class={
+            block: [row(name, each.patches[labels == label]) for label, name in names.items()]
+            for block, each in blocks.items()
+        },
+        classes_left_out=null - len(classes),
+        maps=_maps(
+            blocks,
+            found.pictures(shown),
+            [names[label] if label == null else f"class {names[label]}" for label in mapped],
+        ),
+        legend=_legend(moe.num_experts, columns),
+    )
+
+
+def _dropped(labels: np.ndarray, null: int, probability: float) -> np.ndarray:
+    """The share of the samples that goes without its class is that of training."""
+    order = random_stream(0, "report", "dropout").permutation(len(labels))
+    return np.where(order < round(probability * len(labels)), null, labels)
+
+
+def _best_sampled(labels: np.ndarray, null: int) -> list[int]:
+    """The classes with the most samples, in order."""
+    present, counts = np.unique(labels[labels != null], return_counts=True)
+    best = present[np.argsort(-counts, kind="stable")[:MAX_CLASSES]]
+    return sorted(best.tolist())
+
+
+def _class_name(samples: Samples, label: int) -> str:
+    return samples.class_names[label] if samples.class_names else str(label)
+
+
+def _maps(
+    blocks: Mapping[int, BlockRouting], pictures: np.ndarray, titles: Sequence[str]
+) -> dict[int, list[MapRow]]:
+    return {
+        block: [
+            MapRow(title, [*map(embedded, [enlarged(picture), *(draw_map(picture, each) for each in gates)])])
+            for title, picture, gates in zip(titles, pictures, blocks[block].gates, strict=True)
+        ]
+        for block in spread(list(blocks), MAPPED_BLOCKS)
+    }
+
+
+def _legend(experts: int, columns: Mapping[str, int]) -> dict[str, list[str]]:
+    further = {
+        "U": ("the unconditional expert", (experts,)),
+        "none": ("no routed expert (not coloured)", ()),
+        "2+": ("several (a band each, the strongest first)", (0, 1)),
+    }
+    return {"routed experts": [swatch((expert,), experts) for expert in range(experts)]} | {
+        further[title][0]: [swatch(further[title][1], experts)] for title in columns
+    }

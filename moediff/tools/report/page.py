@@ -1,0 +1,100 @@
+"""From runs to the page."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from moediff import __version__
+from moediff.distributed.device import is_out_of_memory
+from moediff.errors import UserError, explain_os_errors
+from moediff.files import replacing
+from moediff.interop.loading import NOTHING_MOVED, Moved
+from moediff.tools.report.charts import HOTTEST, PENS, Pen, load_chart, loss_chart, shade
+from moediff.tools.report.experts import Experts, study_experts
+from moediff.tools.report.pictures import previews
+from moediff.tools.report.routing import LEVELS
+from moediff.tools.report.runs import Run, differences, open_runs, summarize
+
+logger = logging.getLogger(__name__)
+
+MAIN_CURVES = {"loss": "Training loss", "held_out/loss": "Held-out loss"}
+
+TEMPLATES = Environment(
+    loader=PackageLoader("moediff.tools.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
+TEMPLATES.globals.update(shade=shade, hottest=HOTTEST, levels=LEVELS)
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """All that the page says of one run."""
+
+    run: Run
+    pen: Pen
+    summary: dict[str, str]
+    previews: dict[int, str | None]
+    preview_count: int
+    prompts: list[str]
+    load_charts: dict[str, str]
+    experts: Experts | None
+    why_not_measured: str
+
+
+def write_report(paths: Sequence[Path], out: Path, samples: int, moved: Moved = NOTHING_MOVED) -> None:
+    if len(paths) > len(PENS):
+        raise UserError(f"A report can tell {len(PENS)} runs apart, not {len(paths)}. Give fewer.")
+    with explain_os_errors(f"write {out}"):
+        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+            raise UserError(f"--out should name a file that ends in .html, but is {out}.")
+    runs = open_runs(paths)
+    with explain_os_errors(f"create {out.parent}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    chapters = [_chapter(run, pen, samples, moved) for run, pen in zip(runs, PENS, strict=False)]
+    page = TEMPLATES.get_template("page.html").render(
+        version=__version__, chapters=chapters, differences=differences(runs), **_loss_charts(chapters)
+    )
+    with replacing(out) as draft:
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")  # A path may be no UTF-8.
+
+
+def _chapter(run: Run, pen: Pen, samples: int, moved: Moved) -> Chapter:
+    for note in run.notes:
+        logger.warning("%s: %s", run.name, note)
+    experts: Experts | None = None
+    reason = ""
+    try:
+        experts = study_experts(run, samples, moved)
+    except UserError as error:
+        reason = str(error)
+    except (RuntimeError, MemoryError) as error:  # The run may still be training on the same GPU.
+        if not is_out_of_memory(error):
+            raise
+        reason = "The model does not fit in the free memory. DS_ACCELERATOR=cpu keeps it off the GPU."
+    logger.info("%s: %s", run.name, experts.method if experts else f"Routing is not measured. {reason}")
+    prompts = run.value("sample", "prompts") or []
+    load_charts = {block: load_chart(load) for block, load in run.history.loads.items()}
+    return Chapter(run, pen, summarize(run), *previews(run.folder), prompts, load_charts, experts, reason)
+
+
+def _loss_charts(chapters: Sequence[Chapter]) -> dict[str, Any]:
+    """The main charts, those of the losses' terms, and the runs that lack a main one."""
+    histories = {chapter.pen: chapter.run.history.curves for chapter in chapters}
+    charts = {
+        name: loss_chart(
+            {pen: curves[name] for pen, curves in histories.items() if name in curves},
+            is_noisy=not name.startswith("held_out/"),
+        )
+        for name in dict.fromkeys(name for curves in histories.values() for name in curves)
+    }
+    return {
+        "main_charts": {title: charts[name] for name, title in MAIN_CURVES.items() if name in charts},
+        "term_charts": {name: chart for name, chart in charts.items() if name not in MAIN_CURVES},
+        "lacking": {
+            title: [chapter.run.name for chapter in chapters if name not in chapter.run.history.curves]
+            for name, title in MAIN_CURVES.items()
+        },
+    }

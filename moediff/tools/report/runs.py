@@ -1,0 +1,138 @@
+"""What a folder says about its run, without loading a weight."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
+from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
+from moediff.config.loading import read_yaml
+from moediff.errors import UserError, explain_os_errors
+from moediff.files import read_settings_text
+from moediff.interop.loading import is_export, open_model
+from moediff.models.network import Network
+from moediff.tools.report.history import History, read_history
+
+UNSET = "–"
+
+
+@dataclass
+class Run:
+    name: str
+    folder: Path
+    config: dict[str, Any] = field(default_factory=dict)
+    history: History = field(default_factory=History)
+    state: RunState | None = None  # Of the newest checkpoint.
+    network: Network | None = None
+    saved_step: int | None = None
+    status: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_own_recipe(self) -> bool:
+        return "." in str(self.config.get("recipe", ""))
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """By dotted key."""
+        return dict(_flattened(self.config))
+
+    def value(self, section: str, key: str) -> Any:
+        values = self.config.get(section)
+        return values.get(key) if isinstance(values, Mapping) else None
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """One damaged file is no reason to withhold the rest of a run."""
+        try:
+            yield
+        except UserError as error:
+            self.notes.append(str(error))
+
+
+def open_runs(paths: Sequence[Path]) -> list[Run]:
+    """A run goes by its folder's name, or by its path where two share a name."""
+    folders = {path.resolve(): path for path in paths}
+    names = [folder.name for folder in folders]
+    return [
+        _open_run(folder.name if names.count(folder.name) == 1 else str(path), path)
+        for folder, path in folders.items()
+    ]
+
+
+def _open_run(name: str, folder: Path) -> Run:
+    run, settings, metrics = Run(name, folder), folder / "config.yaml", folder / "metrics.jsonl"
+    with explain_os_errors(f"read {folder}"):
+        has_checkpoint = (folder / MANIFEST_FILE).exists() or bool(list_checkpoints(folder))
+        if not (has_checkpoint or settings.is_file() or metrics.is_file() or is_export(folder)):
+            problem = "is no run" if folder.exists() else "does not exist"
+            raise UserError(f"{folder} {problem}. Give the folder of a run, a checkpoint or an export.")
+    with run.noting_errors():
+        if has_checkpoint:
+            run.state = state = read_manifest(find_checkpoint(folder)).run
+            run.config, run.saved_step = state.config, state.progress.step
+            run.network = Network(state.model_class, state.architecture)
+        elif is_export(folder):
+            stored = open_model(folder)
+            run.config = stored.usage.model_dump(mode="json")
+            run.network, run.saved_step = stored.network, stored.step
+    with run.noting_errors():
+        if settings.is_file():  # Newer than the checkpoint's, once a run has been extended.
+            run.config = read_yaml(str(settings))[1]
+    with run.noting_errors():
+        if metrics.is_file():
+            run.history = read_history(metrics)
+            run.notes += run.history.notes
+    with run.noting_errors():
+        if (folder / "status").is_file():
+            run.status = read_settings_text(folder / "status").strip()
+    return run
+
+
+def summarize(run: Run) -> dict[str, str]:
+    settings, step = run.settings, run.history.step or run.saved_step
+    planned = run.value("train", "steps")
+    of_planned = f" of {planned:,}" if isinstance(planned, int) and run.status else ""
+    facts = {
+        "Folder": str(run.folder),
+        "Recipe": settings.get("recipe"),
+        "Model": _describe_model(run),
+        "Base": settings.get("base.path"),
+        "Data": settings.get("data.path") or settings.get("data.kind") or settings.get("data.name"),
+        "Batch": settings.get("train.global_batch_size"),
+        "Step": step and f"{step:,}{of_planned}",
+        "Status": run.status,
+    }
+    for title, name in (("Last loss", "loss"), ("Held-out loss", "held_out/loss")):
+        if (curve := run.history.curves.get(name)) and curve.last is not None:
+            facts[title] = f"{curve.last[0]:.4g}"
+    return {title: str(fact) for title, fact in facts.items() if fact}
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """The settings that are not the same in all runs."""
+    settings = [run.settings for run in runs]
+    keys = sorted({key for each in settings for key in each} - {"output_dir"})
+    rows = {key: [each.get(key, UNSET) for each in settings] for key in keys}
+    return {key: row for key, row in rows.items() if len(set(row)) > 1}
+
+
+def _describe_model(run: Run) -> str | None:
+    if run.network is None:
+        return None
+    if run.has_own_recipe or not (dit := run.network.dit):
+        return run.network.class_name
+    family = f"{dit.moe.router} with {dit.moe.num_experts} routed experts" if dit.moe else "dense DiT"
+    return f"{family}, depth {dit.depth}, width {dit.hidden_size}"
+
+
+def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            yield f"{prefix}{key}", text.replace(r"\${", "${")  # As `dump_config` escapes it.

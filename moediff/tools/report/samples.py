@@ -1,0 +1,107 @@
+"""The clean samples on which routing is measured: the run's data, or else what its model draws."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from moediff.checkpoint.manifest import RunState
+from moediff.config.section import validate
+from moediff.console import progress_bar
+from moediff.data.config import DataConfig
+from moediff.data.images import samples_to_bytes
+from moediff.data.vae import Vae, load_vae
+from moediff.diffusion.objective import Condition
+from moediff.diffusion.sampling import numbered_noises, sample
+from moediff.errors import UserError, explain_os_errors
+from moediff.interop.conditioning import LabelConditioning
+from moediff.interop.stored import StoredModel
+from moediff.recipes.examples import NoisedExamples
+from moediff.recipes.tasks.classes import ClassTask
+from moediff.seeding import random_stream
+
+MAX_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class Samples:
+    values: Tensor  # [N, C, H, W], as the model sees them.
+    labels: Tensor  # [N]
+    vae: Vae | None
+    class_names: list[str] | None
+    origin: str  # For the page.
+
+    def pictures(self, indices: Sequence[int]) -> np.ndarray:
+        """uint8 [N, H, W, 3]. Latents without a VAE show their first channels."""
+        values = self.values[list(indices)]
+        pixels = samples_to_bytes((self.vae.decode(values) if self.vae else values).float().cpu().numpy())
+        return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
+
+
+def find_samples(stored: StoredModel, state: RunState | None, model: Any, count: int, group: int) -> Samples:
+    try:
+        with explain_os_errors("read the data"):
+            return _from_data(stored, state, count, group, model.device)
+    except UserError as error:
+        return _from_model(stored, model, count, group, str(error))
+
+
+def _from_data(
+    stored: StoredModel, state: RunState | None, count: int, group: int, device: torch.device
+) -> Samples:
+    if state is None or not state.config.get("data"):
+        raise UserError("The folder names no data.")
+    data = validate(DataConfig, state.config["data"])
+    if data.kind == "synthetic":
+        raise UserError("Synthetic data are random numbers.")
+    task, dit = ClassTask(stored.network, data, stored.usage.vae), stored.network.dit
+    is_same = state.data_fingerprint in ("imported", task.fingerprint)
+    if not is_same or dit is None or task.source.num_classes != dit.num_classes:
+        raise UserError(f"{data.path or data.kind} does not hold the data that the model was trained on.")
+
+    picked = random_stream(0, "report").choice(len(task), min(count, len(task)), replace=False)
+    examples = NoisedExamples(task, picked, 0, lambda example, random: {})
+    values, labels = [], []
+    for first in range(0, count, group):
+        batch = default_collate(
+            [examples.held_out_example(number % len(picked)) for number in range(first, first + group)]
+        )
+        values.append(task.clean_samples({name: part.to(device) for name, part in batch.items()}))
+        labels.append(batch["label"])
+    origin = f"{count:,} samples of the run's data ({data.path or data.kind})."
+    return Samples(torch.cat(values), torch.cat(labels), task.vae, task.class_names, origin)
+
+
+def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason: str) -> Samples:
+    usage, device, conditioning = stored.usage, model.device, LabelConditioning(model.settings)
+    origin = f"{count:,} of the model's own samples, as the run's data cannot be used. {reason}"
+    vae = None
+    try:
+        vae = load_vae(usage.vae)[0] if usage.vae else None
+    except UserError as error:
+        origin += f" The maps are drawn over latents. {str(error).splitlines()[0]}"
+    if stored.lacks_vae:
+        origin += " The maps are drawn over latents, as the run names no VAE."
+
+    def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        return conditioning.predict(model, x, t, condition).sample
+
+    classes = torch.tensor(spread(range(model.settings.num_classes), MAX_CLASSES))
+    labels, values = classes[torch.arange(count) % len(classes)], []
+    settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
+    with progress_bar("sampling") as bar:
+        for first in bar.track(range(0, count, group), description=""):
+            noises = numbered_noises(0, range(first, first + group), stored.network.sample_shape, device)
+            condition = {"label": labels[first : first + group].to(device)}
+            null = conditioning.null(condition)
+            values.append(sample(predict, noises, condition, null, usage.objective, settings))
+    return Samples(torch.cat(values), labels, vae, stored.class_names, origin)
+
+
+def spread(items: Sequence[Any], most: int) -> list[Any]:
+    """Evenly spaced, from the first to the last."""
+    return [items[round(at)] for at in np.linspace(0, len(items) - 1, min(most, len(items))).tolist()]
