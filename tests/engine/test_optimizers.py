@@ -80,7 +80,7 @@ def test_optimizers_that_would_go_wrong_are_refused(overrides, message):
 def test_an_argument_that_only_kwargs_take_gets_a_warning(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("moediff"), "propagate", True)  # The command line turns it off.
     check("optimizer.name=pytorch_optimizer.AdaBelief", VOUCHED, "optimizer.arguments={beta: 1, eps: 0.1}")
-    (warning,) = caplog.messages
+    (warning,) = set(caplog.messages)  # pytest also listens to a logger that did not propagate.
     assert "optimizer.arguments.beta only through **kwargs" in warning
 
 
