@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from examples.digits import RUNS, draw
+from examples.digits import RUNS, draw, fitted_gaussian, is_finished
 from moediff.checkpoint.folders import checkpoint_folder
 from moediff.config.loading import load_config
 from moediff.data.idx import idx_test_source
@@ -140,10 +140,6 @@ def train(size: Size, name: str, steps: int) -> None:
         raise UserError(f"{(result.stdout + result.stderr)[-2000:]}\n{name} did not finish.")
 
 
-def is_finished(run: Path) -> bool:
-    return (run / "status").exists() and (run / "status").read_text().strip() == "finished"
-
-
 def train_all(size: Size, steps: int) -> None:
     queues = [["dense", UPCYCLED], *([name] for name in RUN_LIST if name not in ("dense", UPCYCLED))]
 
@@ -165,8 +161,7 @@ def samples_of(run: Path, count: int) -> np.ndarray:
 
 
 def gaussian(images: np.ndarray) -> Gaussian:
-    pixels = torch.from_numpy(images.reshape(len(images), -1) / 255)
-    return Gaussian(pixels.mean(0), pixels.T.cov())
+    return fitted_gaussian(images.reshape(len(images), -1) / 255)
 
 
 def measure(size: Size, name: str, images: np.ndarray, real: Gaussian) -> dict[str, Any]:

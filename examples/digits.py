@@ -28,11 +28,14 @@ def moediff(*arguments: object) -> None:
         sys.exit(status)
 
 
+def is_finished(run: Path) -> bool:
+    return (run / "status").exists() and (run / "status").read_text().strip() == "finished"
+
+
 def trained(config: str, *overrides: str) -> Path:
     """The run of a bundled config, under its name. It is trained, or resumed, unless it has finished."""
     run = RUNS / config
-    status = run / "status"
-    if not (status.exists() and status.read_text().strip() == "finished"):
+    if not is_finished(run):
         moediff("train", "--config", config, f"output_dir={run}", *overrides)
     return run
 
@@ -59,7 +62,7 @@ def share_followed(images: np.ndarray, labels: np.ndarray) -> float:
 
 def distance_to_real(images: np.ndarray) -> float:
     """The Fréchet distance to the 1,797 real digits, on the 64 pixels from 0 to 16."""
-    return frechet_distance(_gaussian(_pixels(images)), _gaussian(load_digits().data))
+    return frechet_distance(fitted_gaussian(_pixels(images)), fitted_gaussian(load_digits().data))
 
 
 @cache
@@ -72,6 +75,6 @@ def _pixels(images: np.ndarray) -> np.ndarray:
     return images.reshape(len(images), 64) / 255 * FULL_INK
 
 
-def _gaussian(pixels: np.ndarray) -> Gaussian:
+def fitted_gaussian(pixels: np.ndarray) -> Gaussian:
     rows = torch.from_numpy(pixels)
     return Gaussian(rows.mean(0), rows.T.cov())

@@ -47,6 +47,10 @@ def read_settings_text(path: Path) -> str:
         raw = file.read(MAX_SETTINGS_BYTES + 1)
     if len(raw) > MAX_SETTINGS_BYTES:
         raise UserError(f"{path} is larger than 1 MiB, the limit for a settings file.")
+    return decode_text(raw, path)
+
+
+def decode_text(raw: bytes, path: Path) -> str:
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if is_utf16 else "utf-8-sig")

@@ -1,7 +1,9 @@
 """The manifest: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
 
+import hashlib
 import json
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -84,6 +86,14 @@ def read_manifest(folder: Path) -> Manifest:
 
 def tensor_checksum(values: Tensor) -> int:
     return zlib.crc32(values.view(torch.uint8).numpy().data)
+
+
+def weights_checksum(tensors: Iterable[Tensor]) -> str:
+    """Of a whole model in fp32, so that it survives a move and an export."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.float().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _content_checksum(content: dict[str, Any]) -> int:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails
 
 from moediff.errors import UserError, either
@@ -32,6 +32,11 @@ class Section(BaseModel):
 
 
 SectionT = TypeVar("SectionT", bound=Section)
+
+
+def section_defaults(defaults: Mapping[str, Any]) -> BeforeValidator:
+    """For a section of which a user gives some keys, and leaves the others to these."""
+    return BeforeValidator(lambda values: {**defaults, **values} if isinstance(values, Mapping) else values)
 
 
 def validate(schema: type[SectionT], values: Mapping[str, Any]) -> SectionT:

@@ -11,6 +11,7 @@ from moediff.data.idx import idx_source, idx_test_source
 from moediff.data.npz import NpzSource
 from moediff.data.source import Shape, Source
 from moediff.data.synthetic import SyntheticSource
+from moediff.data.text.config import TextDataConfig
 from moediff.data.tiny_imagenet import TinyImageNetSource
 from moediff.data.vae import Vae
 from moediff.data.webdataset import WebDatasetSource
@@ -30,14 +31,14 @@ def open_source(config: DataConfig, shape: Shape, synthetic_classes: int, vae: V
 def open_test_source(config: DataConfig, shape: Shape) -> Source | None:
     """The test split, for the kinds that have one. No picture stands in for an unreadable one."""
     if config.kind in ("cifar10", "cifar100"):
-        return cifar_source(config.kind, _existing_path(config), shape, is_test=True)
+        return cifar_source(config.kind, existing_path(config), shape, is_test=True)
     if config.kind == "tiny_imagenet":
-        return TinyImageNetSource(_existing_path(config), shape, max_unreadable=0, is_test=True)
-    return idx_test_source(_existing_path(config), shape) if config.kind == "idx" else None
+        return TinyImageNetSource(existing_path(config), shape, max_unreadable=0, is_test=True)
+    return idx_test_source(existing_path(config), shape) if config.kind == "idx" else None
 
 
 def _open_latents(config: DataConfig, shape: Shape, vae: Vae | None) -> Source:
-    path = _existing_path(config)
+    path = existing_path(config)
     if vae is None:
         raise UserError(
             f"data.kind={config.kind} holds latents, but the config has no vae section. "
@@ -60,19 +61,19 @@ def _open_pictures(config: DataConfig, shape: Shape) -> Source:
     if config.kind == "webdataset":  # Its path may be a pattern.
         return WebDatasetSource(user_path(str(config.path)), shape, config.max_unreadable)
     if config.kind == "folder":
-        return FolderSource(_existing_path(config), shape, config.max_unreadable)
+        return FolderSource(existing_path(config), shape, config.max_unreadable)
     if config.kind in ("cifar10", "cifar100"):
-        return cifar_source(config.kind, _existing_path(config), shape, is_test=False)
+        return cifar_source(config.kind, existing_path(config), shape, is_test=False)
     if config.kind == "tiny_imagenet":
-        return TinyImageNetSource(_existing_path(config), shape, config.max_unreadable, is_test=False)
-    return idx_source(_existing_path(config), shape)
+        return TinyImageNetSource(existing_path(config), shape, config.max_unreadable, is_test=False)
+    return idx_source(existing_path(config), shape)
 
 
-def _existing_path(config: DataConfig) -> Path:
+def existing_path(config: DataConfig | TextDataConfig) -> Path:
     path = user_path(str(config.path))
     with explain_os_errors(f"read data.path {path}"):
         if not path.exists():
-            cure = " Make it with `moediff cache`." if config.kind == "cache" else ""
+            cure = " Make it with `moediff cache`." if config.kind in ("cache", "captioned_cache") else ""
             raise UserError(
                 f"data.path is {path}, which does not exist (the working folder is {Path.cwd()}).{cure}"
             )

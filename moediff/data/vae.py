@@ -1,12 +1,12 @@
 """The frozen autoencoder between pictures and the latents that a model sees."""
 
-import hashlib
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moediff.checkpoint.manifest import weights_checksum
 from moediff.data.config import VaeConfig
 from moediff.data.source import Shape
 from moediff.errors import UserError, summary
@@ -58,10 +58,9 @@ class Vae:
     def fingerprint(self) -> str:
         """Of the weights, so that it survives a move."""
         if self._fingerprint is None:
-            digest = hashlib.sha256()
-            for _, tensor in sorted(self.module.state_dict().items()):
-                digest.update(tensor.float().cpu().contiguous().numpy().data)
-            self._fingerprint = digest.hexdigest()[:16]
+            self._fingerprint = weights_checksum(
+                tensor for _, tensor in sorted(self.module.state_dict().items())
+            )
         return self._fingerprint
 
     def _batch_size(self, shape: torch.Size, zoom: int = 1) -> int:

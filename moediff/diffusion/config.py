@@ -1,12 +1,11 @@
 """The `objective` and `sample` sections."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from moediff.config.section import Section
-from moediff.errors import either
+from moediff.config.section import Section, section_defaults
+from moediff.errors import UserError, either
 
 TimestepSampler = Literal["logit_normal", "mode", "uniform"]
 Solver = Literal["euler", "heun", "ddpm", "ddim", "lcm"]
@@ -48,6 +47,11 @@ class DdpmConfig(Section):
     noise_offset: NonNegativeFloat = 0.0
     time_input: Literal["index", "fraction"] = "index"
 
+    def scheduler_settings(self) -> dict[str, Any]:
+        """What diffusers' schedulers call this schedule and prediction."""
+        schedule = self.model_dump(include={"num_train_timesteps", "beta_start", "beta_end", "beta_schedule"})
+        return schedule | {"prediction_type": "epsilon" if self.prediction == "noise" else "v_prediction"}
+
     @model_validator(mode="after")
     def _check_signal(self) -> Self:
         # The last step's signal is about exp(-Σβ / 2), and the sampler divides by it.
@@ -75,14 +79,10 @@ class EdmConfig(Section):
         return self
 
 
-def _flow_by_default(values: Any) -> Any:
-    return {"kind": "flow", **values} if isinstance(values, Mapping) else values
-
-
 ObjectiveConfig = Annotated[
     FlowConfig | DiffMoEFlowConfig | DdpmConfig | EdmConfig,
     Field(discriminator="kind"),
-    BeforeValidator(_flow_by_default),
+    section_defaults({"kind": "flow"}),
 ]
 
 
@@ -101,6 +101,13 @@ class SampleConfig(Section):
     prompts: tuple[str, ...] = ()
     num: PositiveInt | None = None
     batch_size: PositiveInt = 128
+
+    def require_fit(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
+        """`check_against`, for use outside a validator."""
+        try:
+            self.check_against(objective, channels, has_null_label)
+        except ValueError as error:
+            raise UserError(f"{error}.") from None
 
     def check_against(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
         """Raises a `ValueError` if such a model cannot be sampled in this way."""

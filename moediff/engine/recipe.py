@@ -1,7 +1,7 @@
 """What the engine asks of a recipe. The engine knows no recipe by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example, Examples
+from moediff.interop.conditioning import Forward
 from moediff.interop.export_notes import write_network
 from moediff.interop.loading import open_model
 from moediff.interop.stored import WeightsName
@@ -23,13 +24,13 @@ from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 
-# A sharded model. Every rank must call it equally often.
-Forward = Callable[..., Any]
-
 
 @dataclass(frozen=True)
 class Models:
-    """What a recipe computes with. Calling this calls the model in training."""
+    """What a recipe computes with. Calling this calls the model in training.
+
+    They are sharded, so every rank must call each of them equally often.
+    """
 
     trained: Forward
     module: nn.Module  # Behind `trained`, for its switches. Outside a call its weights may be empty.

@@ -15,7 +15,6 @@ from moediff.data.vae import Vae
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
-from moediff.errors import UserError
 from moediff.interop.conditioning import Conditioning, Forward
 from moediff.interop.stored import Usage
 
@@ -31,10 +30,7 @@ class ImageMaker:
     device: torch.device
 
     def __post_init__(self) -> None:
-        try:
-            self.settings.check_against(self.objective, self.shape[0], self.conditioning.has_null)
-        except ValueError as error:
-            raise UserError(f"{error}.") from None
+        self.settings.require_fit(self.objective, self.shape[0], self.conditioning.has_null)
 
     @property
     def prompts(self) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.reader import Checkpoint
+from moediff.config.dotted import is_dotted
 from moediff.config.section import validate
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
@@ -92,7 +93,7 @@ def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> Sto
     return StoredModel(
         origin=str(checkpoint.folder),
         network=Network(run.model_class, run.architecture),
-        read=lambda name, start, stop: checkpoint.read(_stored_key(checkpoint, name, chosen), start, stop),
+        read=lambda name, start, stop: checkpoint.read(stored_key(checkpoint, name, chosen), start, stop),
         usage=usage,
         weights=chosen,
         step=run.progress.step,
@@ -136,7 +137,7 @@ def _may_be_on_hub(name: str) -> bool:
 
 def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:
     config = checkpoint.run.config
-    if "." in config.get("recipe", ""):
+    if is_dotted(config.get("recipe", "")):
         raise UserError(
             f"{checkpoint.folder} was trained by your own recipe, whose model moediff cannot build from a "
             "checkpoint.\nRepeat its train command with snapshot.every=N, and load the snapshot."
@@ -156,7 +157,7 @@ def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved:
     return stored
 
 
-def _stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
+def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
     """Only trained tensors have an average. The EMA model shares the others."""
     return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
 

@@ -65,14 +65,7 @@ def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
         for name, values in embedding.items()
     }
     transformer.load_state_dict(_renamed_state(model) | copies)
-    scheduler = DDIMScheduler(
-        objective.num_train_timesteps,
-        objective.beta_start,
-        objective.beta_end,
-        objective.beta_schedule,
-        clip_sample=maker.settings.clip,
-        prediction_type="epsilon" if objective.prediction == "noise" else "v_prediction",
-    )
+    scheduler = DDIMScheduler(**objective.scheduler_settings(), clip_sample=maker.settings.clip)
     stock = DiTPipeline(transformer.eval(), pipeline.vae, scheduler, pipeline.config.id2label or None)
     stock.register_to_config(id2label=pipeline.config.id2label or None)
     return stock

@@ -72,8 +72,7 @@ def _misfits(stored: StoredModel, vae: Vae | None) -> list[str]:
 def _scheduler(objective: DdpmConfig, sample: SampleConfig, is_stable_diffusion: bool) -> Any:
     """Every beta is spelled out: LCMScheduler's own are Stable Diffusion's, and give no error."""
     settings = {
-        **objective.model_dump(include={"num_train_timesteps", "beta_start", "beta_end", "beta_schedule"}),
-        "prediction_type": "epsilon" if objective.prediction == "noise" else "v_prediction",
+        **objective.scheduler_settings(),
         "clip_sample": False,
         "steps_offset": int(is_stable_diffusion),  # Its pipeline insists.
     }

@@ -55,8 +55,7 @@ def _stock_pipeline(stored: StoredModel) -> Any:
     is_ours = stored.network.class_name == "PixelUNet"
     unet = (replace(stored, network=to_stock(stored.network)) if is_ours else stored).load()
     schedule = {
-        **objective.model_dump(include={"num_train_timesteps", "beta_start", "beta_end", "beta_schedule"}),
-        "prediction_type": "epsilon" if objective.prediction == "noise" else "v_prediction",
+        **objective.scheduler_settings(),
         "clip_sample": settings.clip,
         "timestep_spacing": "linspace" if settings.spacing == "even" else settings.spacing,
     }

@@ -1,6 +1,5 @@
 """A trained model on disk, with all that it takes to use it. No weight is read until it is asked for."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from moediff.checkpoint.manifest import weights_checksum
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.data.config import VaeConfig
@@ -59,8 +59,4 @@ class StoredModel:
 
     @cached_property
     def checksum(self) -> str:
-        """Of every weight in fp32, so that it survives a move and an export."""
-        digest = hashlib.sha256()
-        for name in sorted(self.shapes):
-            digest.update(self.tensor(name).float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return weights_checksum(map(self.tensor, sorted(self.shapes)))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from typing import Any, Literal, NamedTuple
 
@@ -51,7 +52,7 @@ class Network:
             raise UserError(f"moediff does not know the model {self.class_name}, only {either(FAMILIES)}.")
         return FAMILIES[self.class_name]
 
-    @property
+    @cached_property
     def dit(self) -> DiTConfig | None:
         """The settings of one of our own class-conditional models."""
         return validate(DiTConfig, self.architecture) if self.class_name == "DiT" else None

@@ -33,6 +33,7 @@ FREE_KEYS = (
     "text_encoder.null_caption",
     "base.path",
     "base.kernel",
+    "base.weights",  # The checksum tells.
 )
 
 

@@ -32,12 +32,7 @@ class FromBaseRecipe(DenoisingRecipe):
         task = _open_task(config, base)
         if config.prompt_dropout and not task.conditioning.has_null:
             raise UserError(f"{base.origin} has no null condition, so prompt_dropout must be 0.")
-        try:
-            config.sample.check_against(
-                config.objective, base.network.sample_shape[0], task.conditioning.has_null
-            )
-        except ValueError as error:
-            raise UserError(f"{error}.") from None
+        config.sample.require_fit(config.objective, base.network.sample_shape[0], task.conditioning.has_null)
         super().__init__(config, base.network, task, config.prompt_dropout, notes)
         self.kernel, self.flops_per_sample = config.base.kernel, 0
 
@@ -60,9 +55,6 @@ class FromBaseRecipe(DenoisingRecipe):
     def describe(self) -> list[str]:
         base = self.base
         return [*super().describe(), f"Base: {base.origin}, {base.weights} weights, checksum {base.checksum}"]
-
-    def defines_run(self, key: str) -> bool:
-        return key != "base.weights" and super().defines_run(key)  # The checksum tells.
 
     def initial_weights(self) -> RangeReader:
         return self.base.read

@@ -1,8 +1,7 @@
 """From the `data` section to a captioned data set."""
 
-from pathlib import Path
-
 from moediff.data.cache.captioned_source import CaptionedCache
+from moediff.data.opening import existing_path
 from moediff.data.text.buckets import Buckets
 from moediff.data.text.config import TextDataConfig
 from moediff.data.text.digits import CaptionedDigits
@@ -10,8 +9,7 @@ from moediff.data.text.folder import list_folders
 from moediff.data.text.metadata import list_metadata
 from moediff.data.text.pixart_features import PixArtSource
 from moediff.data.text.source import CatalogSource, Reader, TextSource
-from moediff.errors import UserError, explain_os_errors
-from moediff.files import user_path
+from moediff.errors import UserError
 
 
 def open_text_source(config: TextDataConfig, reader: Reader) -> TextSource:
@@ -27,21 +25,10 @@ def open_text_source(config: TextDataConfig, reader: Reader) -> TextSource:
         buckets = Buckets.table(round((height * width) ** 0.5), patch_pixels)
     if config.kind == "captioned_digits":
         return CaptionedDigits(config, channels, buckets)
-    path = _existing_path(config)
+    path = existing_path(config)
     if config.kind == "captioned_cache":
         return CaptionedCache(path, config, reader, buckets)
     if config.kind == "pixart":
         return PixArtSource(path, config, reader, buckets)
     list_records = list_metadata if config.kind == "metadata" else list_folders
     return CatalogSource(list_records(path, config), config, channels, buckets)
-
-
-def _existing_path(config: TextDataConfig) -> Path:
-    path = user_path(str(config.path))
-    with explain_os_errors(f"read data.path {path}"):
-        if not path.exists():
-            cure = " Make it with `moediff cache`." if config.kind == "captioned_cache" else ""
-            raise UserError(
-                f"data.path is {path}, which does not exist (the working folder is {Path.cwd()}).{cure}"
-            )
-    return path

@@ -1,12 +1,12 @@
 """Captions and their lists, as editors and scripts save them."""
 
-import codecs
 import json
 import unicodedata
 from pathlib import Path
 from typing import Any
 
 from moediff.errors import UserError, explain_os_errors
+from moediff.files import decode_text
 
 MAX_CAPTION_CHARACTERS = 2**16
 
@@ -15,12 +15,7 @@ def read_text(path: Path) -> str:
     """UTF-8 with or without a BOM, or UTF-16 with one. Every line ends in a line feed."""
     with explain_os_errors(f"read {path}"):
         raw = path.read_bytes()
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from None
+    text = decode_text(raw, path)
     if "\0" in text:  # As in UTF-16 without a BOM.
         raise UserError(f"{path} is not UTF-8 text: it holds NUL bytes. Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

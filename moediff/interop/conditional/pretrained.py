@@ -1,7 +1,6 @@
 """Loading the trained networks that adapters work with: encoders, and a ControlNet."""
 
 import copy
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moediff.checkpoint.manifest import weights_checksum
 from moediff.console import console
 from moediff.errors import UserError, summary
 from moediff.files import user_path
@@ -90,10 +90,7 @@ def located(path: str) -> str:
 
 def checked_sum(key: str, recorded: str | None, tensors: Mapping[str, Tensor], origin: object) -> str:
     """A checksum of `tensors`, which must be the one that is `recorded` under `key`, if any."""
-    digest = hashlib.sha256()
-    for _, tensor in sorted(tensors.items()):
-        digest.update(tensor.float().contiguous().numpy().tobytes())
-    found = digest.hexdigest()[:16]
+    found = weights_checksum(tensor for _, tensor in sorted(tensors.items()))
     if recorded not in (None, found):
         raise UserError(
             f"{origin} has other weights than this run was made with: they sum to {found}, and {key} is "

@@ -13,6 +13,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.engine.placement import stored_buffers
 from moediff.errors import UserError
 from moediff.interop.diffusers_folder import WEIGHTS_FILE
+from moediff.interop.loading import stored_key
 from moediff.interop.stored import WeightsName
 
 
@@ -70,8 +71,7 @@ class SnapshotWriter:
         def read(name: str) -> Tensor:
             if name in self.frozen:
                 return self.frozen[name].to("cpu", torch.float32, copy=True).contiguous()
-            is_averaged = weights == "ema" and f"ema/{name}" in checkpoint.tensors
-            return checkpoint.read_whole(f"{'ema' if is_averaged else 'weights'}/{name}")
+            return checkpoint.read_whole(stored_key(checkpoint, name, weights))
 
         save_file({key: read(name) for key, name in self.names.items()}, folder / file, {"format": "pt"})
 

@@ -1,12 +1,11 @@
 """The schema of a consistency distillation."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from moediff.config.schema import EmaConfig
-from moediff.config.section import Section
+from moediff.config.section import Section, section_defaults
 from moediff.recipes.base_config import FromBaseConfig
 
 TARGET_EMA: dict[str, Any] = {"decay": 0.95, "warmup": False}
@@ -22,11 +21,6 @@ class LcmSettings(Section):
 
 class DistillationConfig(FromBaseConfig):
     lcm: LcmSettings = LcmSettings()
-
-
-def section_defaults(defaults: Mapping[str, Any]) -> BeforeValidator:
-    """For a shared section of which a user gives some keys, and leaves the others to this recipe."""
-    return BeforeValidator(lambda values: {**defaults, **values} if isinstance(values, Mapping) else values)
 
 
 class LcmConfig(DistillationConfig):

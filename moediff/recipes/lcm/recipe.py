@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from moediff.engine.recipe import Forward, FrozenSource, Models
+from moediff.engine.recipe import FrozenSource, Models
+from moediff.interop.conditioning import Forward
 from moediff.recipes.lcm.distillation import DistillationRecipe
 
 

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
+from moediff.config.section import section_defaults
 from moediff.models.lora.settings import LoraSettings
-from moediff.recipes.lcm.config import DistillationConfig, section_defaults
+from moediff.recipes.lcm.config import DistillationConfig
 
 PUBLISHED_LORA: dict[str, Any] = {"rank": 32, "init": "kaiming"}
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from moediff.engine.recipe import Forward, Models
+from moediff.engine.recipe import Models
+from moediff.interop.conditioning import Forward
 from moediff.models.lora.layers import adapters_off
 from moediff.recipes.lcm.distillation import DistillationRecipe
 from moediff.recipes.lora.recipe import WithAdapters

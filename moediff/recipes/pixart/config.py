@@ -1,19 +1,15 @@
 """The schema of a run that trains all of a PixArt."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from moediff.config.schema import RunConfig
+from moediff.config.section import section_defaults
 from moediff.data.config import VaeConfig
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
 from moediff.models.pixart_config import PixArtModelConfig
-
-
-def _ddpm_by_default(values: Any) -> Any:
-    return {"kind": "ddpm", **values} if isinstance(values, Mapping) else values
 
 
 class PixArtConfig(RunConfig):
@@ -27,5 +23,5 @@ class PixArtConfig(RunConfig):
     prompt_dropout: Annotated[float, Field(ge=0, le=1)] = 0.1
     vae: VaeConfig | None = None
     text_encoder: TextEncoderConfig = TextEncoderConfig()
-    objective: Annotated[ObjectiveConfig, BeforeValidator(_ddpm_by_default)] = DdpmConfig()
+    objective: Annotated[ObjectiveConfig, section_defaults({"kind": "ddpm"})] = DdpmConfig()
     sample: SampleConfig = SampleConfig()

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.errors import UserError
 from moediff.models.pixart import PixArtInitialWeights
 from moediff.recipes.denoising import DenoisingRecipe
 from moediff.recipes.pixart.config import PixArtConfig
@@ -19,10 +18,7 @@ class PixArtRecipe(DenoisingRecipe):
     def __init__(self, config: PixArtConfig, notes: Sequence[str] = ()) -> None:
         start = Start(config)
         self.base, config, network = start.stored, start.config, start.network
-        try:
-            config.sample.check_against(config.objective, config.model.in_channels, True)
-        except ValueError as error:
-            raise UserError(f"{error}.") from None
+        config.sample.require_fit(config.objective, config.model.in_channels, True)
         task = TextTask(
             network, config.data, config.vae, config.text_encoder, start.constants, config.sample.prompts
         )

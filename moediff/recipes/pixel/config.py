@@ -1,11 +1,11 @@
 """The schema of a pixel run."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from moediff.config.schema import RunConfig
+from moediff.config.section import section_defaults
 from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig, SampleConfig
 from moediff.models.unet_config import UNetConfig
@@ -30,18 +30,10 @@ class PixelConfig(RunConfig):
     data: DataConfig
     augment_probability: Annotated[float, Field(ge=0, le=1)] = 0.0
     preview_images: Annotated[int, Field(gt=0, le=1000)] = 30
-    objective: Annotated[DdpmConfig | EdmConfig, Field(discriminator="kind")] = DdpmConfig()
+    objective: Annotated[
+        DdpmConfig | EdmConfig, Field(discriminator="kind"), section_defaults({"kind": "ddpm"})
+    ] = DdpmConfig()
     sample: SampleConfig = SampleConfig()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ddpm_by_default(cls, values: Any) -> Any:
-        objective = values.get("objective") if isinstance(values, Mapping) else None
-        return (
-            {**values, "objective": {"kind": "ddpm", **objective}}
-            if isinstance(objective, Mapping)
-            else values
-        )
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:

@@ -49,10 +49,7 @@ def starting_point(config: PixelConfig) -> Start:
         )
     if config.sample.guidance != 1:
         raise UserError("A pixel model is unconditional, and cannot be guided. Remove sample.guidance.")
-    try:
-        config.sample.check_against(config.objective, model.in_channels, has_null_label=False)
-    except ValueError as error:
-        raise UserError(f"{error}.") from None
+    config.sample.require_fit(config.objective, model.in_channels, has_null_label=False)
     return Start(config, network, stored)
 
 
