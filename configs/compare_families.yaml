@@ -1,4 +1,4 @@
-# The dense DiT of `python -m examples.compare_families`, which sets the steps and adds the experts.
+# The dense DiT of `python -m examples.compare_families`, which adds the experts.
 # On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts the data at this path.
 output_dir: runs/compare_families_dense
 seed: 0
@@ -18,7 +18,7 @@ data:
   path: /usr/share/datasets/fashion-mnist
 
 train:
-  steps: 2400
+  steps: 1400
   global_batch_size: 64
 
 optimizer:

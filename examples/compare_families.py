@@ -58,7 +58,6 @@ PICTURE_SAMPLES = 20
 @dataclass(frozen=True)
 class Size:
     folder: Path
-    training_seconds: float  # Of bare steps. The rest is left for the trainer, sampling and scoring.
     samples: int
     timed_calls: int
     overrides: tuple[str, ...] = ()
@@ -70,9 +69,9 @@ class Size:
         return load_config(PretrainConfig, CONFIG, self.settings(model))
 
 
-FULL = Size(RUNS / "compare_families", training_seconds=95 * 60, samples=2048, timed_calls=5)
-FEW = ("train.global_batch_size=4", "validation.samples=4", "sample.steps=2", "sample.batch_size=4")
-QUICK = Size(RUNS / "compare_families_quick", 0, PICTURE_SAMPLES, timed_calls=1, overrides=FEW)
+FULL = Size(RUNS / "compare_families", samples=2048, timed_calls=5)
+FEW = ("train={steps: 2, global_batch_size: 4}", "validation.samples=4", "sample={steps: 2, batch_size: 4}")
+QUICK = Size(RUNS / "compare_families_quick", PICTURE_SAMPLES, timed_calls=1, overrides=FEW)
 
 
 def check_active_parameters(size: Size) -> None:
@@ -103,21 +102,6 @@ def bare_step(model: DiT, batch: int) -> Callable[[], None]:
         optimizer.step()
 
     return step
-
-
-def planned_steps(size: Size) -> int:
-    """Measured once and kept, so that a resumed comparison has the same length."""
-    file = size.folder / "plan.json"
-    if not file.exists():
-        seconds = {}
-        for name in MODELS:
-            config = size.config(name)
-            step = bare_step(DiT(**config.model.architecture()), config.train.global_batch_size)
-            seconds[name] = seconds_per_call(step, size.timed_calls, time.process_time)
-        total = sum(seconds[model] / (2 if name == UPCYCLED else 1) for name, (model, _) in RUN_LIST.items())
-        half = max(1, round(CORES * size.training_seconds / total / 2))
-        write_json(file, {"steps": 2 * half, "cpu_seconds_per_step": seconds})
-    return json.loads(file.read_text())["steps"]
 
 
 def train(size: Size, name: str, steps: int) -> None:
@@ -216,7 +200,7 @@ def compare(size: Size) -> None:
     check_active_parameters(size)
     dense = size.config("dense")
     real = gaussian(idx_test_source(Path(str(dense.data.path)), dense.model.sample_shape).images)
-    steps = planned_steps(size)
+    steps = dense.train.steps
     print(f"{steps:,} steps for each run.", flush=True)
     train_all(size, steps)
 
