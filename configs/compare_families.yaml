@@ -8,9 +8,9 @@ model:
   input_size: 28
   patch_size: 4
   in_channels: 1
-  hidden_size: 128
-  depth: 6
-  num_heads: 4
+  hidden_size: 96
+  depth: 4
+  num_heads: 3
   num_classes: 10
 
 data:
@@ -18,7 +18,7 @@ data:
   path: /usr/share/datasets/fashion-mnist
 
 train:
-  steps: 1400
+  steps: 2400
   global_batch_size: 64
 
 optimizer:

@@ -40,7 +40,7 @@ MODELS = {
     "dense": "null",
     "token_choice": "{router: token_choice}",
     "expert_choice": "{router: expert_choice}",
-    "diffmoe": "{router: diffmoe, expert_width: 448}",  # Less than 512, to pay for its capacity predictor.
+    "diffmoe": "{router: diffmoe, expert_width: 336}",  # Less than 384, to pay for its capacity predictor.
     "promoe_tc": "{router: promoe_tc}",
     "promoe_ec": "{router: promoe_ec}",
 }
