@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint megablocks gpu-build gpu-check
+.PHONY: install demo test lint docs megablocks gpu-build gpu-check
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate_reference.py
 
 megablocks: $(INSTALLED)
 	launch/install_megablocks.sh $(BIN)/python

@@ -19,32 +19,57 @@ CURVES = ("cosine", "cosine_to_constant", "cosine_with_restarts", "linear", "pol
 
 class OptimizerConfig(Section):
     name: Annotated[str, name_or_class("adamw", "sgd", "lion", "came")] = "adamw"
+    """The optimizer."""
     arguments: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of an optimizer that is named by its class."""
     elementwise: bool = False
+    """Vouches that such a class works element by element, as ZeRO needs."""
     betas: tuple[Fraction, ...] = (0.9, 0.999)
+    """For `adamw`, `lion` and `came`: the decay of each moment."""
     eps: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1e-8
+    """One value for `adamw`, and two for `came`."""
     momentum: Fraction = 0.0
+    """For `sgd`."""
     max_grad_norm: NonNegativeFloat = 0.5
+    """Clips the global gradient norm; 0 for no clipping."""
 
     weight_decay: NonNegativeFloat = 0.0
+    """On all trained tensors, but for those that `decay_norms` and `no_decay` exempt."""
     decay_norms: bool = True
+    """Whether normalisation layers decay."""
     no_decay: tuple[str, ...] = ()
+    """Patterns for the names of tensors that do not decay."""
     lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+    """From patterns for tensors' names to factors of the rate."""
 
     lr: NonNegativeFloat = 1e-4
+    """The peak learning rate, before `lr_scaling`."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
+    """Scale the rates by the global batch over `lr_batch_size`, or by the root of that."""
     lr_batch_size: PositiveInt = 256
+    """The global batch at which `lr_scaling` changes nothing."""
     warmup_steps: NonNegativeInt = 0
+    """The length of a linear rise to the peak."""
     warmup_epochs: NonNegativeInt | None = None
+    """In place of `warmup_steps`: the rate then rises once an epoch."""
     warmup_start: Fraction = 0.001
+    """The share of the peak from which it rises."""
     schedule: Annotated[str, name_or_class("constant", *CURVES, "multistep")] = "constant"
+    """How the rate moves after the warm-up."""
     schedule_arguments: dict[str, Any] = Field(default_factory=dict)
+    """The keyword arguments of a schedule that is named by its class."""
     min_lr: NonNegativeFloat = 0.0
+    """What the rate falls towards. Not for `constant`, `cosine_to_constant` or a class."""
     decay_step: PositiveInt = 1
+    """Steps for which a cosine, `linear` or `polynomial` keeps each rate."""
     power: PositiveFloat = 1.0
+    """The exponent of `polynomial`."""
     cycles: PositiveInt = 1
+    """How often `cosine_with_restarts` falls from the peak."""
     milestones: tuple[PositiveInt, ...] = ()
+    """The steps at which `multistep` lowers the rate. It needs at least one."""
     gamma: PositiveFloat = 0.1
+    """The factor of `multistep` at each milestone."""
 
     def batch_factor(self, global_batch: int) -> float:
         """What `lr_scaling` multiplies the rates by."""

@@ -1,4 +1,4 @@
-"""The settings that every recipe shares. docs/configuration.md explains each key."""
+"""The settings that every recipe shares. `make docs` copies keys' docstrings to docs/configuration.md."""
 
 from typing import Annotated, Literal, Self
 
@@ -19,19 +19,35 @@ ALTERNATIVES = (
 
 class TrainConfig(Section):
     steps: PositiveInt | None = None
+    """The run's length in updates. Default: required, unless `epochs` is given."""
     epochs: PositiveFloat | None = None
+    """The run's length in epochs, in place of `steps`."""
     global_batch_size: PositiveInt = 256
+    """Samples in one update, over all ranks."""
     routing_group_size: PositiveInt | Literal["auto"] = "auto"
+    """Samples that share router statistics. `auto` is the batch's largest divisor up to 64."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """Samples in one pass on one rank; accumulation follows.
+    `auto` is the greatest common divisor of a rank's share and the routing group.
+    """
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is bf16 on a GPU and fp32 on a CPU."""
     tf32: bool = False
+    """Let a GPU use TF32 in fp32 matmuls, the routers' included. cuDNN's convolutions do so anyway."""
     fp32_attention: bool = False
+    """Self-attention's scores in fp32, in teachers too. Only PixArt and Stable Diffusion take it."""
     batch_reuse: PositiveInt = 1
+    """Steps in a row that share one batch, with its noise."""
     activation_checkpointing: bool = False
+    """Recompute each block in the backward pass."""
     compile: bool = False
+    """Train each block through `torch.compile`."""
     profile: bool = False
+    """Write a profiler trace of three steps."""
     time_limit_minutes: PositiveFloat | None = None
+    """Save and exit after this long."""
     max_skipped_steps: NonNegativeInt = 25  # More than the 16 halvings that an fp16 loss scale can need.
+    """Batches in a row that may have a non-finite gradient. One more ends the run."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -53,54 +69,83 @@ class TrainConfig(Section):
 
 class EmaConfig(Section):
     enabled: bool = True
+    """Without an EMA, the live weights stand in for it. `lcm` needs it, as its target."""
     decay: Fraction = 0.9999
+    """For each update of the EMA."""
     warmup: bool | Literal["power"] = True
+    """Cap the decay at first, so that a short run has a useful EMA."""
     every: PositiveInt = 1
+    """Steps between its updates."""
     on_cpu: bool = False
+    """Keep it in host memory."""
 
 
 class ParallelConfig(Section):
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 3
+    """1 shards the optimizer's state, 2 also the gradients, and 3 also the weights."""
     expert_parallel: PositiveInt = 1
+    """Ranks over which the routed experts are split."""
     sequence_parallel: PositiveInt = 1
+    """Ranks over which each sample's tokens are split."""
     deepspeed_config: str | None = None
+    """A DeepSpeed JSON file, or a name from `ds_configs/`. Default: the stage's bundled file."""
     timeout_seconds: Annotated[float, Field(ge=1, le=86_400)] = 900
+    """How long a rank waits for another, or for a save."""
 
 
 class CheckpointConfig(Section):
     every: PositiveInt = 1000
+    """Steps between saves. The last step is always saved."""
     every_epochs: PositiveInt | None = None
+    """Also save after every so many epochs."""
     every_minutes: PositiveFloat | None = None
+    """Also save when this long has passed since the last save."""
     keep: PositiveInt = 3
+    """How many of the newest checkpoints stay."""
     keep_every: PositiveInt | None = None
+    """Also save, and never delete, the multiples of this step."""
     resume_step: PositiveInt | None = None
+    """Roll back to this step."""
 
 
 class SnapshotConfig(Section):
     every: PositiveInt | None = None
+    """Steps between snapshots, with one more at the end. `conditional_lora` refuses it."""
     component: Annotated[str, Field(pattern=r"^\w{1,100}$")] = "transformer"
+    """The name of a snapshot's model folder."""
 
 
 class LogConfig(Section):
     every: PositiveInt = 10
+    """Steps between lines of metrics. The last step is always logged."""
     median: bool = False
+    """Add each value's median and mean since the last line."""
     preview_every: NonNegativeInt = 1000
+    """Steps between previews, with one more at the end; 0 for none."""
     preview_every_epochs: PositiveInt | None = None
+    """Takes the place of `preview_every`, unless that is 0."""
     tensorboard: bool = False
+    """Also log to TensorBoard."""
     wandb_project: str | None = None
+    """Also log to this wandb project."""
     peak_tflops: PositiveFloat | None = None
+    """One rank's peak, for MFU. Default: the card's, if it is known."""
 
 
 class ValidationConfig(Section):
     samples: NonNegativeInt = 0
+    """Samples to keep out of training, for the held-out loss."""
     every: PositiveInt = 1000
+    """Steps between measurements of that loss."""
 
 
 class RunConfig(Section):
     """A recipe's schema extends this one with its model, data and objective."""
 
     output_dir: Annotated[str, Field(min_length=1)]
+    """The run folder."""
     seed: NonNegativeInt = 0
+    """Sets the initial weights, the data order and all noise."""
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig = EmaConfig()

@@ -9,9 +9,13 @@ from moediff.config.section import Fraction, Section
 
 class VaeConfig(Section):
     path: Annotated[str, Field(min_length=1)] = "stabilityai/sd-vae-ft-mse"
+    """A diffusers `AutoencoderKL` or `AutoencoderTiny`, as a folder or a Hugging Face name."""
     subfolder: str | None = None
+    """Its folder inside that path."""
     scaling: PositiveFloat | None = None
+    """The model sees scaling × (latent − the VAE's shift). Default: the VAE's own."""
     fingerprint: str | None = None
+    """Of its weights. Another VAE is refused. Default: filled in."""
 
 
 class DataConfig(Section):
@@ -27,10 +31,15 @@ class DataConfig(Section):
         "tiny_imagenet",
         "webdataset",
     ]
+    """The format. `pixel` takes neither `cache` nor `npz`, which hold latents."""
     path: str | None = None
+    """Where the data lie. Default: required, but for `digits` and `synthetic`."""
     flip: bool = False
+    """Mirror half of the samples."""
     workers: NonNegativeInt = 0
+    """Loader processes for each rank."""
     max_unreadable: Fraction = 0.01
+    """The share of unreadable files that may be replaced before the run stops."""
 
     @model_validator(mode="after")
     def _check_path(self) -> Self:

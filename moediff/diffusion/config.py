@@ -15,21 +15,30 @@ class BaseFlowConfig(Section):
     solvers: ClassVar[tuple[Solver, ...]] = ("euler", "heun", "lcm")  # The first is the default.
 
     timestep_sampler: TimestepSampler = "logit_normal"
+    """How training draws a level u between 0 and 1."""
     logit_mean: float = 0.0
+    """For `logit_normal`: u = sigmoid(scale·(mean + std·n)), where n is standard normal."""
     logit_std: PositiveFloat = 1.0
+    """The std of `logit_normal`."""
     sigmoid_scale: PositiveFloat = 1.0
+    """The scale of `logit_normal`."""
     # Outside -1 to 2 / (π - 2) the map is not monotonic (Esser et al., section 3.1).
     mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
+    """For `mode`: u = 1 − r − scale·(cos²(πr/2) − 1 + r), where r is uniform."""
     shift: PositiveFloat = 1.0
+    """With a shift s, the noise level is σ = s·u / (1 + (s − 1)·u)."""
 
 
 class FlowConfig(BaseFlowConfig):
     kind: Literal["flow"] = "flow"
+    """Rectified flow."""
     num_train_timesteps: PositiveInt = 1000
+    """The model is told this times σ."""
 
 
 class DiffMoEFlowConfig(BaseFlowConfig):
     kind: Literal["diffmoe_flow"] = "diffmoe_flow"
+    """The same in DiffMoE's convention."""
     timestep_sampler: TimestepSampler = "uniform"
 
 
@@ -37,15 +46,25 @@ class DdpmConfig(Section):
     solvers: ClassVar[tuple[Solver, ...]] = ("ddpm", "ddim", "lcm")
 
     kind: Literal["ddpm"] = "ddpm"
+    """Diffusion in discrete steps."""
     num_train_timesteps: Annotated[int, Field(ge=2, le=100_000)] = 1000
+    """The length T of the chain."""
     beta_start: Annotated[float, Field(gt=0, lt=1)] = 1e-4
+    """The first β of the schedule."""
     beta_end: Annotated[float, Field(gt=0, lt=1)] = 0.02
+    """The last β."""
     beta_schedule: Literal["linear", "scaled_linear"] = "linear"
+    """`scaled_linear` is linear in √β, as in Stable Diffusion."""
     prediction: Literal["noise", "velocity"] = "noise"
+    """What the model predicts."""
     variance_loss: bool = True
+    """Train the variance by the loss `vb`, where the model has the channels for it."""
     min_snr: PositiveFloat | None = None
+    """Weighs the error by min(SNR, this) / SNR, or for the velocity by that over SNR + 1 (Hang et al.)."""
     noise_offset: NonNegativeFloat = 0.0
+    """The deviation of further noise, drawn once for each sample and channel."""
     time_input: Literal["index", "fraction"] = "index"
+    """For t from 1 to T, the model is told t − 1, as in diffusers, or t / T, as in DDAE."""
 
     def scheduler_settings(self) -> dict[str, Any]:
         """What diffusers' schedulers call this schedule and prediction."""
@@ -64,13 +83,21 @@ class EdmConfig(Section):
     solvers: ClassVar[tuple[Solver, ...]] = ("heun", "euler")
 
     kind: Literal["edm"] = "edm"
+    """Diffusion in continuous σ (Karras et al.)."""
     sigma_data: PositiveFloat = 0.5
+    """The data's deviation."""
     log_sigma_mean: Annotated[float, Field(ge=-10, le=10)] = -1.2
+    """The mean of ln σ, which is normal in training."""
     log_sigma_std: Annotated[float, Field(gt=0, le=5)] = 1.2
+    """The deviation of ln σ."""
     sigma_min: PositiveFloat = 0.002
+    """The smallest σ of sampling, before the step to 0."""
     sigma_max: PositiveFloat = 80.0
+    """The σ at which sampling starts."""
     rho: Annotated[float, Field(ge=1)] = 7.0
+    """Sampling takes even steps in σ^(1/ρ)."""
     time_scale: PositiveFloat = 1.0
+    """The model is told this times ln(σ) / 4."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -88,19 +115,35 @@ ObjectiveConfig = Annotated[
 
 class SampleConfig(Section):
     solver: Solver | None = None
+    """One that suits the objective. Default: the objective's first solver."""
     steps: Annotated[int, Field(gt=0, le=100_000)] = 50
+    """The solver's steps. `heun` runs the model twice in a step."""
     guidance: float = 1.0
+    """v = v_null + guidance·(v_label − v_null). At 1 the null condition is not needed."""
     guided_channels: PositiveInt | None = None
+    """Guide only the first so many. DiT's published figures use 3. Default: all."""
     shift: PositiveFloat | None = None
+    """For flows: replaces `objective.shift` in sampling. Default: the objective's."""
     spacing: Literal["even", "leading", "trailing"] = "even"
+    """For the solvers `ddpm` and `ddim`: which timesteps. `leading` and `trailing` are diffusers'."""
     eta: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """For the solver `ddim` and the objective `edm`: how much fresh noise a step adds."""
     clip: bool = False
+    """For `ddpm` and `edm`: clamp each estimate of the picture to ±1, and work out the noise from that.
+    Not for latents or the `lcm` solver.
+    """
     grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50
+    """The intervals in the `lcm` solver's grid."""
     weights: Literal["ema", "live"] = "ema"
+    """What previews, the held-out loss, `moediff sample` and `moediff export` use."""
     labels: Literal["cycle", "random"] = "cycle"
+    """Image i has label i mod the class count, or one drawn from the seed and i. Previews always cycle."""
     prompts: tuple[str, ...] = ()
+    """For text models: what previews show, and the default of `--prompt`."""
     num: PositiveInt | None = None
+    """The default of `--num`."""
     batch_size: PositiveInt = 128
+    """Images in one pass of `moediff sample`."""
 
     def require_fit(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
         """`check_against`, for use outside a validator."""

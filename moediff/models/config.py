@@ -14,21 +14,39 @@ from moediff.moe.config import MoEConfig
 
 class DiTConfig(Section):
     preset: str | None = None
+    """A published model. Keys beside it replace its values one by one, inside `moe` too."""
     input_size: PositiveInt = 32
+    """The side of a latent, or of a picture if there is no `vae`. Pictures are resized to suit it."""
     patch_size: PositiveInt = 2
+    """The side of a patch. It must divide the input size."""
     in_channels: PositiveInt = 4
+    """The channels of a latent or a picture."""
     hidden_size: Annotated[int, Field(gt=0, multiple_of=4)] = 1152
+    """The width of a token."""
     depth: PositiveInt = 28
+    """The number of blocks."""
     num_heads: PositiveInt = 16
+    """Attention heads. They must divide the hidden size, unless `head_dim` is given."""
     head_dim: PositiveInt | None = None
+    """The width of a head. Default: hidden size / heads."""
     mlp_ratio: PositiveFloat = 4.0
+    """A dense MLP's width over the hidden size."""
     qk_norm: bool = False
+    """Layer norm on queries and keys."""
     use_swiglu: bool = False
+    """SwiGLU without biases in place of GELU. ProMoE keeps GELU either way, as published."""
     learn_sigma: bool = True
+    """Doubles the output channels, as in the published weights. Only `ddpm` trains the second half."""
     num_classes: PositiveInt = 1000
+    """A value other than the data's is refused.
+    Default: the data's; 1000 for synthetic data and in `build_model`.
+    """
     class_dropout_prob: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """How often training sees the null label. At 0 there is none, and so no guidance."""
     moe: MoEConfig | None = None
+    """The experts. A dense model has none."""
     kernel: KernelName = "auto"
+    """The back end of the MLPs and the experts."""
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:

@@ -24,16 +24,29 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 class PixArtModelConfig(Section):
     preset: str | None = None
+    """`pixart_alpha_{256,512,1024}` or `pixart_sigma_{256,512,1024,2048}`.
+    It sets each key that is not given beside it, also over `init_from`.
+    """
     input_size: PositiveInt = 64
+    """The side of a square latent, or of a picture if there is no `vae`."""
     patch_size: PositiveInt = 2
+    """The side of a patch. It must divide the input size."""
     in_channels: PositiveInt = 4
+    """The channels of a latent or a picture."""
     hidden_size: Annotated[int, Field(gt=0, multiple_of=4)] = 1152
+    """The width of a token. With micro-conditions, 3 must divide it too."""
     depth: PositiveInt = 28
+    """The number of blocks."""
     num_heads: PositiveInt = 16
+    """Attention heads. They must divide the hidden size."""
     caption_channels: PositiveInt = 4096
+    """The text encoder's width."""
     learn_sigma: bool = True
+    """Also predict the variance."""
     interpolation_scale: PositiveFloat = 1.0
+    """Divides the positions of patches."""
     micro_conditions: bool = False
+    """Tell the model the original size and the bucket's ratio; in sampling, those of the output."""
 
     def architecture(self) -> dict[str, Any]:
         """For `Network(CLASS_NAME, ...)`."""

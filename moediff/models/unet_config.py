@@ -21,17 +21,29 @@ PLAIN_BLOCKS = {
 
 class UNetConfig(Section):
     preset: Literal["ddpm", "ddpmpp"] | None = None
+    """A published network. Keys beside it replace its values one by one."""
     input_size: Annotated[int, Field(ge=2, le=4096)] = 32
+    """The side that pictures are resized to."""
     in_channels: PositiveInt = 3
+    """1 for grey, or 3 for colour."""
     stem_width: Annotated[int, Field(ge=4, multiple_of=2)] = 128
+    """Of the first convolution and of the time's sinusoids."""
     widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (128, 256, 256, 256)
+    """One for each level. Each level after the first halves the size."""
     blocks_per_level: PositiveInt = 2
+    """On the way down; there is one more on the way up."""
     resampling: Literal["conv", "resnet"] = "conv"
+    """Change levels by a convolution, or by a residual block."""
     attention_sizes: tuple[PositiveInt, ...] = (16,)
+    """The sizes of the levels that have attention. The middle always has it."""
     head_dim: PositiveInt | None = None
+    """The width of an attention head. Default: that of the level, so one head."""
     norm_groups: PositiveInt = 32
+    """The groups of every norm but the last."""
     output_norm_groups: PositiveInt = 8
+    """The groups of the last norm."""
     dropout: Fraction = 0.0
+    """The dropout rate in the residual blocks."""
 
     @property
     def sizes(self) -> list[int]:

@@ -4,13 +4,10 @@ from pathlib import Path
 import pytest
 
 from moediff.config.loading import dump_config, load_config
-from moediff.config.section import schema_keys
 from moediff.engine.plan import plan_run
 from moediff.errors import UserError
 from moediff.models.presets import PRESETS
-from moediff.recipes.custom.config import CustomConfig
 from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.registry import RECIPES, schema_class
 
 ROOT = Path(__file__).parents[2]
 DIGITS = (ROOT / "configs/digits.yaml").read_text()
@@ -127,16 +124,3 @@ def test_a_missing_file_lists_the_bundled_ones():
         load(name="configs/digit.yaml")
     with pytest.raises(UserError, match="no file ~nobody-at-all/run"):
         load(name="~nobody-at-all/run.yaml")
-
-
-def test_the_manual_lists_exactly_the_keys_that_exist():
-    keys = {key for schema in (*map(schema_class, RECIPES), CustomConfig) for key in schema_keys(schema)}
-    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    documented = set()
-    for page in (ROOT / "docs").glob("*.md"):
-        for table in re.findall(r"^\| Key \| Default \|.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
-            for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE):
-                documented |= set(re.findall(r"`([\w.]+)`", cell.replace(".NAME.", ".")))
-    described_whole = ("adapters.encoder.transforms", "controlnet.encoder")
-    leaves = {next((whole for whole in described_whole if key.startswith(whole)), key) for key in leaves}
-    assert documented == leaves

@@ -15,35 +15,62 @@ KEYS_OF_KINDS = {
 
 
 class TextEncoderConfig(Section):
-    path: str | None = None  # An encoder, or a diffusers pipeline that holds one or two.
+    path: str | None = None
+    """An encoder with its tokenizer, or a diffusers pipeline: a folder or a Hugging Face name."""
     max_length: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """Tokens; captions are padded or cut.
+    Default: that of stored features or a stored model; otherwise 120 for T5, and CLIP's own (77).
+    """
     null_caption: str | None = None
+    """For a PixArt with no encoder: a file with the features of the null caption."""
     fingerprint: str | None = None
+    """Of the encoder's weights. Another encoder is refused, unless a new `pixart` run names it in `path`.
+    Default: filled in.
+    """
 
 
 class TextDataConfig(Section):
     kind: Literal["captioned_cache", "captioned_digits", "captioned_folder", "metadata", "pixart"]
+    """The format."""
     path: str | None = None
+    """Where the data lie. Default: required, but for `captioned_digits`."""
     parts: tuple[str, ...] = ()
+    """Paths from `path`, to be read one after another in its place."""
     workers: NonNegativeInt = 0
+    """Loader processes for each rank."""
     max_unreadable: Fraction = 0.01
+    """The share of unreadable samples that may be replaced before the run stops."""
 
     flip: bool = False
+    """Mirror half of the pictures. Not with `stored_latents`."""
     random_crop: bool = False
+    """Crop anywhere along the longer side, not at the centre. Not with stored latents or a cache."""
     buckets: bool = False
+    """Aspect-ratio buckets in place of squares."""
     min_bucket_size: PositiveInt = 1
+    """Leave out buckets with fewer samples."""
     posterior: Literal["sample", "mode"] = "sample"
+    """Draw each latent from the VAE's posterior, or take its mode."""
 
     prompt: str | None = None
+    """Replaces every caption. Not with `stored_captions`."""
     real_prompt_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """Where a sample has several captions, the chance of the first. Default: the same for each."""
     caption_from_name: bool = False
+    """Caption each picture by its name: `red-fox_3.png` gets "red fox"."""
     caption_prefix: str = ""
+    """Goes before a caption that is taken from a name."""
     image_column: str = "file_name"
+    """Holds the picture's path, from the list's folder."""
     caption_column: str = "text"
+    """Holds a caption or, in JSON, a list of them."""
 
     stored_latents: bool = False
+    """Read the VAE's features in place of the pictures."""
     stored_captions: bool = False
+    """Read T5's features in place of the captions."""
     max_ratio: PositiveFloat = 4.5
+    """Leave out records whose height over width is larger. PixArt-α used 4."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

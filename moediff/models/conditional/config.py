@@ -34,16 +34,21 @@ Mode = Literal[
 
 class Grayscale(Section):
     kind: Literal["grayscale"]
+    """Removes the colour."""
 
 
 class Blur(Section):
     kind: Literal["blur"]
+    """A Gaussian blur."""
     sigma: Annotated[float, Field(gt=0, le=256)]
+    """Its deviation, in pixels."""
 
 
 class Downscale(Section):
     kind: Literal["downscale"]
+    """Lowers the resolution, and resizes the result back."""
     factor: PositiveInt
+    """Divides the height and the width in between."""
 
 
 Transform = Annotated[Grayscale | Blur | Downscale, Field(discriminator="kind")]
@@ -51,36 +56,50 @@ Transform = Annotated[Grayscale | Blur | Downscale, Field(discriminator="kind")]
 
 class BaseEncoderConfig(Section):
     transforms: tuple[Transform, ...] = ()
+    """Applied to the picture first, in order, in training and in sampling."""
 
 
 class IdentityConfig(BaseEncoderConfig):
     kind: Literal["identity"]
+    """The picture itself."""
 
 
 class CannyConfig(BaseEncoderConfig):
     kind: Literal["canny"]
+    """Hard edges."""
     thresholds: tuple[NonNegativeFloat, PositiveFloat] = (100, 250)
+    """The two of OpenCV's hysteresis."""
 
 
 class LearnedEncoderConfig(BaseEncoderConfig):
     path: Location
+    """A folder or a Hugging Face name; for `hed` also the file."""
     fingerprint: str | None = None
+    """Of its weights. Other ones are refused when resuming or sampling. Default: filled in."""
     tuned: bool = False
+    """Make its weights part of the adapter: trained, saved and loaded with it. It stays in eval mode."""
 
 
 class VisionConfig(LearnedEncoderConfig):
     kind: Literal["vision"]
+    """One vector for the picture."""
     output: Literal["pooled", "projected", "class_token"] = "pooled"
+    """Which vector. `projected` is CLIP's, and `class_token` suits a model with no trained pooler."""
     own_processor: bool = False
+    """Resize with the model's image processor, as upstream does for OpenAI's CLIPs.
+    Otherwise that gives only the size, mean and deviation.
+    """
 
 
 class DepthConfig(LearnedEncoderConfig):
     kind: Literal["depth"]
+    """A depth map."""
     path: Location = "Intel/dpt-hybrid-midas"
 
 
 class HedConfig(LearnedEncoderConfig):
     kind: Literal["hed"]
+    """Soft edges."""
     path: Location = "lllyasviel/Annotators"
 
 
@@ -92,17 +111,31 @@ EncoderConfig = Annotated[
 class AdapterConfig(Section):
     encoder: EncoderConfig
     mapper: Mapper
+    """`vector` for a `vision` encoder, and a pyramid for the others."""
     mode: Mode
+    """Which layers are adapted."""
     rank: Annotated[int, Field(gt=0, le=4096)] | Annotated[float, Field(gt=0, le=1)]
+    """The inner width or, with a decimal point, a share of each layer's inputs: `1.0` is not `1`."""
     c_dim: Annotated[int, Field(gt=0, le=16_384)]
+    """The width of the condition that the mapper gives each layer."""
     lora_scale: float = 1.0
+    """The adapter's strength."""
     optimize: bool = False
+    """Whether it is trained. A frozen adapter must be loaded."""
     cfg: bool = True
+    """Whether guidance amplifies it: the unconditional pass then sees a grey picture as the condition."""
     enable: bool = True
+    """False leaves it out."""
     init_from: Location | None = None
+    """A run, a checkpoint or a LoRAdapter folder to load it from. Default: the run's `init_from`."""
     init_name: Location | None = None
+    """Its name there. Default: NAME."""
     init_subset: bool = False
+    """Load the layers that both have, such as `b-lora_style` from `b-lora`.
+    Otherwise the sets must be equal.
+    """
     checksum: str | None = None
+    """Of a frozen adapter. A resumed run refuses other weights. Default: filled in."""
 
     @property
     def holds_encoder(self) -> bool:
@@ -121,9 +154,13 @@ class AdapterConfig(Section):
 
 class ControlNetConfig(Section):
     path: Location
+    """A diffusers `ControlNetModel`, as a folder or a Hugging Face name."""
     encoder: EncoderConfig = DepthConfig(kind="depth")
+    """Makes its condition. It can be neither `vision` nor `tuned`."""
     scale: float = 1.0
+    """Its strength."""
     checksum: str | None = None
+    """Of its weights. Other ones are refused. Default: filled in."""
 
     @model_validator(mode="after")
     def _check_encoder(self) -> Self:

@@ -13,17 +13,23 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 class PreviewConfig(Section):
     path: Location | dict[str, Location] | None = None
+    """A folder of pictures to take as conditions, or a folder for each adapter by name."""
     count: Annotated[int, Field(gt=0, le=256)] = 4
+    """A preview's columns."""
     encoded: bool = False
+    """Show a frozen encoder's map in place of the picture."""
 
 
 class ConditionalLoraConfig(FromBaseConfig):
     recipe: Literal["conditional_lora"] = "conditional_lora"
+    """Adapters that follow a picture's style or structure."""
     adapters: AdapterConfigs
     controlnet: ControlNetConfig | None = None
     init_from: Location | None = None
+    """A run, a checkpoint or a LoRAdapter folder to load all adapters from."""
     prompt_dropout: Probability = 0.05
     condition_dropout: Probability = 0.05
+    """How often an adapter's picture is grey, before the encoder. Drawn for each adapter by itself."""
     preview: PreviewConfig = PreviewConfig()
 
     @model_validator(mode="after")

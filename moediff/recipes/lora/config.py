@@ -8,4 +8,5 @@ from moediff.recipes.base_config import FromBaseConfig
 
 class LoraConfig(FromBaseConfig):
     recipe: Literal["lora"] = "lora"
+    """Low-rank adapters on a frozen base."""
     lora: LoraSettings = LoraSettings()

@@ -24,12 +24,17 @@ class PixelConfig(RunConfig):
     """`starting_point` fills in what `model`, `objective` and `sample` leave out."""
 
     recipe: Literal["pixel"] = "pixel"
+    """An unconditional UNet, on pixels."""
     init_from: str | None = None
+    """A run, a checkpoint, an export or a diffusers pipeline to start from, with its settings."""
     init_weights: Literal["ema", "live"] | None = None
+    """Which weights of `init_from`. Default: its `sample.weights`."""
     model: UNetConfig = UNetConfig()
     data: DataConfig
     augment_probability: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """For `edm`: the chance of each of an up-down flip, a zoom, a rotation, a stretch and a shift."""
     preview_images: Annotated[int, Field(gt=0, le=1000)] = 30
+    """A preview has so many samples, and then as many real pictures."""
     objective: Annotated[
         DdpmConfig | EdmConfig, Field(discriminator="kind"), section_defaults({"kind": "ddpm"})
     ] = DdpmConfig()

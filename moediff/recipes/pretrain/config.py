@@ -16,8 +16,11 @@ EDM_TIME_SCALE = 1000.0
 
 class PretrainConfig(RunConfig):
     recipe: Literal["pretrain"] = "pretrain"
+    """A DiT, dense or with experts."""
     init_from: str | None = None
+    """A run, a checkpoint or an export whose weights alone start this run."""
     init_weights: Literal["ema", "live"] = "ema"
+    """Which weights of `init_from`."""
     model: DiTConfig
     data: DataConfig
     vae: VaeConfig | None = None
