@@ -12,7 +12,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from examples.digits import FULL_INK, RUNS, draw, share_followed, trained
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.data.text.digits import DIGIT_NAMES
 
 PICTURES = 500

@@ -21,18 +21,20 @@ import torch
 from PIL import Image, ImageDraw
 
 from examples.digits import RUNS, draw, fitted_gaussian, is_finished
+from examples.upcycle_digits import loss_at_start
 from moediff.checkpoint.folders import checkpoint_folder
 from moediff.config.loading import load_config
+from moediff.data.grids import make_grid
 from moediff.data.idx import idx_test_source
-from moediff.data.images import make_grid
-from moediff.distributed.device import hardware_name
+from moediff.distributed.device import processor_name
 from moediff.errors import UserError
-from moediff.files import replacing
+from moediff.files import read_json, replacing, write_json
 from moediff.interop.families import image_maker_of
 from moediff.interop.loading import open_model
-from moediff.models.cost import active_parameters, meta_model
-from moediff.models.dit import DiT
+from moediff.models.cost import active_parameters
+from moediff.models.dit import DiT, meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
 
 CONFIG, CORES, CPU = "compare_families", 2, torch.device("cpu")
@@ -65,8 +67,8 @@ class Size:
     def settings(self, model: str) -> list[str]:
         return [f"model.moe={MODELS[model]}", *self.overrides]
 
-    def config(self, model: str) -> PretrainConfig:
-        return load_config(PretrainConfig, CONFIG, self.settings(model))
+    def config(self, model: str, *overrides: str) -> PretrainConfig:
+        return load_config(PretrainConfig, CONFIG, [*self.settings(model), *overrides])
 
 
 FULL = Size(RUNS / "compare_families", samples=2048, timed_calls=5)
@@ -144,6 +146,16 @@ def samples_of(run: Path, count: int) -> np.ndarray:
     return np.load(file)
 
 
+def upcycled_starts(size: Size, step: int) -> dict[str, float]:
+    """Each model's held-out loss before its first step. The dense one's is its parent's."""
+    file = size.folder / "upcycled_starts.json"
+    if not file.exists():
+        print("Upcycling the dense model to each family", flush=True)
+        start = f"init_from={checkpoint_folder(size.folder / 'dense', step)}", f"seed={RUN_LIST[UPCYCLED][1]}"
+        write_json(file, {name: loss_at_start(PretrainRecipe(size.config(name, *start))) for name in MODELS})
+    return read_json(file)
+
+
 def gaussian(images: np.ndarray) -> Gaussian:
     return fitted_gaussian(images.reshape(len(images), -1) / 255)
 
@@ -189,31 +201,30 @@ def picture(samples: dict[str, np.ndarray]) -> Image.Image:
     return sheet
 
 
-def write_json(file: Path, content: dict[str, Any]) -> None:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(file) as draft:
-        draft.write_text(json.dumps({"format_version": 1, **content}, indent=2) + "\n")
-
-
 def compare(size: Size) -> None:
     torch.set_num_threads(1)
     check_active_parameters(size)
     dense = size.config("dense")
     real = gaussian(idx_test_source(Path(str(dense.data.path)), dense.model.sample_shape).images)
     steps = dense.train.steps
+    assert steps is not None
     print(f"{steps:,} steps for each run.", flush=True)
     train_all(size, steps)
 
     torch.set_num_threads(CORES)
     samples = {name: samples_of(size.folder / name, size.samples) for name in RUN_LIST}
+    starts = upcycled_starts(size, steps // 2)
     torch.set_num_threads(1)
     print("Timing one run at a time. Leave the machine idle.", flush=True)
     results = [measure(size, name, images, real) for name, images in samples.items()]
 
-    method = {"hardware": hardware_name(CPU), "steps": steps, "samples": size.samples}
-    write_json(size.folder / "results.json", method | {"results": results})
+    method = {"format_version": 1, "hardware": processor_name(), "steps": steps, "samples": size.samples}
+    write_json(size.folder / "results.json", method | {"results": results, "upcycled_starts": starts})
     picture(samples).save(size.folder / "samples.png")
-    print(f"\n{table(results)}\n\nWrote results.json and samples.png to {size.folder}.")
+    print(f"\n{table(results)}\n\nHeld-out loss when upcycled from step {steps // 2:,} of dense:")
+    for name, loss in starts.items():
+        print(f"  {name:14} {loss:.4f}  {loss / starts['dense'] - 1:+.1%}")
+    print(f"\nWrote results.json and samples.png to {size.folder}.")
 
 
 def main() -> int:

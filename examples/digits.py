@@ -41,7 +41,7 @@ def trained(config: str, *overrides: str) -> Path:
 
 
 def draw(run: Path, count: int, seed: int = 0, **settings: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The images, uint8 [N, 8, 8, 1], and labels of `moediff sample`. `settings` are `sample` keys."""
+    """The images, uint8 [N, H, W, C], and labels of `moediff sample`. `settings` are `sample` keys."""
     stored = open_model(run)
     maker = image_maker_of(stored, stored.load(), torch.device("cpu"))
     maker = replace(maker, settings=with_overrides(maker.settings, settings))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from examples.digits import RUNS, trained
 from moediff.config.loading import load_config
+from moediff.data.grids import sheet
 from moediff.data.stream import collate
-from moediff.interop.conditional.generation import as_bytes, sheet, steered_images
+from moediff.interop.conditional.generation import as_bytes, steered_images
 from moediff.interop.conditional.runs import open_adapted
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from examples.digits import moediff, trained
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.interop.families import image_maker_of
 from moediff.interop.loading import open_model
 

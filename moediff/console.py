@@ -2,6 +2,9 @@
 
 import logging
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -40,3 +43,29 @@ def progress_bar(label: str, is_shown: bool = True) -> Progress:
     return Progress(
         *columns, console=console, disable=not (is_shown and console.is_terminal), refresh_per_second=2
     )
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[Any]:
+    """The library, for loading a model. Every rank would draw a bar, and list the weights that go unused."""
+    import transformers  # Slow to import.
+
+    log = transformers.logging
+    verbosity, has_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        log.set_verbosity(verbosity)
+        if has_bars:
+            log.enable_progress_bar()
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines that read well on a terminal too. The first row has the headings, and the first column names."""
+    first, *others = widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return [
+        f"| {' | '.join([name.ljust(first), *map(str.rjust, cells, others)])} |" for name, *cells in ruled
+    ]

@@ -3,7 +3,9 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator
+import tempfile
+import zlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,18 @@ MAX_SETTINGS_BYTES = 2**20
 def user_path(text: str | os.PathLike[str]) -> Path:
     """With `~` expanded as a shell would: `Path.expanduser` raises on an unknown user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def located(name: str) -> str:
+    """An absolute path, so that it holds in any working folder; or else a name on the hub."""
+    return str(user_path(name).resolve()) if user_path(name).exists() else name
+
+
+def require_utf8(path: Path) -> None:
+    """safetensors maps a file for torch by its name as text."""
+    spelt = os.fsencode(path.resolve()).decode(errors="backslashreplace")
+    if spelt != str(path.resolve()):
+        raise UserError(f"The path {spelt} is not UTF-8, as that of a checkpoint must be. Rename the folder.")
 
 
 def cache_home() -> Path:
@@ -87,3 +101,21 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def json_checksum(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def prepare_out_file(path: Path, *suffixes: str) -> None:
+    """Refuse a bad `--out` before the work, and without touching an earlier result."""
+    with explain_os_errors(f"write {path}"):
+        if path.suffix.lower() not in suffixes or path.is_dir():
+            raise UserError(f"--out must be a file that ends in {suffixes[0]}, which {path} is not.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()

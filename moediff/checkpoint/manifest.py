@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from moediff.errors import DamagedCheckpointError, UserError
+from moediff.files import json_checksum
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -60,7 +61,7 @@ class Manifest(BaseModel):
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}
-        return json.dumps({**content, "crc32": _content_checksum(content)})
+        return json.dumps({**content, "crc32": json_checksum(content)})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -76,7 +77,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has checkpoint format {version}, and this moediff reads format {FORMAT_VERSION}. "
             "Upgrade moediff."
         )
-    if stored_checksum != _content_checksum(content):
+    if stored_checksum != json_checksum(content):
         raise damaged(folder, f"{MANIFEST_FILE} does not match its checksum")
     try:
         return Manifest.model_validate(content)
@@ -94,7 +95,3 @@ def weights_checksum(tensors: Iterable[Tensor]) -> str:
     for tensor in tensors:
         digest.update(tensor.float().cpu().contiguous().numpy().data)
     return digest.hexdigest()[:16]
-
-
-def _content_checksum(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

@@ -1,7 +1,7 @@
 """Reading any range of any tensor from a checkpoint, whatever layout wrote it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,22 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moediff.checkpoint.folders import list_checkpoints
 from moediff.checkpoint.manifest import StoredRange, damaged, read_manifest, tensor_checksum
+from moediff.errors import DamagedCheckpointError
+from moediff.files import require_utf8
 
 # (name, start, stop) → those elements of the whole, flattened tensor of that name.
 RangeReader = Callable[[str, int, int], Tensor]
 
 
+def reader_of(tensors: Mapping[str, Tensor]) -> RangeReader:
+    return lambda name, start, stop: tensors[name].flatten()[start:stop]
+
+
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
+        require_utf8(folder)
         self.folder = folder
         manifest = read_manifest(folder)
         self.run, self.tensors = manifest.run, manifest.tensors
@@ -40,6 +48,12 @@ class Checkpoint:
         shape = self.tensors[key].shape
         return self.read(key, 0, math.prod(shape)).view(shape)
 
+    def constants(self, *prefixes: str) -> dict[str, Tensor]:
+        """All, or those whose names begin with one of `prefixes`."""
+        wanted = tuple(f"constants/{prefix}" for prefix in prefixes or [""])
+        keys = (key for key in self.tensors if key.startswith(wanted))
+        return {key.removeprefix("constants/"): self.read_whole(key) for key in keys}
+
     def _load(self, key: str, stored: StoredRange) -> Tensor:
         try:
             if stored.file not in self._open_files:
@@ -50,3 +64,13 @@ class Checkpoint:
         if tensor_checksum(values) != stored.crc32:
             raise damaged(self.folder, f"{key} in {stored.file} does not match its checksum")
         return values
+
+
+def readable_checkpoints(run: Path) -> Iterator[Checkpoint]:
+    """Newest first. Those with a damaged manifest are passed over: resuming reports them."""
+    for folder in reversed(list_checkpoints(run)):
+        try:
+            checkpoint = Checkpoint(folder)
+        except DamagedCheckpointError:
+            continue
+        yield checkpoint

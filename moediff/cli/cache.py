@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("A cache holds one crop of each picture. Set data.random_crop=false.")
 
     from moediff.engine.cluster import join_cluster  # Slow to import.
-    from moediff.tools.cache import cache_maker, make_cache
+    from moediff.tools.cache.command import cache_maker, make_cache
 
     with join_cluster() as cluster:
         with cluster.together():

@@ -107,8 +107,8 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
     from moediff.interop.conditional.runs import Changes
     from moediff.interop.loading import Moved
-    from moediff.tools.conditioned_sampling import ConditionRequest
-    from moediff.tools.sampling import Request, sample
+    from moediff.tools.sampling.command import Request, sample
+    from moediff.tools.sampling.conditioned import ConditionRequest
 
     request = Request(
         run=arguments.run,

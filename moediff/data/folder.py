@@ -18,6 +18,6 @@ class FolderSource(ClassFolders):
         self.shape = shape
 
     def read_exactly(self, index: int, mirrored: bool) -> np.ndarray:
-        path, content = self.read_file(index)
+        path, content = self.file_at(index)
         with decoding(path):
             return decode_image(content, self.shape, mirrored)

@@ -1,7 +1,6 @@
 """Between pictures and the arrays that models see."""
 
 import io
-import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from PIL import ExifTags, Image, ImageOps
 from moediff.data.source import Shape
 from moediff.errors import either
 
-GRID_CELL_PIXELS = 56  # Smaller pictures are enlarged until they can be made out.
 MAX_PIXELS = 2**26  # 8192×8192, which takes 256 MiB in each worker that decodes it.
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 # Content decides, whatever the suffix. Some of Pillow's other formats would start outside programs.
@@ -120,22 +118,3 @@ def decode_image(content: bytes, shape: Shape, mirrored: bool) -> np.ndarray:
 def samples_to_bytes(samples: np.ndarray) -> np.ndarray:
     """Floats [N, C, H, W] in [-1, 1] to uint8 [N, H, W, C]."""
     return np.clip(127.5 * samples + 128, 0, 255).astype(np.uint8).transpose(0, 2, 3, 1)
-
-
-def make_grid(images: np.ndarray, num_classes: int, columns: int | None = None) -> Image.Image:
-    """Lay out uint8 [N, H, W, C] whose labels cycle through the classes, a class a column if they are few.
-
-    Latents show their first three channels.
-    """
-    count, height, width, channels = images.shape
-    columns = min(count, columns or 20 // num_classes * num_classes or 10)
-    zoom = max(1, GRID_CELL_PIXELS // width)
-    gap = 2
-    step_x, step_y = width * zoom + gap, height * zoom + gap
-    size = (columns * step_x + gap, math.ceil(count / columns) * step_y + gap)
-    grid = Image.new("RGB" if channels >= 3 else "L", size, "dimgray")
-    for index, pixels in enumerate(images):
-        cell = Image.fromarray(pixels[..., :3] if channels >= 3 else pixels[..., 0])
-        cell = cell.resize((width * zoom, height * zoom), Image.Resampling.NEAREST)
-        grid.paste(cell, (gap + index % columns * step_x, gap + index // columns * step_y))
-    return grid

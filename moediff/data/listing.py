@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from moediff.data.index import Index, is_stray, name_at, pack_names, stored_index
-from moediff.data.unreadable import FileSource, UnreadableError, check_file_size
+from moediff.data.unreadable import FileSource, read_file
 from moediff.data.workers import warn
 from moediff.errors import UserError, explain_os_errors
 
@@ -31,18 +31,9 @@ class ClassFolders(FileSource):
         labels = np.repeat(np.arange(self.num_classes, dtype=np.int32), self.index["counts"])
         super().__init__(labels, max_unreadable)
 
-    def read_file(self, index: int) -> tuple[Path, bytes]:
+    def file_at(self, index: int) -> tuple[Path, bytes]:
         path = self.folders[self.labels[index]] / name_at(self.index, index)
-        # A lack of rights or a failing disk may strike one host alone, so nothing is replaced for those.
-        with explain_os_errors(f"read {path}"):
-            try:
-                with path.open("rb") as file:
-                    check_file_size(path, os.fstat(file.fileno()).st_size)
-                    return path, file.read()
-            except FileNotFoundError:
-                if path.is_symlink():
-                    raise UnreadableError(f"Cannot read {path}: it is a link that leads nowhere.") from None
-                raise
+        return path, read_file(path)
 
     def _list(self) -> Index:
         digest, nested = hashlib.sha256(), list[str]()

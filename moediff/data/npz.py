@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from moediff.data.listing import ClassFolders
+from moediff.data.npy import read_header
 from moediff.data.source import Shape, spell_shape
 from moediff.data.unreadable import decoding
 from moediff.data.vae import Vae
@@ -25,7 +26,7 @@ class NpzSource(ClassFolders):
         self.shape, self.scaling, self.shift = shape, vae.scaling, vae.shift
 
     def read_exactly(self, index: int, mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
-        path, content = self.read_file(index)
+        path, content = self.file_at(index)
         with decoding(path):
             values = self._array(path, content, mirrored).astype(np.float32, copy=False)
             if not np.isfinite(values).all():
@@ -49,9 +50,7 @@ class NpzSource(ClassFolders):
                 raise UserError(f"{path} has no array {name}. Train on it with data.flip=false.")
             with archive.open(f"{name}.npy") as file:
                 # The header first, so that nothing of another size is unpacked.
-                is_first_version = npy.read_magic(file) == (1, 0)
-                header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-                shape, _, dtype = header(file)
+                shape, _, dtype = read_header(file)
                 self._check_shape(path, name, shape)
                 if dtype.kind != "f":
                     raise ValueError(f"its {name} holds {dtype} values, not floats")

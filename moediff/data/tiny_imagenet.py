@@ -9,8 +9,8 @@ from moediff.data.images import IMAGE_SUFFIXES, decode_image
 from moediff.data.index import name_at, pack_names
 from moediff.data.listing import visible_entries
 from moediff.data.source import Shape
-from moediff.data.unreadable import FileSource, check_file_size, decoding
-from moediff.errors import UserError, explain_os_errors
+from moediff.data.unreadable import FileSource, decoding, read_file
+from moediff.errors import UserError
 from moediff.files import read_settings_text
 
 FOLDER = "tiny-imagenet-200"
@@ -33,11 +33,8 @@ class TinyImageNetSource(FileSource):
 
     def read_exactly(self, index: int, mirrored: bool) -> np.ndarray:
         path = self.root / name_at(self.names, index)
-        with explain_os_errors(f"read {path}"):
-            check_file_size(path, path.stat().st_size)
-            content = path.read_bytes()
         with decoding(path):
-            return decode_image(content, self.shape, mirrored)
+            return decode_image(read_file(path), self.shape, mirrored)
 
 
 def _training_files(root: Path, classes: list[str]) -> dict[str, int]:

@@ -2,17 +2,19 @@
 
 import math
 import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
 from moediff.data.source import Sample
 from moediff.data.workers import warn
-from moediff.errors import UserError, summary
+from moediff.errors import UserError, explain_os_errors, summary
 from moediff.seeding import random_stream
 
 MAX_FILE_BYTES = 2**28
@@ -42,6 +44,19 @@ def check_file_size(name: object, size: int) -> None:
         raise UnreadableError(
             f"Cannot read {name}: it has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB."
         )
+
+
+def read_file(path: Path) -> bytes:
+    # A lack of rights or a failing disk may strike one host alone, so nothing is replaced for those.
+    with explain_os_errors(f"read {path}"):
+        try:
+            with path.open("rb") as file:
+                check_file_size(path, os.fstat(file.fileno()).st_size)
+                return file.read()
+        except FileNotFoundError:
+            if path.is_symlink():
+                raise UnreadableError(f"Cannot read {path}: it is a link that leads nowhere.") from None
+            raise
 
 
 class Substitutes:

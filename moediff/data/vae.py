@@ -10,7 +10,7 @@ from moediff.checkpoint.manifest import weights_checksum
 from moediff.data.config import VaeConfig
 from moediff.data.source import Shape
 from moediff.errors import UserError, summary
-from moediff.files import user_path
+from moediff.files import located
 
 PIXELS_AT_ONCE = 2**21  # 32 pictures of 256×256, whose activations take a few GiB.
 
@@ -78,10 +78,9 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
     """The VAE, and `config` with its scaling and fingerprint filled in."""
     import diffusers  # Slow to import, and runs on pixels do without.
 
-    folder = user_path(config.path)
     try:
         warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it.
-        source = str(folder) if folder.exists() else config.path
+        source = located(config.path)
         settings = diffusers.AutoencoderKL.load_config(source, subfolder=config.subfolder)
         class_name = (
             "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"

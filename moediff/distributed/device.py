@@ -2,7 +2,9 @@
 
 import ctypes
 import os
+import platform
 import resource
+from pathlib import Path
 
 import torch
 
@@ -12,6 +14,16 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 def uses_gpu() -> bool:
     """`DS_ACCELERATOR=cpu` is the way to CPU ranks: DeepSpeed's launcher rewrites `CUDA_VISIBLE_DEVICES`."""
     return os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
+
+
+def processor_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def hardware_name(device: torch.device) -> str:

@@ -11,17 +11,17 @@ import torch
 
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name
-from moediff.engine.placement import moe_layers
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.recipe import Recipe
 from moediff.errors import UserError
-from moediff.files import replacing
+from moediff.files import write_json
 from moediff.kernels.approval import NEED_APPROVAL, approved
 from moediff.kernels.extension import UnavailableError
 from moediff.kernels.selection import KernelModule, load_backend, select_backend
 from moediff.kernels.timing import time_interleaved
 from moediff.kernels.trial import Routed, Trial, random_experts
 from moediff.moe.experts import FeedForward
+from moediff.moe.layer import moe_layers
 
 logger = logging.getLogger(__name__)
 
@@ -82,8 +82,7 @@ def _weigh_up(names: list[str], trial: Trial, plan: RunPlan, cluster: Cluster, r
         if cluster.is_main:
             table = {name: verdict._asdict() for name, verdict in verdicts.items()}
             record = {"format_version": 1, **setting, "backend": fastest, "trials": table}
-            with replacing(run / RECORD_FILE) as draft:
-                draft.write_text(json.dumps(record, indent=2) + "\n")
+            write_json(run / RECORD_FILE, record)
     return fastest
 
 

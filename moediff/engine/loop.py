@@ -12,6 +12,7 @@ from moediff.distributed.cluster import Cluster
 from moediff.engine import internals
 from moediff.engine.diagnosis import diagnose_step
 from moediff.engine.kernel_choice import choose_kernel
+from moediff.engine.log import logging_to, never_fatal
 from moediff.engine.metrics import Speedometer, step_metrics
 from moediff.engine.plan import RunPlan
 from moediff.engine.profiling import Profiler
@@ -22,12 +23,12 @@ from moediff.engine.run_folder import claim_run_folder, write_status
 from moediff.engine.saving import Saver
 from moediff.engine.snapshots import snapshot_is_due, write_snapshot
 from moediff.engine.stopping import StopRequest, StopRequests
-from moediff.engine.tracking import Tracker, logging_to, never_fatal
+from moediff.engine.tracking import Tracker
 from moediff.engine.trainer import StepResult, Trainer
 from moediff.engine.validation import validate
 from moediff.engine.window import Window
 from moediff.errors import TrainingError, UserError
-from moediff.files import user_path
+from moediff.files import require_utf8, user_path
 from moediff.kernels.selection import use_kernel
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
     """Train until the last step or a request to stop, from the newest checkpoint if there is one."""
     config, run = recipe.config, user_path(recipe.config.output_dir)
+    require_utf8(run)
     _check_data(recipe, cluster)
     with ExitStack() as stack:
         stack.enter_context(claim_run_folder(run, cluster))

@@ -7,11 +7,6 @@ from torch import nn
 
 from moediff.engine.internals import ExpertGroups, mark_split_expert
 from moediff.engine.shards import Placement
-from moediff.moe.layer import MoELayer
-
-
-def moe_layers(model: nn.Module) -> list[MoELayer]:
-    return [module for module in model.modules() if isinstance(module, MoELayer)]
 
 
 def place_model(

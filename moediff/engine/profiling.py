@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import profiler
 
-from moediff.engine.tracking import never_fatal
+from moediff.engine.log import never_fatal
 from moediff.files import replacing
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from moediff.checkpoint.folders import list_checkpoints, saved_after, set_aside, step_of
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import Checkpoint, readable_checkpoints
 from moediff.config.optimizer import CURVES
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
@@ -55,7 +55,7 @@ def _candidates(config: RunConfig, run: Path) -> list[Path]:
     newest_first, step = list_checkpoints(run)[::-1], config.checkpoint.resume_step
     if step is None:
         return newest_first
-    if _has_rolled_back(config, newest_first):
+    if _has_rolled_back(config, run):
         logger.info("This run has rolled back to step %d already, and goes on from where it got to.", step)
         return newest_first
     if chosen := [folder for folder in newest_first if step_of(folder) == step]:
@@ -64,18 +64,15 @@ def _candidates(config: RunConfig, run: Path) -> list[Path]:
     raise UserError(f"checkpoint.resume_step is {step}, but {run} has no such checkpoint. {steps}.")
 
 
-def _has_rolled_back(config: RunConfig, newest_first: list[Path]) -> bool:
+def _has_rolled_back(config: RunConfig, run: Path) -> bool:
     """A scheduler repeats commands, and a second rollback would undo all the work since the first."""
-    for folder in newest_first:
-        try:
-            stored = validate(type(config), Checkpoint(folder).run.config)
-        except DamagedCheckpointError:
-            continue
-        return (stored.checkpoint.resume_step, stored.optimizer) == (
-            config.checkpoint.resume_step,
-            config.optimizer,
-        )
-    return False
+    if (newest := next(readable_checkpoints(run), None)) is None:
+        return False
+    stored = validate(type(config), newest.run.config)
+    return (
+        stored.checkpoint.resume_step == config.checkpoint.resume_step
+        and stored.optimizer == config.optimizer
+    )
 
 
 def _resume(trainer: Trainer, candidates: list[Path]) -> None:

@@ -14,13 +14,14 @@ from moediff.engine import internals
 from moediff.engine.deepspeed_config import complete_settings
 from moediff.engine.optimizer import Treatment, build_optimizer, treatments
 from moediff.engine.optimizer_state import GroupCounters
-from moediff.engine.placement import moe_layers, place_model, stored_buffers
+from moediff.engine.placement import place_model, stored_buffers
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.sequence import HOOK, sequence_group
 from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
 from moediff.errors import UserError
 from moediff.models.pixart import use_fp32_self_attention
+from moediff.moe.layer import moe_layers
 
 
 class PlacedModel:

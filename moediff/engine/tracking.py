@@ -1,12 +1,10 @@
-"""What a run tells its user: the progress bar, train.log, metrics.jsonl, previews and dashboards."""
+"""What a run tells its user: the progress bar, log lines, metrics.jsonl, previews and dashboards."""
 
 import json
 import logging
 import shutil
-import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
@@ -14,8 +12,8 @@ from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
 from moediff.config.timetable import Timetable
 from moediff.console import progress_bar
-from moediff.distributed.cluster import is_lost_contact
 from moediff.engine.dashboards import Dashboard, openers
+from moediff.engine.log import never_fatal
 from moediff.engine.metrics import Metrics
 from moediff.engine.recipe import Preview
 from moediff.errors import explain_os_errors
@@ -25,44 +23,6 @@ logger = logging.getLogger(__name__)
 
 ON_THE_BAR = {"shown_by_progress_bar": True}
 CONFIG_HEADER = b"# Written by moediff, and replaced at every start.\n"
-
-
-@contextmanager
-def never_fatal(action: str) -> Iterator[None]:
-    """A picture or a line of metrics is not worth a run."""
-    try:
-        yield
-    except Exception as error:
-        if is_lost_contact(error):
-            raise
-        logger.warning("Could not %s, and training goes on. %s: %s", action, type(error).__name__, error)
-
-
-class _LogFile(logging.FileHandler):
-    has_failed = False
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        """Say so once, where logging would print a traceback for every line."""
-        if not self.has_failed:
-            self.has_failed = True
-            logger.warning("Cannot write to %s: %s", self.baseFilename, sys.exception())
-
-
-@contextmanager
-def logging_to(run: Path) -> Iterator[None]:
-    """Copy the package's log to the run's train.log."""
-    with explain_os_errors(f"write {run / 'train.log'}"):
-        handler = _LogFile(run / "train.log", encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    package = logging.getLogger("moediff")
-    package.setLevel(logging.INFO)
-    package.addHandler(handler)
-    try:
-        yield
-    finally:
-        package.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()
 
 
 class Tracker:

@@ -54,13 +54,20 @@ class ImageMaker:
 
     def images_for(self, condition: Condition, noises: Iterator[Tensor]) -> np.ndarray:
         """uint8 [N, H, W, C]"""
+        return as_pictures(self.samples_for(condition, noises), self.vae)
+
+    def samples_for(self, condition: Condition, noises: Iterator[Tensor]) -> Tensor:
+        """As the model sees them."""
 
         def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
             return self.conditioning.predict(self.model, x, t, condition).sample.float()
 
         null = self.conditioning.null(condition) if self.settings.guidance != 1 else None
-        samples = sample(predict, noises, condition, null, self.objective, self.settings)
-        return samples_to_bytes((self.vae.decode(samples) if self.vae else samples).float().cpu().numpy())
+        return sample(predict, noises, condition, null, self.objective, self.settings)
+
+
+def as_pictures(samples: Tensor, vae: Vae | None) -> np.ndarray:
+    return samples_to_bytes((vae.decode(samples) if vae else samples).float().cpu().numpy())
 
 
 def with_overrides(settings: SampleConfig, overrides: dict[str, Any]) -> SampleConfig:

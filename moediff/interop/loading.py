@@ -98,11 +98,7 @@ def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> Sto
         weights=chosen,
         step=run.progress.step,
         class_names=run.class_names,
-        constants={
-            key.removeprefix("constants/"): checkpoint.read_whole(key)
-            for key in checkpoint.tensors
-            if key.startswith("constants/")
-        },
+        constants=checkpoint.constants(),
     )
 
 

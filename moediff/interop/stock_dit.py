@@ -114,7 +114,8 @@ def _embedding_state(model: DiT, stock_embedding: Any, timesteps: int) -> dict[s
     up, hidden = _fitted(ours.up, stock_embedding.time_proj(t), ours.up(timestep_features(t)))
     down, embedding = _fitted(ours.down, F.silu(hidden), wanted := ours(t))
     error = (embedding - wanted).norm() / wanted.norm()
-    logger.info(
+    logger.log(
+        logging.WARNING if error > NOTABLE_ERROR else logging.INFO,
         "diffusers' timestep embedding, which has other frequencies, was fitted to within %.2g%%.",
         100 * error,
     )

@@ -1,6 +1,5 @@
 """An unconditional UNet as a folder: one of diffusers' own pipelines, if that computes the same."""
 
-import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, DDPMScheduler
 
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
+from moediff.files import write_json
 from moediff.interop.diffusers_folder import INDEX_FILE
 from moediff.interop.export_notes import write_notes
 from moediff.interop.stored import StoredModel
@@ -27,7 +27,7 @@ def write_unet_pipeline(stored: StoredModel, folder: Path) -> None:
             "_class_name": "MoEDiffUNetExport",
             "unet": [stored.network.family.module, stored.network.class_name],
         }
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+        write_json(folder / INDEX_FILE, index)
         stored.load().save_pretrained(folder / "unet")
         logger.info("This export opens in moediff, and not in diffusers alone: %s.", "; ".join(misfits))
     else:

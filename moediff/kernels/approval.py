@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from moediff.errors import explain_os_errors
-from moediff.files import bundled_folder, cache_home, replacing
+from moediff.files import bundled_folder, cache_home, write_json
 
 NEED_APPROVAL = ("fused_cuda", "triton")
 
@@ -29,10 +29,7 @@ def approve(card: str, passed: Iterable[str]) -> Path:
     path = _record(card)
     with explain_os_errors(f"create {path.parent}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as draft:
-        draft.write_text(
-            json.dumps({"format_version": 1, **_identity(card), "passed": list(passed)}, indent=2)
-        )
+    write_json(path, {"format_version": 1, **_identity(card), "passed": list(passed)})
     return path
 
 

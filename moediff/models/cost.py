@@ -10,7 +10,7 @@ from moediff.models.config import DiTConfig
 from moediff.models.dit import DiT
 from moediff.models.embeddings import TIMESTEP_FREQUENCIES
 from moediff.moe.config import DiffMoEConfig, ProMoEConfig
-from moediff.moe.layer import MoELayer
+from moediff.moe.layer import MoELayer, moe_layers
 from moediff.moe.routers.base import tokens_per_expert
 
 
@@ -34,17 +34,10 @@ def expert_rows(config: DiTConfig) -> ExpertRows:
     return ExpertRows((1 - null) * rows, null * tokens)
 
 
-def meta_model(config: DiTConfig) -> DiT:
-    """The model's shapes without its weights."""
-    with torch.device("meta"):
-        return DiT(**config.architecture())
-
-
 def active_parameters(model: DiT) -> int:
     """Those that serve one token: all, less the experts that it does not go to, on average."""
-    layers = [module for module in model.modules() if isinstance(module, MoELayer)]
     unused = 0.0
-    for layer in layers:
+    for layer in moe_layers(model):
         experts = layer.experts.count + (layer.unconditional is not None)
         size = sum(stack[0].numel() for stack in layer.experts.parameters())
         unused += (experts - layer.config.experts_per_token) * size

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from moediff.config.layout import check_sequence_parallel
 from moediff.config.section import validate
-from moediff.distributed.device import uses_gpu
+from moediff.distributed.device import default_device
 from moediff.distributed.sequence import SequenceGroup
 from moediff.errors import UserError
 from moediff.kernels.names import KernelName
@@ -136,6 +136,12 @@ class DiT(ModelMixin, ConfigMixin):
             raise UserError(f"Labels run from 0 to {self.settings.num_classes - 1}; {no_class}.")
 
 
+def meta_model(config: DiTConfig) -> DiT:
+    """The model's shapes without its weights."""
+    with torch.device("meta"):
+        return DiT(**config.architecture(), kernel=config.kernel)
+
+
 def build_model(preset: str, **overrides: Any) -> DiT:
     """A new model. `overrides` are keys of the `model` section; `moe={...}` changes single MoE keys.
 
@@ -144,7 +150,6 @@ def build_model(preset: str, **overrides: Any) -> DiT:
     config = validate(DiTConfig, {"preset": preset, **overrides})
     if config.kernel != "auto":
         # A missing one fails now. A model for a GPU is often built on the CPU first.
-        is_for_gpu = config.kernel != "fused_cpu" and uses_gpu()
-        device = torch.device("cuda", torch.cuda.current_device()) if is_for_gpu else torch.device("cpu")
+        device = torch.device("cpu") if config.kernel == "fused_cpu" else default_device()
         select_backend(config.kernel, device, torch.float32)
     return DiT(**config.architecture(), kernel=config.kernel)

@@ -69,6 +69,12 @@ class Network:
         height, width = (size, size) if isinstance(size, int) else size
         return self.architecture["in_channels"], height, width
 
+    def describe(self) -> str:
+        if (dit := self.dit) is None:
+            return self.class_name
+        family = f"{dit.moe.router} with {dit.moe.num_experts} routed experts" if dit.moe else "dense"
+        return f"{family}, depth {dit.depth}, width {dit.hidden_size}"
+
     def changes_since(self, stored: dict[str, Any]) -> list[str]:
         """Weights do not show every argument, such as the heads. Either side may leave defaults out."""
         now = json.loads(json.dumps(self.architecture))

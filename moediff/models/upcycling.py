@@ -15,7 +15,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
 from moediff.kernels.weights import MlpShape
 from moediff.models.config import DiTConfig
-from moediff.models.cost import meta_model
+from moediff.models.dit import meta_model
 from moediff.models.initialization import InitialWeights
 from moediff.moe.config import MoEConfig, ProMoEConfig, ScheduledCapacityConfig, TokenChoiceConfig
 from moediff.moe.context import RoutingContext

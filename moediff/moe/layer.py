@@ -109,3 +109,7 @@ def _expert_shapes(dense: MlpShape, config: MoEConfig) -> tuple[MlpShape, MlpSha
         expert._replace(width=config.expert_width or expert.width),
         shared._replace(width=config.shared_width or shared.width),
     )
+
+
+def moe_layers(model: nn.Module) -> list[MoELayer]:
+    return [module for module in model.modules() if isinstance(module, MoELayer)]

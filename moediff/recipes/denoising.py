@@ -74,13 +74,9 @@ class DenoisingRecipe(Recipe):
         samples = self.config.validation.samples
         held_out = f", of which {samples:,} are held out" if samples else ""
         parameters = sum(parameter.numel() for parameter in self.network.build().parameters())
-        kind = self.network.class_name
-        if dit := self.network.dit:
-            family = f"{dit.moe.router} with {dit.moe.num_experts} routed experts" if dit.moe else "dense"
-            kind = f"{family}, depth {dit.depth}, width {dit.hidden_size}"
         return [
             *self.notes,
-            f"Model: {kind}, {parameters:,} parameters",
+            f"Model: {self.network.describe()}, {parameters:,} parameters",
             f"Data: {self.task.describe()}{held_out}",
         ]
 

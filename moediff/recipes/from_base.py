@@ -4,20 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
-
 from moediff.checkpoint.reader import RangeReader
-from moediff.config.section import validate
 from moediff.data.config import DataConfig
 from moediff.data.stream import Batch
 from moediff.engine.recipe import BatchResult, Models
 from moediff.errors import UserError
-from moediff.interop.loading import open_model
 from moediff.interop.stored import StoredModel, Usage
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.recipes.base_config import FromBaseConfig
 from moediff.recipes.denoising import DenoisingRecipe
+from moediff.recipes.stored_start import given_keys, open_start, under_given_keys
 from moediff.recipes.tasks.classes import ClassTask
 from moediff.recipes.tasks.task import Task
 
@@ -74,38 +71,31 @@ def with_base(
             f"{base.origin} has the checksum {base.checksum}, but base.checksum is "
             f"{config.base.checksum}.\nGive the path of the right model."
         )
-    usage = _overlaid(base, defaults or {}, config)
+    usage = _usage(base, defaults or {}, config)
     identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
     return base, config.model_copy(update={"base": config.base.model_copy(update=identity), **dict(usage)})
 
 
 def _open(config: FromBaseConfig) -> StoredModel:
-    try:
-        return open_model(config.base.path, config.base.weights)
-    except UserError as error:
-        raise UserError(f"base.path: {error}") from error
+    return open_start("base.path", config.base.path, config.base.weights)
 
 
-def _overlaid(base: StoredModel, defaults: Mapping[str, Mapping[str, Any]], config: FromBaseConfig) -> Usage:
-    usage, values = base.usage, base.usage.model_dump()
+def _usage(base: StoredModel, defaults: Mapping[str, Mapping[str, Any]], config: FromBaseConfig) -> Usage:
+    """The base is not retrained for another encoder or objective, so those may move but not change."""
+    inherited = base.usage.model_dump()
     if base.lacks_vae and config.vae:
-        values["vae"] = {}
-    for name in values:
-        given = getattr(config, name)
-        if isinstance(given, BaseModel):
-            given = given.model_dump(exclude_unset=True)
-        if not isinstance(given, Mapping | None):
-            raise UserError(f"{name} is a section and takes keys, not the value {given!r}.")
-        if given and values[name] is None:
+        inherited["vae"] = {}
+    for name, section in inherited.items():
+        if section is not None:
+            section |= {key: value for key, value in defaults.get(name, {}).items() if key in section}
+        elif given_keys(config, name):
             raise UserError(f"The base has no {name}, so that section does not apply. Remove it.")
-        if name == "vae" and given and "path" in given:
-            given = {"subfolder": None, **given}
-        if values[name] is not None:
-            apt = {key: value for key, value in defaults.get(name, {}).items() if key in values[name]}
-            values[name] |= {**apt, **(given or {})}
-    if (kind := values["objective"]["kind"]) != usage.objective.kind:
-        raise UserError(f"objective.kind is {kind}, but the base was trained for {usage.objective.kind}.")
-    return validate(Usage, values)
+    if "path" in given_keys(config, "vae"):
+        inherited["vae"]["subfolder"] = None
+    trained_for = base.usage.objective.kind
+    if (kind := given_keys(config, "objective").get("kind", trained_for)) != trained_for:
+        raise UserError(f"objective.kind is {kind}, but the base was trained for {trained_for}.")
+    return under_given_keys(inherited, config)
 
 
 def _open_task(config: FromBaseConfig, base: StoredModel) -> Task:

@@ -23,7 +23,7 @@ from moediff.data.synthetic import SyntheticSource
 from moediff.data.vae import load_vae
 from moediff.distributed.device import keep_freed_memory
 from moediff.recipes.pretrain.recipe import PretrainRecipe
-from moediff.tools.cache_encoding import make_plan
+from moediff.tools.cache.labelled import make_plan
 from tests.support.pictures import opened, png, save_tar, settle
 from tests.support.runs import tiny_config
 from tests.support.vae import save_small_vae

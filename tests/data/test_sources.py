@@ -9,7 +9,8 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 from moediff.data.config import DataConfig
-from moediff.data.images import center_crop, image_to_sample, make_grid, samples_to_bytes
+from moediff.data.grids import make_grid
+from moediff.data.images import center_crop, image_to_sample, samples_to_bytes
 from moediff.data.opening import open_source
 from moediff.errors import UserError
 from tests.support.upstream import VECTORS

@@ -180,3 +180,17 @@ def test_failing_previews_and_metrics_leave_training_as_it_was(unbroken, run):
     (run / "metrics.jsonl").rmdir()
     (run / "metrics.jsonl").symlink_to(unbroken / "metrics.jsonl")
     assert_same_run(run, unbroken)
+
+
+@pytest.mark.parametrize(("name", "previews"), [("SIGUSR1", ["step-00000002.png"]), ("SIGTERM", [])])
+def test_only_a_signal_that_leaves_time_is_followed_by_a_preview(run, name, previews):
+    prepare = partial(before_step, 2, 0, send_signal, signal.Signals[name])
+    finish(run, STEPS, "log.preview_every=100", ranks=1, prepare=prepare)
+    assert [file.name for file in run.glob("previews/*")] == previews
+    assert saved_steps(run) == [2]
+
+
+def test_a_folder_whose_checkpoints_could_not_be_read_is_refused_at_the_start(tmp_path):
+    (tmp_path / "caf\udce9").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "caf\udce9")
+    assert "caf\\xe9/run is not UTF-8" in finish(tmp_path / "link" / "run", ranks=1, exits=2)

@@ -165,7 +165,7 @@ def test_an_import_computes_what_ddae_does(tmp_path, resampling, kind):
         (lambda content: content["EMA"].update(step=-1), [], "should be a whole number"),
         (lambda content: content["MODEL"].pop("module.nn_model.final.bias"), [], "final.bias is missing"),
         (lambda content: content.update(hook=print), [], "could run code"),
-        (lambda _: None, ["augment_probability=0"], "aug_emb.weight is (8, 9), and should be absent"),
+        (lambda _: None, ["augment_probability=0"], "Extra: time_emb.aug_emb.weight."),
     ],
 )
 def test_files_that_do_not_fit_are_refused(tmp_path, capsys, change, overrides, message):

@@ -99,7 +99,7 @@ def test_an_encoder_makes_the_null_caption_at_the_files_length(imported):
         ({"blocks.1.mlp.fc1.bias": "text"}, [], "blocks.1.mlp.fc1.bias is [], not [96]"),
         ({"t_block.1.weight": None}, [], "is no checkpoint of PixArt's own trainer"),
         ({"extra": pickle.Pickler}, [], "loading that could run code"),
-        ({}, ["model.depth=1"], "Unknown: blocks.1."),
+        ({}, ["model.depth=1"], "Extra: blocks.1."),
         ({}, ["model.caption_channels=8"], "y_embedder.y_proj.fc1.weight is [24, 16], not [24, 8]"),
         ({}, ["model.num_heads=5"], "model.num_heads (5) must divide"),
         ({}, ["text_encoder.max_length=120"], "has 6 tokens"),

@@ -10,7 +10,7 @@ from moediff.config.section import flatten, validate
 from moediff.errors import UserError
 from moediff.interop.upstream.promoe_yaml import MODELS
 from moediff.models.config import DiTConfig
-from moediff.models.cost import meta_model
+from moediff.models.dit import meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.settings import load_run_config, read_settings
 from tests.support.ranks import start_training

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from moediff.cli.main import main
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.engine import internals
 from moediff.errors import UserError
 from moediff.interop.families import image_maker_of

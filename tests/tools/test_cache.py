@@ -15,7 +15,7 @@ from moediff.data.cache.manifest import Plan, read_record
 from moediff.data.config import VaeConfig
 from moediff.data.vae import load_vae
 from moediff.errors import UserError
-from moediff.tools.cache_folder import check_space
+from moediff.tools.cache.folder import check_space
 from tests.support.pictures import assert_same_samples, flip_byte, opened, png, read_all, save_pictures
 from tests.support.ranks import Ranks, wait_for
 from tests.support.runs import TINY, finish, logged_metrics, stored_tensors

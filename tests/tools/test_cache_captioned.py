@@ -14,8 +14,8 @@ from moediff.data.text.opening import open_text_source
 from moediff.data.text.source import Reader, View
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config, recipe_class
-from moediff.tools.cache import cache_maker
-from moediff.tools.cache_captioned import CaptionedCacheMaker
+from moediff.tools.cache.captioned import CaptionedCacheMaker
+from moediff.tools.cache.command import cache_maker
 from tests.support.pictures import flip_byte
 from tests.support.ranks import Ranks
 from tests.support.text import (
@@ -133,9 +133,9 @@ def test_an_unreadable_picture_is_replaced_until_it_is_mended(home, tmp_path, ca
 
 def test_a_short_first_caption_misleads_neither_the_shards_nor_the_disk_check(home, tmp_path, monkeypatch):
     pictures = save_captioned_folder(tmp_path / "pictures", 8, captions=["", *["long " * 30] * 7])
-    monkeypatch.setattr("moediff.tools.cache_captioned.MAX_SHARD_BYTES", 30_000)
+    monkeypatch.setattr("moediff.tools.cache.captioned.MAX_SHARD_BYTES", 30_000)
     for name in ("MIN_SHARDS", "MIN_SHARD_SAMPLES"):
-        monkeypatch.setattr(f"moediff.tools.cache_folder.{name}", 1)
+        monkeypatch.setattr(f"moediff.tools.cache.folder.{name}", 1)
     recipe = pixart_recipe(f"init_from={home}/base", f"data.path={pictures}", "text_encoder.max_length=100")
     maker = CaptionedCacheMaker(recipe.task, recipe.network.sample_shape)
     list(maker.write_shards(tmp_path, list(range(maker.plan.shards))))

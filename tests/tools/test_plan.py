@@ -11,7 +11,8 @@ from moediff.config.loading import load_config
 from moediff.engine.plan import plan_run
 from moediff.engine.reporting import state_bytes
 from moediff.errors import UserError
-from moediff.models.cost import active_parameters, meta_model
+from moediff.models.cost import active_parameters
+from moediff.models.dit import meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes

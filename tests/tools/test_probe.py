@@ -125,7 +125,7 @@ def test_class_folders_need_a_test_path_with_the_same_classes(run, tmp_path, cap
         (None, ["--grid", "--train-samples", "9"], "needs 10 training pictures"),
         (None, ["--grid", "--test-path", "x"], "is for folder and webdataset"),
         (None, ["--grid", "--data-kind", "cifar10"], "needs data.path"),
-        (None, ["--grid", "--out", "results"], "should name a .json file"),
+        (None, ["--grid", "--out", "results"], "ends in .json"),
         ("interop/unet-export-version-1", ["--grid"], "Give --data-kind and --data-path"),
         ("tools/export-version-1", [], "needs an unconditional UNet"),
     ],

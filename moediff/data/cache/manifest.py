@@ -3,10 +3,9 @@
 import hashlib
 import json
 import math
-import zlib
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -14,7 +13,7 @@ from moediff.data.config import VaeConfig
 from moediff.data.source import Shape, spell_shape
 from moediff.data.vae import Vae
 from moediff.errors import UserError, explain_os_errors
-from moediff.files import replacing
+from moediff.files import json_checksum, replacing
 
 FORMAT_VERSION = 1
 PLAN_FILE = "plan.json"  # Written first.
@@ -143,7 +142,7 @@ Record = TypeVar("Record", bound=BaseModel)
 def write_record(path: Path, record: BasePlan | BaseManifest) -> None:
     content = {"format_version": FORMAT_VERSION, **record.model_dump()}
     with replacing(path) as draft:
-        draft.write_text(json.dumps({**content, "crc32": _checksum(content)}, indent=1) + "\n")
+        draft.write_text(json.dumps({**content, "crc32": json_checksum(content)}, indent=1) + "\n")
 
 
 def read_record(path: Path, schema: type[Record]) -> Record:
@@ -159,7 +158,7 @@ def read_record(path: Path, schema: type[Record]) -> Record:
             f"{path.parent} has cache format {version}, and this moediff reads format {FORMAT_VERSION}. "
             "Upgrade moediff."
         )
-    if checksum != _checksum(content):
+    if checksum != json_checksum(content):
         raise damaged(path, "does not match its checksum")
     try:
         return schema.model_validate(content)
@@ -168,7 +167,3 @@ def read_record(path: Path, schema: type[Record]) -> Record:
             f"{path.parent} holds a cache of another kind, by its {path.name}. Labelled pictures make "
             "data.kind=cache, and captioned ones data.kind=captioned_cache."
         ) from None
-
-
-def _checksum(content: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

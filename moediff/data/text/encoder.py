@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -13,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.console import quiet_transformers
 from moediff.data.text.config import TextEncoderConfig
 from moediff.data.text.text_files import clean_caption
 from moediff.errors import UserError, summary
-from moediff.files import read_settings_text, user_path
+from moediff.files import located, read_settings_text
 
 EncoderKind = Literal["t5", "clip", "two_clips"]
 
@@ -103,9 +102,8 @@ def _tokenize(kind: EncoderKind, tokenizers: list[Any], length: int, text: str) 
 
 def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, Any], list[Any], list[Any]]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a worker's fork.
-    import transformers  # Slow to import, and stored features do without.
 
-    source = str(user_path(path)) if user_path(path).exists() else path
+    source = located(path)
     tokenizers, modules = [], []
     try:
         pipeline = _pipeline_settings(source)
@@ -113,7 +111,7 @@ def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, A
             folders = [
                 f"{part}{suffix}" if pipeline or suffix else "" for part in ("text_encoder", "tokenizer")
             ]
-            with _quietly(transformers.utils.logging):
+            with quiet_transformers() as transformers:
                 module, report = getattr(transformers, class_name).from_pretrained(
                     source, subfolder=folders[0], dtype=dtype, output_loading_info=True
                 )
@@ -144,20 +142,6 @@ def _pipeline_settings(source: str) -> dict[str, Any]:
     except errors.EntryNotFoundError:
         return {}
     return json.loads(read_settings_text(file)) if file.exists() else {}
-
-
-@contextmanager
-def _quietly(logging: Any) -> Iterator[None]:
-    """Every rank would draw a progress bar, and list the decoder's weights as unused."""
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()
 
 
 def _fingerprint(modules: list[Any]) -> str:

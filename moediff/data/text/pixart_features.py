@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from moediff.data.npy import read_header
 from moediff.data.source import spell_shape
 from moediff.data.text.buckets import Buckets, Size
 from moediff.data.text.config import TextDataConfig
@@ -140,8 +141,7 @@ def _first_folder(parent: Path, names: Sequence[str], cure: str) -> Path:
 
 def _read_array(file: IO[bytes], dtype: type) -> np.ndarray:
     """The header first, so that nothing huge is unpacked."""
-    header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, stored_type = header(file)
+    shape, _, stored_type = read_header(file)
     if math.prod(shape) * stored_type.itemsize > MAX_FILE_BYTES:
         raise ValueError(f"it holds {spell_shape(shape)} values, and the limit is {MAX_FILE_BYTES >> 20} MiB")
     file.seek(0)

@@ -1,4 +1,4 @@
-"""Pictures that follow conditions, and the sheet that shows both."""
+"""Pictures that follow conditions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from moediff.data.images import GRID_CELL_PIXELS, samples_to_bytes
+from moediff.data.images import samples_to_bytes
 from moediff.data.source import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
@@ -20,7 +19,6 @@ from moediff.models.conditional.encoders import Encoder
 from moediff.moe.context import RoutingContext
 
 PREFIX = "adapter/"
-GAP = 2
 
 
 def steered_images(
@@ -87,17 +85,3 @@ def as_bytes(pictures: Tensor, encoder: Encoder | None = None) -> np.ndarray:
     """Pictures in [-1, 1], or the maps of `encoder`, as uint8 [N, H, W, C]."""
     lowest = encoder.lowest if encoder else -1
     return samples_to_bytes(((pictures - lowest) / (1 - lowest) * 2 - 1).float().cpu().numpy())
-
-
-def sheet(columns: Sequence[Sequence[np.ndarray]]) -> Image.Image:
-    """Columns of uint8 [H, W, C]. Every tile gets the size of the first column's last: a prediction's."""
-    height, width = columns[0][-1].shape[:2]
-    zoom = -(-GRID_CELL_PIXELS // width)
-    step_x, step_y = width * zoom + GAP, height * zoom + GAP
-    image = Image.new("RGB", (len(columns) * step_x + GAP, max(map(len, columns)) * step_y + GAP), "dimgray")
-    for x, column in enumerate(columns):
-        for y, pixels in enumerate(column):
-            tile = Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
-            tile = tile.resize((width * zoom, height * zoom), Image.Resampling.BOX)
-            image.paste(tile, (GAP + x * step_x, GAP + y * step_y))
-    return image

@@ -19,8 +19,8 @@ from moediff.data.images import (
 from moediff.data.listing import visible_entries
 from moediff.data.source import Shape
 from moediff.data.text.folder import natural_order
-from moediff.data.unreadable import check_file_size
-from moediff.errors import UserError, explain_os_errors, summary
+from moediff.data.unreadable import check_file_size, decoding
+from moediff.errors import UserError, explain_os_errors
 from moediff.interop.conditional.steering import Steering
 from moediff.models.conditional.encoders import Encoder
 
@@ -46,14 +46,8 @@ class ConditionFiles:
 
     def read(self, index: int) -> Tensor:
         file = self.files[index]
-        with explain_os_errors(f"read {file}"):
-            try:
-                return torch.from_numpy(np.ascontiguousarray(self._values(file), dtype=np.float32))
-            except UserError:
-                raise
-            except Exception as error:  # Decoders report a damaged file in many ways.
-                reason = str(error) if type(error) is ValueError else summary(error)
-                raise UserError(f"Cannot read {file}: {reason.rstrip('.')}.") from error
+        with decoding(file):
+            return torch.from_numpy(np.ascontiguousarray(self._values(file), dtype=np.float32))
 
     def digest(self) -> str:
         """Reads every file, and so refuses a bad one before any work is done."""

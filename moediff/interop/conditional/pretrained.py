@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.manifest import weights_checksum
-from moediff.console import console
+from moediff.console import quiet_transformers
 from moediff.errors import UserError, summary
-from moediff.files import user_path
+from moediff.files import located
 from moediff.interop.upstream.checkpoint_file import load_torch_file
 from moediff.models.conditional.config import (
     CannyConfig,
@@ -54,11 +54,13 @@ def load_encoder(key: str, config: EncoderConfig, zoom: float) -> tuple[Encoder,
         with _explained(key, source, f"{HED_FILE}, or a folder or Hugging Face repository that holds it"):
             encoder = HedEncoder(config.transforms, zoom, _load_hed(source))
     elif isinstance(config, DepthConfig):
-        with _explained(key, source, "the folder or Hugging Face name of a DPTForDepthEstimation"):
-            encoder = DepthEncoder(config.transforms, zoom, _load_depth(source))
+        wanted = "the folder or Hugging Face name of a DPTForDepthEstimation"
+        with _explained(key, source, wanted), quiet_transformers() as library:
+            encoder = DepthEncoder(config.transforms, zoom, _load_depth(library, source))
     else:
-        with _explained(key, source, "the folder or Hugging Face name of a transformers vision model"):
-            encoder = _load_vision(key, source, config)
+        wanted = "the folder or Hugging Face name of a transformers vision model"
+        with _explained(key, source, wanted), quiet_transformers() as library:
+            encoder = _load_vision(library, key, source, config)
     found = checked_sum(f"{key}.fingerprint", config.fingerprint, encoder.state_dict(), source)
     return encoder, config.model_copy(update={"path": source, "fingerprint": found})
 
@@ -81,11 +83,6 @@ def load_controlnet(source: str, network: Network) -> nn.Module:
                 "Set controlnet.path to one that was made for this base."
             )
     return module
-
-
-def located(path: str) -> str:
-    """Absolute, so that a run works from any folder; or else a name on the hub."""
-    return str(user_path(path).resolve()) if user_path(path).exists() else path
 
 
 def checked_sum(key: str, recorded: str | None, tensors: Mapping[str, Tensor], origin: object) -> str:
@@ -124,8 +121,7 @@ def _load_hed(source: str) -> Hed:
     return network
 
 
-def _load_depth(source: str) -> Any:
-    library = _transformers()
+def _load_depth(library: Any, source: str) -> Any:
     if (kind := library.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type) != "dpt":
         raise ValueError(f"it is a model of type {kind}")
     # The first fusion layer has nothing to fuse, so published files lack the weights for that.
@@ -133,8 +129,7 @@ def _load_depth(source: str) -> Any:
     return _whole(library.DPTForDepthEstimation, source, unused, dtype=torch.float32)
 
 
-def _load_vision(key: str, source: str, config: VisionConfig) -> VisionEncoder:
-    library = _transformers()
+def _load_vision(library: Any, key: str, source: str, config: VisionConfig) -> VisionEncoder:
     whole = library.AutoConfig.from_pretrained(source, trust_remote_code=False)
     settings = getattr(whole, "vision_config", None) or whole
     model_class = library.AutoModel
@@ -172,12 +167,3 @@ def _whole(model_class: Any, source: str, unused: str | None = None, **options: 
     if missing:
         raise _MissingWeightError(missing[0])
     return module.eval().requires_grad_(False)
-
-
-def _transformers() -> Any:
-    import transformers  # Slow to import.
-
-    transformers.logging.set_verbosity_error()
-    if not console.is_terminal:
-        transformers.logging.disable_progress_bar()
-    return transformers

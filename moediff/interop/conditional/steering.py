@@ -11,13 +11,8 @@ from torch import Tensor, nn
 from moediff.data.source import Shape
 from moediff.data.vae import Vae
 from moediff.errors import UserError, either
-from moediff.interop.conditional.pretrained import (
-    checked_sum,
-    emptied,
-    load_controlnet,
-    load_encoder,
-    located,
-)
+from moediff.files import located
+from moediff.interop.conditional.pretrained import checked_sum, emptied, load_controlnet, load_encoder
 from moediff.interop.conditioning import Forward
 from moediff.models.conditional.config import CONTROLNET, ControlNetConfig, Controls
 from moediff.models.conditional.encoders import Encoder

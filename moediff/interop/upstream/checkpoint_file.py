@@ -27,7 +27,6 @@ UNREAD_CLASSES = (
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 )
-NAMED_FAULTS = 5
 WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DistributedDataParallel and torch.compile.
 
 
@@ -44,6 +43,10 @@ class UpstreamCheckpoint(NamedTuple):
     objectives: tuple[str, ...]  # The kinds that its trainer has.
     step: int
     states: dict[str, dict[str, Any]]  # By the file's own names: the live weights, then any average.
+
+    def describe_weights(self) -> str:
+        sets = "live and EMA" if len(self.states) > 1 else "one set, which serves as both live and EMA"
+        return f"Weights: {sets}, at step {self.step:,}"
 
 
 def read_upstream_checkpoint(path: Path) -> UpstreamCheckpoint:
@@ -90,15 +93,6 @@ def read_pixart_checkpoint(path: Path) -> UpstreamCheckpoint:
     return UpstreamCheckpoint(
         "a checkpoint of PixArt's trainer", ("ddpm",), int(named[1]) if named else 0, states
     )
-
-
-def describe_faults(faults: dict[str, list[str]]) -> str:
-    """A line for each kind of misfit between a state dict and a model, with its first few tensors."""
-    lines = []
-    for kind, keys in faults.items():
-        rest = f"; and {len(keys) - NAMED_FAULTS:,} more" if len(keys) > NAMED_FAULTS else ""
-        lines.append(f"{kind}: {'; '.join(keys[:NAMED_FAULTS])}{rest}.")
-    return "\n".join(lines)
 
 
 def _states(content: dict[Any, Any], *names: str) -> dict[str, dict[str, Any]]:

@@ -55,23 +55,6 @@ class UpstreamLayout:
         parts = [upstream[key].detach().flatten().float() for key in self.parts[name]]
         return torch.cat(parts).view(self.own_shapes[name])
 
-    def faults(self, upstream: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Every entry of a state dict that does not fit, by kind of fault."""
-        faults: dict[str, list[str]] = {
-            "Missing": [key for key in self.shapes if key not in upstream],
-            "Extra": [key for key in upstream if key not in self.shapes],
-            "Misshapen": [],
-            "Not floating-point tensors": [],
-        }
-        for key, shape in self.shapes.items():
-            if key not in upstream:
-                continue
-            if not _holds_floats(value := upstream[key]):
-                faults["Not floating-point tensors"].append(key)
-            elif value.shape != shape:
-                faults["Misshapen"].append(f"{key} is {list(value.shape)}, not {list(shape)}")
-        return {kind: keys for kind, keys in faults.items() if keys}
-
     def hints(self, upstream: Mapping[str, Any]) -> list[str]:
         """Overrides for the sizes that a state dict reveals, where they differ from the model's."""
         config = self.config
@@ -120,8 +103,3 @@ class UpstreamLayout:
         for owner in owners:
             for linear in linears:
                 yield f"{owner}.{linear}.{kind}", shape
-
-
-def _holds_floats(value: Any) -> bool:
-    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
-    return is_dense and value.is_floating_point()

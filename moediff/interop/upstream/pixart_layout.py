@@ -38,29 +38,14 @@ RENAMES = [
 
 class PixArtLayout:
     def __init__(self, network: Network) -> None:
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in network.build().state_dict().items()}
+        own = {name: tensor.shape for name, tensor in network.build().state_dict().items()}
         # A native tensor is one of ours, or stacks q, k and v along its first axis, in the model's order.
         self.parts: dict[str, list[str]] = {}
-        for name in self.shapes:
+        for name in own:
             self.parts.setdefault(_native_name(name), []).append(name)
-
-    def faults(self, state: Mapping[str, Any]) -> dict[str, list[str]]:
-        """The native names that do not fit, by the kind of fault."""
-        found = {key: tuple(getattr(value, "shape", ())) for key, value in state.items()}
-        wanted = {
-            key: (len(names) * self.shapes[names[0]][0], *self.shapes[names[0]][1:])
-            for key, names in self.parts.items()
+        self.shapes = {  # By the native name.
+            key: (len(names) * own[names[0]][0], *own[names[0]][1:]) for key, names in self.parts.items()
         }
-        faults = {
-            "Missing": [key for key in wanted if key not in found],
-            "Unknown": [key for key in found if key not in wanted and key not in NOT_WEIGHTS],
-            "Of another shape": [
-                f"{key} is {list(found[key])}, not {list(shape)}"
-                for key, shape in wanted.items()
-                if found.get(key, shape) != shape
-            ],
-        }
-        return {kind: keys for kind, keys in faults.items() if keys}
 
     def split(self, key: str, values: Tensor) -> dict[str, Tensor]:
         """Our tensors in the native tensor `key`."""

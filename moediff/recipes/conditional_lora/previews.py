@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.data.grids import sheet
 from moediff.data.stream import Batch, collate
 from moediff.data.text.folder import caption_beside
 from moediff.diffusion.objective import Condition
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError, either
 from moediff.files import user_path
-from moediff.interop.conditional.generation import as_bytes, sheet, steered_images
+from moediff.interop.conditional.generation import as_bytes, steered_images
 from moediff.interop.conditional.inputs import ConditionFiles
 from moediff.interop.conditional.steering import Steered, Steering
 from moediff.interop.generation import ImageMaker

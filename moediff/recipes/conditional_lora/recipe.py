@@ -9,9 +9,9 @@ from functools import cache
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moediff.checkpoint.reader import RangeReader
+from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.data.stream import Batch, Example
 from moediff.engine.recipe import BatchResult, FrozenSource, Models, Preview
 from moediff.errors import UserError
@@ -94,7 +94,8 @@ class ConditionalLoraRecipe(FromBaseRecipe):
 
     def frozen_models(self) -> Mapping[str, FrozenSource]:
         return {
-            name: FrozenSource(emptied(each), _reader(each)) for name, each in self.steering.helpers.items()
+            name: FrozenSource(emptied(each), reader_of(each.state_dict()))
+            for name, each in self.steering.helpers.items()
         }
 
     def draw(self, example: Example, random: np.random.Generator) -> Example:
@@ -129,8 +130,3 @@ class ConditionalLoraRecipe(FromBaseRecipe):
         if not is_frozen:
             logger.info("The adapter %s starts %s.", name, f"from {source.origin}" if source else "anew")
         return adapter_tensors(self.steering, self.outline, name, source, self.config.seed)
-
-
-def _reader(module: nn.Module) -> RangeReader:
-    state = module.state_dict()
-    return lambda name, start, stop: state[name].flatten()[start:stop]

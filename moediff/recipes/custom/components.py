@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from moediff.errors import UserError, either, summary
-from moediff.files import read_json, user_path
+from moediff.files import located, read_json, user_path
 from moediff.interop.diffusers_folder import INDEX_FILE
 from moediff.recipes.custom.config import ComponentConfig, PipelineConfig
 
@@ -22,10 +22,8 @@ def load_component(pipeline: PipelineConfig, name: str, model_class: Any) -> Any
     else:
         source, subfolder = changes.path, changes.subfolder or ""
     model_class = model_class or _indexed_class(_required_path(pipeline, name), name)
-    if user_path(source).exists():
-        source = str(user_path(source))
     try:
-        return _from_pretrained(model_class, source, subfolder, changes.config)
+        return _from_pretrained(model_class, located(source), subfolder, changes.config)
     except Exception as error:  # The libraries report a missing or unfit file in many ways.
         reason = error if isinstance(error, UserError) else summary(error)
         raise UserError(f"Cannot load the component {name} from {source}. {reason}.") from error

@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
+from moediff.data.images import samples_to_bytes
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError
 
@@ -67,8 +68,7 @@ def as_preview(result: Any) -> Preview | None:
     if isinstance(result, Image.Image):
         return Preview(result)
     if isinstance(result, Tensor) and result.dim() == 4:
-        pixels = ((result.float().clamp(-1, 1) + 1) * 127.5).round().byte()
-        return Preview(make_grid(pixels.permute(0, 2, 3, 1).numpy(force=True), 10))
+        return Preview(make_grid(samples_to_bytes(result.float().numpy(force=True)), 10))
     if _is_captioned(result):
         size = next(iter(result.values())).size
         pictures = np.stack([np.asarray(image.convert("RGB").resize(size)) for image in result.values()])

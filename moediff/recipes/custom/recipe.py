@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moediff.checkpoint.reader import RangeReader
+from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.section import validate
 from moediff.data.stream import Batch, Example
 from moediff.distributed.cluster import Cluster
@@ -106,7 +106,7 @@ class CustomRecipe(Recipe):
         return Network(f"{self.config.recipe}.model", {})
 
     def initial_weights(self) -> RangeReader:
-        return lambda name, start, stop: self.initial[name].flatten()[start:stop]
+        return reader_of(self.initial)
 
     def follow_step(self, step: int) -> None:
         self.own.step = step

@@ -10,10 +10,11 @@ from moediff.config.section import validate
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.interop.loading import open_model
-from moediff.interop.stored import StoredModel, Usage
+from moediff.interop.stored import StoredModel
 from moediff.models.network import Network
 from moediff.models.pixart_config import CLASS_NAME, PixArtModelConfig
 from moediff.recipes.pixart.config import PixArtConfig
+from moediff.recipes.stored_start import given_keys, open_start, under_given_keys
 
 # PixArt's stages grow the pictures, and the last one adds micro-conditions.
 CHANGEABLE = ("input_size", "interpolation_scale", "micro_conditions")
@@ -41,7 +42,7 @@ class Start:
 
     def _model(self, config: PixArtConfig, stored: StoredModel) -> PixArtModelConfig:
         old = PixArtModelConfig.keys_of(stored.network.architecture)
-        new = old | config.model.model_dump(exclude_unset=True)
+        new = old | given_keys(config, "model")
         changes = {
             key: f"model.{key} was {old[key]} and is now {new[key]}" for key in old if old[key] != new[key]
         }
@@ -58,10 +59,10 @@ def _open(config: PixArtConfig) -> StoredModel | None:
     if config.init_from is None:
         return None
     try:
-        stored = open_model(config.init_from, config.init_weights)
-    except UserError as error:
+        stored = open_start("init_from", config.init_from, config.init_weights)
+    except UserError:
         if not list_checkpoints(user_path(config.output_dir)):
-            raise UserError(f"init_from: {error}") from error
+            raise
         stored = open_model(user_path(config.output_dir))  # A run that has begun needs it no longer.
     if stored.network.class_name != CLASS_NAME:
         raise UserError(f"init_from {stored.origin} holds a {stored.network.class_name}, not a PixArt.")
@@ -70,20 +71,17 @@ def _open(config: PixArtConfig) -> StoredModel | None:
 
 def _usage(config: PixArtConfig, stored: StoredModel) -> dict[str, Any]:
     """The stored sections under the user's keys. Another encoder or objective starts afresh."""
-    values = stored.usage.model_dump()
-    if values["sample"]["solver"] == "lcm":  # Ordinary training undoes a distillation.
-        values["sample"] = {"prompts": values["sample"]["prompts"]}
-    for name, old in values.items():
-        section = getattr(config, name) if name in config.model_fields_set else None
-        given = section.model_dump(exclude_unset=True) if section else {}
-        if name == "vae" and "path" in given:
-            old = None
-        if name == "text_encoder" and old and "path" in given:
-            old = {"max_length": old["max_length"]}
-        if name == "objective" and given.get("kind", old["kind"]) != old["kind"]:
-            old, values["sample"] = None, {"prompts": values["sample"]["prompts"]}
-        values[name] = {**(old or {}), **given} or None
-    usage = validate(Usage, values)
+    inherited, kind = stored.usage.model_dump(), stored.usage.objective.kind
+    if "path" in given_keys(config, "vae"):
+        inherited["vae"] = None
+    if inherited["text_encoder"] and "path" in given_keys(config, "text_encoder"):
+        inherited["text_encoder"] = {"max_length": inherited["text_encoder"]["max_length"]}
+    if given_keys(config, "objective").get("kind", kind) != kind:
+        inherited["objective"] = None
+    # Ordinary training undoes a distillation.
+    if inherited["objective"] is None or stored.usage.sample.solver == "lcm":
+        inherited["sample"] = {"prompts": stored.usage.sample.prompts}
+    usage = under_given_keys(inherited, config)
     return dict(usage) | {"text_encoder": usage.text_encoder or config.text_encoder}
 
 

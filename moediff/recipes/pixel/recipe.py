@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.data.images import make_grid, samples_to_bytes
+from moediff.data.grids import make_grid
+from moediff.data.images import samples_to_bytes
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.augmentation import Augmentation
 from moediff.diffusion.objective import Condition

@@ -1,20 +1,19 @@
 """Where a pixel run starts: at a new network with the published settings, or at a stored one with its own."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from moediff.checkpoint.folders import list_checkpoints
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import Checkpoint, readable_checkpoints
 from moediff.config.section import validate
 from moediff.diffusion.augmentation import LABEL_SIZE
-from moediff.errors import DamagedCheckpointError, UserError
+from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.interop.loading import checkpoint_model, open_model
-from moediff.interop.stored import StoredModel
+from moediff.interop.loading import checkpoint_model
+from moediff.interop.stored import StoredModel, Usage
 from moediff.models.network import Network
 from moediff.models.unet import from_stock
 from moediff.models.unet_config import UNetConfig
 from moediff.recipes.pixel.config import PUBLISHED, PixelConfig
+from moediff.recipes.stored_start import given_keys, open_start, under_given_keys
 
 
 class Start(NamedTuple):
@@ -27,7 +26,7 @@ def starting_point(config: PixelConfig) -> Start:
     stored: StoredModel | None = None
     resumed: StoredModel | None = None
     if checkpoint := _own_checkpoint(config):  # The engine refuses any change to its `model` keys.
-        resumed, given = checkpoint_model(checkpoint, None), config.model.model_dump(exclude_unset=True)
+        resumed, given = checkpoint_model(checkpoint, None), given_keys(config, "model")
         model = validate(UNetConfig, checkpoint.run.config["model"] | given)
         network = Network("PixelUNet", resumed.network.architecture | {"dropout": model.dropout})
     elif config.init_from:
@@ -37,12 +36,8 @@ def starting_point(config: PixelConfig) -> Start:
         model = config.model
         network = Network("PixelUNet", model.architecture(LABEL_SIZE if config.augment_probability else 0))
         network = Network.of(network.build())  # With diffusers' defaults written out, as they may change.
-    values = config.model_dump() | {"model": model.model_dump()} | _usage(config, resumed or stored)
-    resolved = validate(PixelConfig, values)
-    config = config.model_copy(
-        update={key: getattr(resolved, key) for key in ("model", "objective", "sample")}
-    )
-
+    usage = _usage(config, resumed or stored)
+    config = config.model_copy(update={"model": model, "objective": usage.objective, "sample": usage.sample})
     if config.augment_probability and config.objective.kind != "edm":
         raise UserError(
             "augment_probability is for objective.kind=edm. Set it to 0, or change the objective."
@@ -55,18 +50,12 @@ def starting_point(config: PixelConfig) -> Start:
 
 def _own_checkpoint(config: PixelConfig) -> Checkpoint | None:
     """With one, a run no longer needs the model that it started from."""
-    for folder in reversed(list_checkpoints(user_path(config.output_dir))):
-        with suppress(DamagedCheckpointError):  # The engine reports it, and tries an older one too.
-            checkpoint = Checkpoint(folder)
-            return checkpoint if checkpoint.run.config.get("recipe") == config.recipe else None
-    return None
+    newest = next(readable_checkpoints(user_path(config.output_dir)), None)
+    return newest if newest and newest.run.config.get("recipe") == config.recipe else None
 
 
 def _open(config: PixelConfig) -> StoredModel:
-    try:
-        stored = open_model(str(config.init_from), config.init_weights)
-    except UserError as error:
-        raise UserError(f"init_from: {error}") from error
+    stored = open_start("init_from", str(config.init_from), config.init_weights)
     if stored.network.family.condition != "none" or stored.usage.vae:
         held = stored.network.class_name + " for latents" * bool(stored.usage.vae)
         raise UserError(
@@ -78,7 +67,7 @@ def _open(config: PixelConfig) -> StoredModel:
 
 def _stored_network(stored: StoredModel, config: PixelConfig) -> tuple[Network, UNetConfig]:
     network = stored.network if stored.network.class_name == "PixelUNet" else from_stock(stored.network)
-    found, given = UNetConfig.describing(network.architecture), config.model.model_dump(exclude_unset=True)
+    found, given = UNetConfig.describing(network.architecture), given_keys(config, "model")
     if misfits := [key for key in given.keys() - {"preset", "dropout"} if given[key] != found[key]]:
         changes = "; ".join(
             f"model.{key} is {given[key]}, but it has {found[key]}" for key in sorted(misfits)
@@ -96,15 +85,11 @@ def _stored_network(stored: StoredModel, config: PixelConfig) -> tuple[Network, 
     return Network("PixelUNet", network.architecture | {"dropout": model.dropout}), model
 
 
-def _usage(config: PixelConfig, stored: StoredModel | None) -> dict[str, Any]:
+def _usage(config: PixelConfig, stored: StoredModel | None) -> Usage:
     """The config's own keys, over those of a stored model with the same kind of objective."""
-    kind = config.objective.kind
-    if stored and "objective" not in config.model_fields_set:
-        kind = stored.usage.objective.kind  # type: ignore[assignment]
-    defaults = (
-        stored.usage.model_dump() if stored and stored.usage.objective.kind == kind else PUBLISHED[kind]
-    )
-    return {
-        name: defaults[name] | getattr(config, name).model_dump(exclude_unset=True)
-        for name in ("objective", "sample")
-    }
+    kind = given_keys(config, "objective").get("kind")
+    if stored and kind in (None, stored.usage.objective.kind):
+        return under_given_keys(stored.usage.model_dump(include={"objective", "sample"}), config)
+    published = PUBLISHED[config.objective.kind]
+    objective = {"kind": config.objective.kind, **published["objective"]}
+    return under_given_keys(published | {"objective": objective}, config)

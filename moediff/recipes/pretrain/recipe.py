@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
 from moediff.models.config import DiTConfig
-from moediff.models.dit import DiT
+from moediff.models.dit import DiT, meta_model
 from moediff.models.initialization import InitialWeights
 from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
@@ -35,8 +33,7 @@ class PretrainRecipe(DenoisingRecipe):
         return config.model.moe
 
     def build_model(self) -> DiT:
-        with torch.device("meta"):
-            return DiT(**self.network.architecture, kernel=self.kernel)
+        return meta_model(self.config.model)
 
     def initial_weights(self) -> RangeReader:
         config = self.config

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.data.source import Shape
 from moediff.data.stream import Batch, Example
 from moediff.data.vae import Vae

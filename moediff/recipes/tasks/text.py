@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moediff.data.cache.captioned_source import CaptionedCache
 from moediff.data.config import VaeConfig
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
@@ -19,7 +19,7 @@ from moediff.data.text.pixart_features import PixArtSource
 from moediff.data.text.source import Features, Reader, View, fit_length
 from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.objective import Condition
-from moediff.distributed.device import uses_gpu
+from moediff.distributed.device import default_device
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError
 from moediff.interop.generation import ImageMaker
@@ -48,7 +48,7 @@ class TextTask(Task):
         """`constants` are those of a stored model. They save loading the encoder for what they hold."""
         self.network, self.data, self.prompts = network, data, prompts
         self._text_encoder, self._stored_constants = text_encoder or TextEncoderConfig(), constants
-        self.device = torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
+        self.device = default_device()
         self.vae, vae = load_vae(vae) if vae else (None, None)
         self.resolved = {"vae": vae}
         self.conditioning = text_conditioning(network, TextEncoderConfig(), {})  # Until `prepare`.

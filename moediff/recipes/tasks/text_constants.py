@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moediff.checkpoint.folders import list_checkpoints
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import readable_checkpoints
 from moediff.config.section import validate
 from moediff.data.text.config import TextEncoderConfig
 from moediff.errors import DamagedCheckpointError, UserError
@@ -32,16 +31,11 @@ class Saved(NamedTuple):
 
 def saved_by_run(run: Path, data_fingerprint: str) -> Saved:
     """From its newest readable checkpoint. The engine reports damaged ones, and refuses other data."""
-    for folder in reversed(list_checkpoints(run)):
+    for checkpoint in readable_checkpoints(run):
+        if checkpoint.run.data_fingerprint != data_fingerprint:
+            break
         try:
-            checkpoint = Checkpoint(folder)
-            if checkpoint.run.data_fingerprint != data_fingerprint:
-                break
-            constants = {
-                key.removeprefix("constants/"): checkpoint.read_whole(key)
-                for key in checkpoint.tensors
-                if key.startswith(("constants/null_", "constants/prompt_"))
-            }
+            constants = checkpoint.constants("null_", "prompt_")
         except DamagedCheckpointError:
             continue
         return Saved(constants, validate(TextEncoderConfig, checkpoint.run.config.get("text_encoder") or {}))

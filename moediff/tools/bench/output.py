@@ -1,7 +1,5 @@
 """A benchmark's results as a table, as JSON and as a plot."""
 
-import json
-import platform
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -11,8 +9,9 @@ import torch
 from matplotlib.figure import Figure
 
 from moediff import __version__
-from moediff.distributed.device import hardware_name
-from moediff.files import replacing
+from moediff.console import markdown_table
+from moediff.distributed.device import hardware_name, processor_name
+from moediff.files import replacing, write_json
 from moediff.tools.bench.measuring import FLOOR, Bench, Result
 
 FORMAT_VERSION = 1
@@ -35,7 +34,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def conditions(bench: Bench) -> dict[str, Any]:
     device = bench.cluster.device
     return {
-        "hardware": hardware_name(device) if device.type == "cuda" else _processor_name(),
+        "hardware": hardware_name(device) if device.type == "cuda" else processor_name(),
         "ranks": bench.cluster.ranks,
         "threads": torch.get_num_threads(),
         "precision": str(bench.dtype).removeprefix("torch."),
@@ -59,22 +58,17 @@ def table(result: Result) -> str:
         lines.append(
             [row.name, *("" if value is None else COLUMNS[key][1](value) for key, value in values.items())]
         )
-    first, *others = widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    grid = (" | ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in lines)
-
     heading = describe(result.settings)
     if result.imbalance is not None:
         heading += f"; the busiest expert has {result.imbalance:.2f} times the mean load"
     left_out = [f"- {name} is left out: {reason}." for name, reason in result.left_out.items()]
-    return "\n".join([heading, "", *(f"| {line} |" for line in grid), *[""] * bool(left_out), *left_out, ""])
+    return "\n".join([heading, "", *markdown_table(lines), *[""] * bool(left_out), *left_out, ""])
 
 
 def write(path: Path, about: dict[str, Any], results: list[Result]) -> None:
     """Write `path` with the suffixes .json and .png."""
     content = {"format_version": FORMAT_VERSION, **about, "cases": list(map(asdict, results))}
-    with replacing(path.with_suffix(".json")) as draft:
-        draft.write_text(json.dumps(content, indent=2) + "\n")
+    write_json(path.with_suffix(".json"), content)
     with replacing(path.with_suffix(".png")) as draft:
         _plot(about, results).savefig(draft, dpi=120)
 
@@ -105,9 +99,3 @@ def _plot(about: dict[str, Any], results: list[Result]) -> Figure:
     figure.suptitle(f"{about['hardware']}, {about['precision']}\n{fixed}", fontsize=10)
     figure.legend(loc="outside right center", frameon=False)
     return figure
-
-
-def _processor_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from moediff.distributed.cluster import Cluster, neighbours
-from moediff.engine.placement import moe_layers
 from moediff.kernels.selection import use_kernel
 from moediff.models.config import DiTConfig
-from moediff.models.dit import DiT
+from moediff.models.dit import DiT, meta_model
 from moediff.moe.context import RoutingContext
+from moediff.moe.layer import moe_layers
 from moediff.tools.bench.cases import Case
 from moediff.tools.bench.floor import Floor
 
@@ -78,7 +78,7 @@ class LayerWorkload(Workload):
 
     def __init__(self, case: Case, cluster: Cluster, dtype: torch.dtype) -> None:
         super().__init__(case, cluster, dtype)
-        self.layer = moe_layers(_on_meta(case.model))[0]
+        self.layer = moe_layers(meta_model(case.model))[0]
         self.fill(self.layer)
         shape = case.samples, case.model.tokens_per_sample, case.model.hidden_size
         self.tokens = (self.normal(*shape) + self._pull_to_experts(shape)).requires_grad_()
@@ -120,7 +120,7 @@ class StepWorkload(Workload):
         self.labels = torch.where(self.is_null, case.model.num_classes, labels)
 
     def build(self, config: DiTConfig) -> DiT:
-        model = _on_meta(config)
+        model = meta_model(config)
         self.fill(model)
         return model
 
@@ -138,8 +138,3 @@ class StepWorkload(Workload):
             ]
 
         return Contender(own, compute, [], torch.ones((), device=self.device), self.dtype)
-
-
-def _on_meta(config: DiTConfig) -> DiT:
-    with torch.device("meta"):
-        return DiT(**config.architecture())

@@ -6,20 +6,14 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
-from numpy.lib import format as npy
 
+from moediff.data.npy import Header, read_header
 from moediff.errors import UserError, explain_os_errors, summary
 
 PICTURES = "arr_0"
-
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype
 
 
 class Archive:
@@ -84,10 +78,7 @@ class Archive:
     @contextmanager
     def _array(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:
         with self._opened() as archive, archive.open(f"{name}.npy") as file:
-            is_first_version = npy.read_magic(file) == (1, 0)
-            header = Header(
-                *(npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)
-            )
+            header = read_header(file)
             size = archive.getinfo(f"{name}.npy").file_size - file.tell()
             if not header.dtype.hasobject and size != math.prod(header.shape) * header.dtype.itemsize:
                 raise ValueError(f"{name} has {size} bytes for {header.dtype} {list(header.shape)}")

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from moediff.console import console
+from moediff.console import quiet_transformers
 from moediff.errors import UserError, summary
-from moediff.files import user_path
+from moediff.files import located
 from moediff.tools.evaluation.network import Features, Identity
 
 DEFAULT_MODEL = "facebook/dinov2-large"  # ViT-L/14, the network behind published FD-DINOv2 figures.
@@ -65,23 +65,15 @@ def _shrink_positions(table: Tensor, side: int) -> Tensor:
 
 
 def _load(name: str) -> Any:
-    try:
-        import transformers  # Slow to import.
-    except ImportError as error:
-        raise UserError(f"DINOv2 needs transformers. {summary(error)}.\npip install transformers") from error
-
-    transformers.logging.set_verbosity_error()
-    if not console.is_terminal:
-        transformers.logging.disable_progress_bar()
     cure = "Set --model to the folder or the Hugging Face name of a transformers Dinov2Model."
-    folder = user_path(name)
-    source = str(folder) if folder.exists() else name
+    source = located(name)
     try:
-        kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
-        if kind == "dinov2":
-            module, report = transformers.Dinov2Model.from_pretrained(
-                source, dtype=torch.float32, output_loading_info=True
-            )
+        with quiet_transformers() as transformers:
+            kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
+            if kind == "dinov2":
+                module, report = transformers.Dinov2Model.from_pretrained(
+                    source, dtype=torch.float32, output_loading_info=True
+                )
     except Exception as error:  # transformers and the hub report a missing model in many ways.
         raise UserError(f"Cannot load {name}. {summary(error)}.\n{cure}") from error
     if kind != "dinov2":

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import torch
 
-from moediff.distributed.device import uses_gpu
+from moediff.distributed.device import default_device
+from moediff.files import prepare_out_file
 from moediff.tools.evaluation.dinov2 import Dinov2
 from moediff.tools.evaluation.inception import Inception
 from moediff.tools.evaluation.inputs import open_inputs
 from moediff.tools.evaluation.network import Network
-from moediff.tools.evaluation.report import Report, check_writable
+from moediff.tools.evaluation.report import Report
 from moediff.tools.evaluation.scoring import compare, summarise, summarise_reference
 
 NETWORKS: dict[str, Callable[[str | None, torch.device], Network]] = {
@@ -29,9 +30,9 @@ def evaluate(
 ) -> None:
     """Hand the table to `show`. If a set fails, it and `out` still get the sets before it."""
     if out is not None:
-        check_writable(out)
+        prepare_out_file(out, ".json")
     sets, reference_pictures = open_inputs(sample_paths, reference_path)
-    network = NETWORKS[features](model, torch.device("cuda" if uses_gpu() else "cpu"))
+    network = NETWORKS[features](model, default_device())
     reference = summarise_reference(reference_pictures, network)
     report = Report(network, reference)
     try:

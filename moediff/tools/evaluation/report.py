@@ -1,8 +1,6 @@
 """The scores as a table and as JSON."""
 
-import json
 import os
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,9 +8,9 @@ from typing import Any
 import torch
 
 from moediff import __version__
+from moediff.console import markdown_table
 from moediff.distributed.device import hardware_name
-from moediff.errors import UserError, explain_os_errors
-from moediff.files import replacing
+from moediff.files import write_json
 from moediff.tools.evaluation.network import Network
 from moediff.tools.evaluation.scoring import Summary
 
@@ -40,8 +38,7 @@ class Report:
             "reference": self.reference,
             "results": self.results,
         }
-        with replacing(path) as draft:
-            draft.write_text(json.dumps(content, indent=2) + "\n")
+        write_json(path, content)
 
     def table(self) -> str:
         """Markdown that reads well on a terminal too."""
@@ -49,16 +46,12 @@ class Report:
         for result in self.results:
             figures = (f"{value:.{DECIMALS[name]}f}" for name, value in result["metrics"].items())
             lines.append([result["path"], f"{result['pictures']:,}", *figures])
-        first, *others = widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        grid = (" | ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in lines)
-
         identity, notes = self.network.identity, self._notes()
         heading = [
             f"Features: {identity.name} (SHA-256 {identity.sha256[:8]}, {identity.library})",
             f"Reference: {self.reference['path']}, {self.reference['pictures']:,} pictures",
         ]
-        return "\n".join([*heading, "", *(f"| {line} |" for line in grid), *[""] * bool(notes), *notes])
+        return "\n".join([*heading, "", *markdown_table(lines), *[""] * bool(notes), *notes])
 
     def _notes(self) -> list[str]:
         notes = []
@@ -70,15 +63,6 @@ class Report:
         if any(result["pictures"] != PUBLISHED_COUNT for result in self.results):
             notes.append(f"- Scores depend on the count. Published ones are of {PUBLISHED_COUNT:,} samples.")
         return notes
-
-
-def check_writable(path: Path) -> None:
-    """Before the work, and without touching an earlier result."""
-    with explain_os_errors(f"write {path}"):
-        if path.suffix.lower() != ".json" or path.is_dir():
-            raise UserError(f"--out must be a file that ends in .json, which {path} is not.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def _describe(summary: Summary) -> dict[str, Any]:

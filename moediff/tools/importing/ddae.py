@@ -15,6 +15,7 @@ from moediff.interop.upstream.checkpoint_file import load_torch_file
 from moediff.interop.upstream.ddae_layout import DdaeLayout
 from moediff.recipes.pixel.config import PixelConfig
 from moediff.recipes.pixel.start import starting_point
+from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
 # Our prefix → the file's entry, and what stands before the network's own keys in it.
@@ -34,14 +35,9 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     config, network, _ = starting_point(validate(PixelConfig, values))
     content, model = load_torch_file(file), network.build()
     states, layout = _states(content, file), DdaeLayout(model)
+    cure = "Give the config of its network, with augment_probability if it was trained with that."
     for prefix, state in states.items():
-        if faults := _faults(state, layout):
-            raise UserError(
-                f"In {file}, {PARTS[prefix][0]} does not fit the model that {name} describes: "
-                f"{len(faults):,} tensor(s) differ. {'; '.join(faults[:3])}.\n"
-                "Give the config of its network, with augment_probability if it was trained with that."
-            )
-
+        require_fit(state, layout.shapes, part=PARTS[prefix][0], file=file, config=name, cure=cure)
     step = _step(content, file)
     pieces = (
         Piece(f"{prefix}/{key}", tensor.shape, 0, tensor)
@@ -73,17 +69,6 @@ def _states(content: Any, file: Path) -> dict[str, dict[str, Any]]:
                 f"{file} holds no network under {entry}. Give a model_<epoch>.pth that DDAE's trainer wrote."
             )
     return states
-
-
-def _faults(state: dict[str, Any], layout: DdaeLayout) -> list[str]:
-    found = {
-        key: tuple(value.shape) if isinstance(value, Tensor) else "no tensor" for key, value in state.items()
-    }
-    return [
-        f"{key} is {found.get(key, 'missing')}, and should be {layout.shapes.get(key, 'absent')}"
-        for key in layout.shapes | found
-        if found.get(key) != layout.shapes.get(key)
-    ]
 
 
 def _step(content: Mapping[str, Any], file: Path) -> int:

@@ -11,17 +11,17 @@ from moediff.errors import UserError, either
 from moediff.files import user_path
 from moediff.interop.upstream.checkpoint_file import (
     UpstreamCheckpoint,
-    describe_faults,
     read_upstream_checkpoint,
 )
 from moediff.interop.upstream.layout import UpstreamLayout
 from moediff.interop.upstream.translation import merged, published_settings
-from moediff.models.cost import meta_model
+from moediff.models.dit import meta_model
 from moediff.models.network import Network
 from moediff.models.presets import PRESETS
 from moediff.moe.config import ProMoEConfig
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.settings import Settings, read_settings
+from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
 UPSTREAM_NULL_LABEL = 1000  # ProMoE's routers test for this label, whatever the class count.
@@ -36,17 +36,14 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     config, notes = _with_upstream_null_routing(source, config)
 
     model = meta_model(config.model)
-    write_run(out, config, Network.of(model), source.step, _pieces(source, UpstreamLayout(model)))
-
-    moe = config.model.moe
-    family = f"{moe.router} with {moe.num_experts} routed experts" if moe else "dense"
-    weights = "live and EMA" if len(source.states) > 1 else "one set, which serves as both live and EMA"
+    network = Network.of(model)
+    write_run(out, config, network, source.step, _pieces(source, UpstreamLayout(model)))
     return [
         *settings.notes,
         f"{file} is {source.origin}.",
-        f"Model: {family}, {config.model.num_heads} heads, {model.num_parameters():,} parameters",
+        f"Model: {network.describe()}, {config.model.num_heads} heads, {model.num_parameters():,} parameters",
         f"Objective: {config.objective.kind}",
-        f"Weights: {weights}, at step {source.step:,}",
+        source.describe_weights(),
         *notes,
         f"Run: {out}",
     ]
@@ -92,14 +89,10 @@ def _changed(config: PretrainConfig, changes: dict[str, Any]) -> PretrainConfig:
 
 def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: UpstreamLayout) -> None:
     for part, state in source.states.items():
-        if faults := layout.faults(state):
-            hints = " ".join(layout.hints(state))
-            cure = f"Its shapes suggest {hints}" if hints else "Overrides can change single model keys."
-            raise UserError(
-                f"In {file}, {part} does not fit the model that {name} describes.\n"
-                f"{describe_faults(faults)}\n"
-                f"Give the config that it was trained with. {cure}"
-            )
+        hints = " ".join(layout.hints(state))
+        advice = f"Its shapes suggest {hints}" if hints else "Overrides can change single model keys."
+        cure = f"Give the config that it was trained with. {advice}"
+        require_fit(state, layout.shapes, part=part, file=file, config=name, cure=cure)
 
 
 def _with_upstream_null_routing(

@@ -12,10 +12,10 @@ from moediff.config.section import validate
 from moediff.errors import UserError
 from moediff.interop.upstream.checkpoint_file import (
     UpstreamCheckpoint,
-    describe_faults,
     read_pixart_checkpoint,
 )
 from moediff.interop.upstream.pixart_layout import (
+    NOT_WEIGHTS,
     NULL_CAPTION,
     PixArtLayout,
     has_micro_conditions,
@@ -23,6 +23,7 @@ from moediff.interop.upstream.pixart_layout import (
 )
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.pixart.start import Start
+from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
 
@@ -37,13 +38,15 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out)})
     start = Start(validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])))
     layout = PixArtLayout(start.network)
-    _require_fit(source, file, name, layout)
+    cure = "Set model.preset, or single model keys, as it was trained."
+    for part, held in source.states.items():
+        weights = {key: value for key, value in held.items() if key not in NOT_WEIGHTS}
+        require_fit(weights, layout.shapes, part=part, file=file, config=name, cure=cure)
     config, constants = _with_null_caption(start.config, state.get(NULL_CAPTION), file)
     config = config.model_copy(update={"init_from": None})
     write_run(out, config, start.network, source.step, _pieces(source, layout, constants))
 
     model = config.model
-    weights = "live and EMA" if len(source.states) > 1 else "one set, which serves as both live and EMA"
     null = f"the file's {NULL_CAPTION}" if constants else config.text_encoder.null_caption
     return [
         f"{file} is {source.origin}.",
@@ -51,19 +54,10 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         f"{'with' if model.micro_conditions else 'no'} micro-conditions",
         f"From the config, as the file does not say: {model.num_heads} heads, input size {model.input_size}, "
         f"interpolation scale {model.interpolation_scale:g}",
-        f"Weights: {weights}, at step {source.step:,}",
+        source.describe_weights(),
         f"Null caption: {null or 'the empty prompt'}",
         f"Run: {out}",
     ]
-
-
-def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: PixArtLayout) -> None:
-    for part, state in source.states.items():
-        if faults := layout.faults(state):
-            raise UserError(
-                f"In {file}, {part} does not fit the model that {name} describes.\n"
-                f"{describe_faults(faults)}\nSet model.preset, or single model keys, as it was trained."
-            )
 
 
 def _with_null_caption(

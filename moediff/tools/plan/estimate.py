@@ -15,7 +15,7 @@ from moediff.models.config import DiTConfig
 from moediff.models.cost import expert_rows
 from moediff.models.dit import DiT
 from moediff.moe.config import ScheduledCapacityConfig
-from moediff.moe.layer import MoELayer
+from moediff.moe.layer import moe_layers
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.tools.plan.activations import FP32, Activations
 
@@ -141,7 +141,7 @@ def _all_to_all_bytes(config: PretrainConfig, model: DiT, layout: Layout, value_
 
     In a sequence group, queries, keys and values go to their heads' ranks, and attention's output back.
     """
-    layers = sum(isinstance(module, MoELayer) for module in model.modules())
+    layers = len(moe_layers(model))
     samples = layout.micro_batch * layout.accumulation / layout.sequence
     rows = layers * samples * expert_rows(_at_highest_capacity(config.model)).routed
     passes = 3 if config.train.activation_checkpointing else 2

@@ -6,8 +6,9 @@ from moediff.config.layout import Layout
 from moediff.config.loading import resolve
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.models.cost import active_parameters, meta_model, training_flops_per_sample
-from moediff.models.dit import DiT
+from moediff.models.cost import active_parameters, training_flops_per_sample
+from moediff.models.dit import DiT, meta_model
+from moediff.models.network import Network
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.settings import read_settings
 from moediff.tools.plan.estimate import estimate, gpu_precision
@@ -42,10 +43,9 @@ def plan_report(name: str, overrides: Sequence[str], nodes: int, gpus: int, gpu_
     config, problems, changes = nearest_workable(asked, nodes, gpus)
     model, layout = meta_model(config.model), layout_of(config, ranks)
 
-    flops, moe = training_flops_per_sample(config.model), config.model.moe
-    family = f"{moe.router} with {moe.num_experts} routed experts" if moe else "dense"
+    flops = training_flops_per_sample(config.model)
     lines = [
-        f"Model: {family}, depth {config.model.depth}, width {config.model.hidden_size}",
+        f"Model: {Network.of(model).describe()}",
         f"Parameters: {model.num_parameters():,} in all, {active_parameters(model):,} active for a token",
         f"Cluster: {nodes} node(s) × {gpus} GPU(s) of {gpu_gib:g} GiB, {gpu_precision(config)}",
         "",

@@ -1,6 +1,5 @@
 """Train the heads, choose one without a look at the test split, and test that one."""
 
-import json
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +10,8 @@ from moediff.config.section import Section, validate
 from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig
 from moediff.distributed.cluster import Cluster
-from moediff.errors import UserError, explain_os_errors
-from moediff.files import replacing
+from moediff.errors import UserError
+from moediff.files import prepare_out_file, write_json
 from moediff.interop.loading import Moved, is_export, open_model
 from moediff.interop.stored import StoredModel, WeightsName
 from moediff.models.unet import initial_unet_weights
@@ -50,7 +49,7 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
     """All ranks call this together, and get the same result."""
     with cluster.together():
         if request.out and cluster.is_main:
-            _prepare(request.out)
+            prepare_out_file(request.out, ".json")
         stored = open_model(request.run, request.weights, Moved(base=request.base))
         encoder, data = _encoder(stored, request, cluster), _data(stored, request)
         shape, must_choose = stored.network.sample_shape, len(encoder.taps) > 1
@@ -89,16 +88,8 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
         if cluster.is_main:
             logger.info("%s", _describe(result))
             if request.out:
-                with replacing(request.out) as draft:
-                    draft.write_text(json.dumps(result, indent=2) + "\n")
+                write_json(request.out, result)
     return result
-
-
-def _prepare(out: Path) -> None:
-    if out.suffix.lower() != ".json" or out.is_dir():
-        raise UserError(f"--out should name a .json file, not {out}.")
-    with explain_os_errors(f"create {out.parent}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder:

@@ -11,7 +11,7 @@ import torch
 from moediff.config.schema import UPSTREAM_ROUTING_GROUP, TrainConfig
 from moediff.config.section import validate
 from moediff.diffusion.sampling import make_objective
-from moediff.distributed.device import uses_gpu
+from moediff.distributed.device import default_device
 from moediff.errors import UserError
 from moediff.interop.loading import Moved, open_model
 from moediff.seeding import random_stream
@@ -70,7 +70,7 @@ def study_experts(run: Run, samples: int, moved: Moved) -> Experts:
     # The options are given once for all runs, and not each of them has these parts.
     apt = Moved(vae=moved.vae if config.get("vae") else None, base=moved.base if config.get("lora") else None)
     stored = open_model(run.folder, moved=apt)
-    model = stored.load().to("cuda" if uses_gpu() else "cpu")
+    model = stored.load().to(default_device())
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)
 

@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moediff import __version__
 from moediff.distributed.device import is_out_of_memory
-from moediff.errors import UserError, explain_os_errors
-from moediff.files import replacing
+from moediff.errors import UserError
+from moediff.files import prepare_out_file, replacing
 from moediff.interop.loading import NOTHING_MOVED, Moved
 from moediff.tools.report.charts import HOTTEST, PENS, Pen, load_chart, loss_chart, shade
 from moediff.tools.report.experts import Experts, study_experts
@@ -47,12 +47,8 @@ class Chapter:
 def write_report(paths: Sequence[Path], out: Path, samples: int, moved: Moved = NOTHING_MOVED) -> None:
     if len(paths) > len(PENS):
         raise UserError(f"A report can tell {len(PENS)} runs apart, not {len(paths)}. Give fewer.")
-    with explain_os_errors(f"write {out}"):
-        if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
-            raise UserError(f"--out should name a file that ends in .html, but is {out}.")
     runs = open_runs(paths)
-    with explain_os_errors(f"create {out.parent}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
+    prepare_out_file(out, ".html", ".htm")
     chapters = [_chapter(run, pen, samples, moved) for run, pen in zip(runs, PENS, strict=False)]
     page = TEMPLATES.get_template("page.html").render(
         version=__version__, chapters=chapters, differences=differences(runs), **_loss_charts(chapters)

@@ -55,7 +55,7 @@ def measure_routing(
                 np.zeros((count, len(LEVELS), experts + 3), dtype=np.int64),
                 np.zeros((len(shown), len(LEVELS), config.tokens_per_sample, experts + 1), dtype=np.float32),
             )
-            for block in _moe_layers(model)
+            for block in _layers_by_block(model)
         }
         for group_number, turn in bar.track(passes, description=""):
             rows = np.arange(group) + group_number * group
@@ -71,7 +71,7 @@ def measure_routing(
     return blocks
 
 
-def _moe_layers(model: Any) -> dict[int, MoELayer]:
+def _layers_by_block(model: Any) -> dict[int, MoELayer]:
     return {index: block.mlp for index, block in enumerate(model.blocks) if isinstance(block.mlp, MoELayer)}
 
 
@@ -85,7 +85,7 @@ def _watching(model: Any) -> Iterator[dict[int, Decision]]:
         decisions[block] = _decision(routing, routed)
 
     with ExitStack() as hooks:
-        for block, layer in _moe_layers(model).items():
+        for block, layer in _layers_by_block(model).items():
             hooks.enter_context(layer.router.register_forward_hook(partial(record, block)))
         yield decisions
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
+from moediff.config.dotted import is_dotted
 from moediff.config.loading import read_yaml
+from moediff.config.section import flatten
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import read_settings_text
 from moediff.interop.loading import is_export, open_model
@@ -33,12 +35,12 @@ class Run:
 
     @property
     def has_own_recipe(self) -> bool:
-        return "." in str(self.config.get("recipe", ""))
+        return is_dotted(str(self.config.get("recipe", "")))
 
     @property
     def settings(self) -> dict[str, str]:
         """By dotted key."""
-        return dict(_flattened(self.config))
+        return {key: _as_text(value) for key, value in flatten(self.config).items() if value is not None}
 
     def value(self, section: str, key: str) -> Any:
         values = self.config.get(section)
@@ -99,7 +101,7 @@ def summarize(run: Run) -> dict[str, str]:
     facts = {
         "Folder": str(run.folder),
         "Recipe": settings.get("recipe"),
-        "Model": _describe_model(run),
+        "Model": run.network and run.network.describe(),
         "Base": settings.get("base.path"),
         "Data": settings.get("data.path") or settings.get("data.kind") or settings.get("data.name"),
         "Batch": settings.get("train.global_batch_size"),
@@ -120,19 +122,6 @@ def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
     return {key: row for key, row in rows.items() if len(set(row)) > 1}
 
 
-def _describe_model(run: Run) -> str | None:
-    if run.network is None:
-        return None
-    if run.has_own_recipe or not (dit := run.network.dit):
-        return run.network.class_name
-    family = f"{dit.moe.router} with {dit.moe.num_experts} routed experts" if dit.moe else "dense DiT"
-    return f"{family}, depth {dit.depth}, width {dit.hidden_size}"
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        elif value is not None:
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            yield f"{prefix}{key}", text.replace(r"\${", "${")  # As `dump_config` escapes it.
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.replace(r"\${", "${")  # As `dump_config` escapes it.

@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from moediff.checkpoint.manifest import RunState
 from moediff.config.section import validate
 from moediff.console import progress_bar
 from moediff.data.config import DataConfig
-from moediff.data.images import samples_to_bytes
+from moediff.data.stream import collate
 from moediff.data.vae import Vae, load_vae
-from moediff.diffusion.objective import Condition
-from moediff.diffusion.sampling import numbered_noises, sample
 from moediff.errors import UserError, explain_os_errors
 from moediff.interop.conditioning import LabelConditioning
+from moediff.interop.generation import ImageMaker, as_pictures
 from moediff.interop.stored import StoredModel
 from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.tasks.classes import ClassTask
@@ -37,8 +35,7 @@ class Samples:
 
     def pictures(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [N, H, W, 3]. Latents without a VAE show their first channels."""
-        values = self.values[list(indices)]
-        pixels = samples_to_bytes((self.vae.decode(values) if self.vae else values).float().cpu().numpy())
+        pixels = as_pictures(self.values[list(indices)], self.vae)
         return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
 
 
@@ -67,7 +64,7 @@ def _from_data(
     examples = NoisedExamples(task, picked, 0, lambda example, random: {})
     values, labels = [], []
     for first in range(0, count, group):
-        batch = default_collate(
+        batch = collate(
             [examples.held_out_example(number % len(picked)) for number in range(first, first + group)]
         )
         values.append(task.clean_samples({name: part.to(device) for name, part in batch.items()}))
@@ -87,18 +84,16 @@ def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason:
     if stored.lacks_vae:
         origin += " The maps are drawn over latents, as the run names no VAE."
 
-    def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        return conditioning.predict(model, x, t, condition).sample
-
     classes = torch.tensor(spread(range(model.settings.num_classes), MAX_CLASSES))
     labels, values = classes[torch.arange(count) % len(classes)], []
     settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
+    maker = ImageMaker(
+        model, conditioning, stored.network.sample_shape, vae, usage.objective, settings, device
+    )
     with progress_bar("sampling") as bar:
         for first in bar.track(range(0, count, group), description=""):
-            noises = numbered_noises(0, range(first, first + group), stored.network.sample_shape, device)
             condition = {"label": labels[first : first + group].to(device)}
-            null = conditioning.null(condition)
-            values.append(sample(predict, noises, condition, null, usage.objective, settings))
+            values.append(maker.samples_for(condition, maker.noises(0, range(first, first + group))))
     return Samples(torch.cat(values), labels, vae, stored.class_names, origin)
 
 

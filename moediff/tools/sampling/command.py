@@ -19,8 +19,8 @@ from moediff.interop.families import image_maker_of
 from moediff.interop.generation import ImageMaker, with_overrides
 from moediff.interop.loading import Moved, is_export, open_model
 from moediff.interop.stored import StoredModel, WeightsName
-from moediff.tools.conditioned_sampling import ConditionedMaker, ConditionRequest, conditioned_maker
-from moediff.tools.sample_folder import SampleFolder
+from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
+from moediff.tools.sampling.folder import SampleFolder
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from moediff.data.images import make_grid
+from moediff.data.grids import make_grid
 from moediff.diffusion.config import SampleConfig
 from moediff.errors import UserError, explain_os_errors, summary
-from moediff.files import replacing
+from moediff.files import replacing, write_json
 
 FORMAT_VERSION = 1
 MAX_GRID_IMAGES = 200
@@ -61,8 +61,7 @@ class SampleFolder:
                 f"{self.path} holds more than {len(self.labels)} images, such as {min(extra)}.\n"
                 "Raise --num, or choose another --out."
             )
-        with replacing(record) as draft:
-            draft.write_text(json.dumps(settings, indent=2) + "\n")
+        write_json(record, settings)
 
     def missing(self) -> list[int]:
         present = self._present()

@@ -20,7 +20,7 @@ from moediff.data.unreadable import FileSource
 from moediff.data.vae import PIXELS_AT_ONCE, Vae, load_vae
 from moediff.data.workers import in_workers
 from moediff.errors import UserError
-from moediff.tools.cache_folder import probed_samples, shard_size
+from moediff.tools.cache.folder import probed_samples, shard_size
 
 MAX_SHARD_BYTES = 2**26  # 1,024 latents of 4×32×32.
 

@@ -21,7 +21,7 @@ from moediff.data.workers import in_workers
 from moediff.errors import UserError
 from moediff.files import replacing
 from moediff.recipes.tasks.text import TextTask
-from moediff.tools.cache_folder import probed_samples, shard_size
+from moediff.tools.cache.folder import probed_samples, shard_size
 
 MAX_SHARD_BYTES = 2**28  # A caption of Sigma's alone can have 2.3 MiB.
 SAMPLES_AT_ONCE = 16

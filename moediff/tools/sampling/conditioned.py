@@ -11,8 +11,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from moediff.data.grids import sheet
 from moediff.errors import UserError, either
-from moediff.interop.conditional.generation import as_bytes, sheet, steered_images
+from moediff.interop.conditional.generation import as_bytes, steered_images
 from moediff.interop.conditional.inputs import ConditionFiles
 from moediff.interop.conditional.runs import AdaptedRun, Changes
 from moediff.interop.conditional.steering import Steered

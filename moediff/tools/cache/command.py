@@ -17,9 +17,9 @@ from moediff.engine import internals
 from moediff.errors import UserError, explain_os_errors
 from moediff.recipes.registry import recipe_class
 from moediff.recipes.tasks.text import TextTask
-from moediff.tools.cache_captioned import CaptionedCacheMaker
-from moediff.tools.cache_encoding import LabelledCacheMaker
-from moediff.tools.cache_folder import CacheMaker, check_space, claim_cache_folder
+from moediff.tools.cache.captioned import CaptionedCacheMaker
+from moediff.tools.cache.folder import CacheMaker, check_space, claim_cache_folder
+from moediff.tools.cache.labelled import LabelledCacheMaker
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""`moediff cache`: encoding a data set once."""
