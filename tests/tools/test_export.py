@@ -134,6 +134,17 @@ def test_a_dense_ddpm_model_runs_in_the_stock_pipeline(tmp_path):
     assert np.abs(images - want).max() < 1 / 255 < want.std() / 10
 
 
+@pytest.mark.parametrize(("timesteps", "warns"), [(10, False), (1000, True)])
+def test_an_inexact_fit_of_the_timestep_embedding_is_a_warning(tmp_path, capsys, timesteps, warns):
+    vae = AutoencoderKL.from_pretrained(save_small_vae(tmp_path / "vae"), low_cpu_mem_usage=False)
+    model = build_model("dit_s", depth=1, hidden_size=32, num_heads=2, input_size=8, num_classes=2)
+    objective = {"kind": "ddpm", "num_train_timesteps": timesteps}
+    MoEDiffPipeline(model, vae, objective, {"steps": 2}).save_pretrained(tmp_path / "ours")
+    assert main(["export", str(tmp_path / "ours"), "--out", str(tmp_path / "stock"), "--format", "dit"]) == 0
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "was fitted to within" in line)
+    assert line.startswith("Warning: ") == warns
+
+
 def test_version_1_still_opens_and_gives_its_images():
     """This folder stands for what users have stored. Never write it anew."""
     pipeline = MoEDiffPipeline.from_pretrained(VERSION_1)
