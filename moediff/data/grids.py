@@ -12,13 +12,18 @@ GAP = 2
 def make_grid(images: np.ndarray, num_classes: int, columns: int | None = None) -> Image.Image:
     """For images whose labels cycle through the classes: a class a column, if they are few."""
     columns = min(len(images), columns or 20 // num_classes * num_classes or 10)
-    return sheet([list(images[column::columns]) for column in range(columns)])
+    zoom = max(1, CELL_PIXELS // images.shape[2])
+    return _tiled([list(images[column::columns]) for column in range(columns)], zoom)
 
 
 def sheet(columns: Sequence[Sequence[np.ndarray]]) -> Image.Image:
-    """Every tile gets the size of the first column's last: under its conditions, that is a prediction."""
+    """Conditions above their predictions. There are few, so each gets at least `CELL_PIXELS`."""
+    return _tiled(columns, zoom=-(-CELL_PIXELS // columns[0][-1].shape[1]))
+
+
+def _tiled(columns: Sequence[Sequence[np.ndarray]], zoom: int) -> Image.Image:
+    """Every tile gets the size of the first column's last, times `zoom`."""
     height, width = columns[0][-1].shape[:2]
-    zoom = max(1, CELL_PIXELS // width)
     step_x, step_y = width * zoom + GAP, height * zoom + GAP
     mode = "RGB" if any(pixels.shape[2] >= 3 for column in columns for pixels in column) else "L"
     image = Image.new(mode, (len(columns) * step_x + GAP, max(map(len, columns)) * step_y + GAP), "dimgray")

@@ -6,6 +6,7 @@ group of its own, and marking our stacked experts for that is all that expert pa
 
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -27,10 +28,13 @@ from deepspeed.utils import groups
 
 from moediff.engine.shards import Placement, Shard
 
+# It calls SGD untested, and the loop reports a skipped step itself.
+NEEDLESS_WARNINGS = re.compile("untested optimizer|OVERFLOW! ")
+
 
 def adopt_process_group() -> None:
     deepspeed.utils.logger.setLevel(logging.WARNING)
-    deepspeed.utils.logger.addFilter(lambda record: "untested optimizer" not in record.getMessage())  # SGD
+    deepspeed.utils.logger.addFilter(lambda record: not NEEDLESS_WARNINGS.search(record.getMessage()))
     # DeepSpeed calls collectives by names that torch has deprecated, which would warn at every step.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings(

@@ -73,6 +73,7 @@ def test_a_mistake_exits_2_and_writes_nothing(tmp_path, capsys, override, messag
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.thorough
 def test_under_the_launcher_a_mistake_is_told_once(tmp_path):
     result = run(*on_two_ranks(*command(tmp_path, "train.global_batch_size=7")[1:]))
     assert result.returncode == 2
@@ -123,6 +124,7 @@ def test_another_run_cannot_take_over_the_folder(finished):
     assert snapshot(folder) == before
 
 
+@pytest.mark.thorough
 def test_without_a_compiler_it_trains_and_says_so_once(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/which").symlink_to(shutil.which("which"))

@@ -163,7 +163,7 @@ def test_an_import_computes_what_ddae_does(tmp_path, resampling, kind):
     [
         (lambda content: content.pop("EMA"), [], "holds no network under EMA"),
         (lambda content: content["EMA"].update(step=-1), [], "should be a whole number"),
-        (lambda content: content["MODEL"].pop("module.nn_model.final.bias"), [], "final.bias is missing"),
+        (lambda content: content["MODEL"].pop("module.nn_model.final.bias"), [], "Missing: final.bias."),
         (lambda content: content.update(hook=print), [], "could run code"),
         (lambda _: None, ["augment_probability=0"], "Extra: time_emb.aug_emb.weight."),
     ],

@@ -96,7 +96,7 @@ def test_an_encoder_makes_the_null_caption_at_the_files_length(imported):
         ({"blocks.1.attn.sr.weight": torch.ones(24)}, [], "has key and value compression"),
         ({"blocks.1.attn.norm.weight": torch.ones(24)}, [], "has key and value compression"),
         ({"blocks.1.mlp.fc1.bias": None}, [], "Missing: blocks.1.mlp.fc1.bias."),
-        ({"blocks.1.mlp.fc1.bias": "text"}, [], "blocks.1.mlp.fc1.bias is [], not [96]"),
+        ({"blocks.1.mlp.fc1.bias": "text"}, [], "Not floating-point tensors: blocks.1.mlp.fc1.bias."),
         ({"t_block.1.weight": None}, [], "is no checkpoint of PixArt's own trainer"),
         ({"extra": pickle.Pickler}, [], "loading that could run code"),
         ({}, ["model.depth=1"], "Extra: blocks.1."),

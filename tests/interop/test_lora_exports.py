@@ -36,6 +36,7 @@ def recipe_for(folder, name):
     base, kind = name.split("-")
     data = captioned(folder / "pictures") if base == "pixart" else []
     quick = ["train.steps=1", "train.global_batch_size=2", "parallel.zero_stage=0"]
+    quick += ["optimizer.max_grad_norm=1"]  # A larger step leaves a model that magnifies rounding.
     return lora_recipe(folder / name, folder / base, *data, *quick, *KINDS[kind])
 
 
