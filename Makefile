@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint docs megablocks gpu-build gpu-check
+.PHONY: install demo test test-thorough lint docs megablocks gpu-build gpu-check
 
 install: $(INSTALLED)
 
@@ -16,7 +16,10 @@ demo: $(INSTALLED)
 	$(BIN)/moediff sample runs/digits --out runs/digits/samples --num 200
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not gpu_build and not alone'
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not slow and not gpu_build and not thorough'
+
+test-thorough: $(INSTALLED)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'thorough and not slow and not alone'
 	$(BIN)/python -m pytest -m alone tests/launch
 
 lint: $(INSTALLED)

@@ -9,6 +9,8 @@ import pytest
 from tests.support.commands import succeed
 from tests.support.ranks import ROOT
 
+pytestmark = pytest.mark.thorough
+
 SOURCES = ["moediff", "configs", "ds_configs", "csrc", "pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 

@@ -6,6 +6,7 @@ import shlex
 import sys
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from moediff.cli.main import main
@@ -13,6 +14,8 @@ from tests.support.commands import succeed
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import logged_metrics
 from tests.support.vae import save_small_vae
+
+pytestmark = pytest.mark.thorough
 
 MODEL = ["vae.path=vae", "model.input_size=8", "model.depth=2", "model.hidden_size=32", "model.num_heads=2"]
 TRAINING = [

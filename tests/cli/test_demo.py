@@ -1,4 +1,4 @@
-"""The commands of `make demo`, cut to half its steps."""
+"""The commands of `make demo`, cut short."""
 
 import numpy as np
 import pytest
@@ -13,12 +13,16 @@ from tests.support.commands import BIN, on_two_ranks, succeed
 from tests.support.runs import logged_metrics
 
 
+def train(run, *overrides):
+    settings = "parallel.expert_parallel=2", f"output_dir={run}", *overrides
+    succeed(*on_two_ranks("--config", "configs/digits.yaml", *settings), timeout=600)
+    return run
+
+
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
-    run = tmp_path_factory.mktemp("demo") / "run [1]"
-    overrides = "parallel.expert_parallel=2", "train.steps=400", f"output_dir={run}"
-    succeed(*on_two_ranks("--config", "configs/digits.yaml", *overrides), timeout=600)
-    return run
+    short = "train.steps=20", "checkpoint.every=10", "log={every: 5, preview_every: 10}", "sample.steps=4"
+    return train(tmp_path_factory.mktemp("demo") / "run [1]", *short)
 
 
 def sample(run, out, *options):
@@ -27,8 +31,10 @@ def sample(run, out, *options):
         return samples["arr_0"]
 
 
-def test_a_classifier_reads_the_digits_that_were_asked_for(demo, tmp_path):
-    output = succeed(BIN / "moediff", "sample", demo, "--out", tmp_path, "--num", 200)
+@pytest.mark.thorough
+def test_after_half_its_steps_a_classifier_reads_the_digits_that_were_asked_for(tmp_path):
+    run = train(tmp_path / "run [1]", "train.steps=400")
+    output = succeed(BIN / "moediff", "sample", run, "--out", tmp_path, "--num", 200)
     with np.load(tmp_path / "samples.npz") as samples:
         images, labels = samples["arr_0"], samples["arr_1"]
     digits = load_digits()
@@ -43,13 +49,13 @@ def test_a_classifier_reads_the_digits_that_were_asked_for(demo, tmp_path):
 def test_run_folder(demo):
     assert {str(path.relative_to(demo)) for path in (*demo.glob("*"), *demo.glob("*/*"))} == {
         *("config.yaml", "train.log", "metrics.jsonl", "previews", "checkpoints", "status", ".lock"),
-        *(f"previews/step-00000{step}.png" for step in (200, 400)),
-        *(f"checkpoints/step-00000{step}" for step in (200, 400)),
+        *(f"previews/step-000000{step}.png" for step in (10, 20)),
+        *(f"checkpoints/step-000000{step}" for step in (10, 20)),
     }
     log, metrics = (demo / "train.log").read_text(), logged_metrics(demo)
     assert "2 × CPU, ZeRO-3, EP 2, fp32, back end fused_cpu" in log
     assert "images/s" in log
-    assert [row["step"] for row in metrics] == list(range(20, 401, 20))
+    assert [row["step"] for row in metrics] == list(range(5, 21, 5))
     assert {name for name in metrics[-1] if "/" not in name} == {
         "step",
         "loss",
@@ -80,7 +86,7 @@ def test_an_image_does_not_depend_on_the_count_or_the_batch(demo, tmp_path):
 
 def test_load_model_takes_a_run_or_a_checkpoint(demo):
     inputs = torch.zeros(2, 1, 8, 8), torch.tensor([500.0, 10.0]), torch.tensor([3, 10])
-    paths = str(demo), demo / "checkpoints/step-00000400", demo / "checkpoints/step-00000200"
+    paths = str(demo), demo / "checkpoints/step-00000020", demo / "checkpoints/step-00000010"
     of_run, newest, older = (load_model(path)(*inputs).sample for path in paths)
 
     assert of_run.shape == (2, 2, 8, 8)

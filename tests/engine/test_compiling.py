@@ -11,6 +11,8 @@ from moediff.cli.main import main
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import tiny_trainer
 
+pytestmark = pytest.mark.thorough
+
 # Family → the compiler's back end, and settings. None stands for the one that the tests are run with.
 COMPILED = {
     # One token a sample, so that a weight kept for backward would outweigh all activations.

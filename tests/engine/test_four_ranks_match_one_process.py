@@ -5,6 +5,7 @@ SGD makes an update proportional to its gradient; Adam would hide a wrong scale.
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -103,6 +104,11 @@ CASES = dict(covering_cases()) | {
     ),
 }
 FAULTY = Case("promoe_tc", 3, 2)
+# Each family below stage 3 and at it, and the ranks that have nothing to do.
+QUICK = [
+    *(name for number, (name, _) in enumerate(covering_cases()) if number % 3 == number // 6 % 3),
+    *("empty-expert", "rank-with-no-tokens", "null-on-one-rank", "null-on-all-ranks", "offload-zero3"),
+]
 
 
 class CaseRecipe(RandomWeightsRecipe):
@@ -139,8 +145,9 @@ def scaling_expert_gradients():
     return patch.object(placement, "mark_split_expert", mark_and_scale)
 
 
-def train_all_cases(cluster, folder):
-    for name, case in (CASES | {"faulty": FAULTY}).items():
+def train_cases(names, cluster, folder):
+    for name in names:
+        case = CASES.get(name, FAULTY)
         print(name, flush=True)
         recipe = case.recipe(folder / name)
         recipe.first_position = cluster.rank * case.micro
@@ -148,11 +155,20 @@ def train_all_cases(cluster, folder):
             run_recipe(recipe, cluster)
 
 
+def launch(tmp_path_factory, names):
+    folder = tmp_path_factory.mktemp("four-ranks")
+    run_on_ranks(partial(train_cases, names), RANKS, folder, timeout=600)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("four-ranks")
-    run_on_ranks(train_all_cases, RANKS, folder, timeout=600)
-    return folder
+    return launch(tmp_path_factory, [*QUICK, "faulty"])
+
+
+@pytest.fixture(scope="module")
+def other_runs(tmp_path_factory):
+    return launch(tmp_path_factory, [name for name in CASES if name not in QUICK])
 
 
 def train_in_one_process(case):
@@ -214,9 +230,11 @@ def mismatched_tensors(run, initial, expected):
     }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_updates_losses_and_gradient_norm(runs, name):
-    case = CASES[name]
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.thorough) for name in CASES]
+)
+def test_updates_losses_and_gradient_norm(request, name):
+    case, runs = CASES[name], request.getfixturevalue("runs" if name in QUICK else "other_runs")
     initial, expected, metrics = train_in_one_process(case)
 
     assert mismatched_tensors(runs / name, initial, expected) == set()

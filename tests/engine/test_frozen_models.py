@@ -8,6 +8,8 @@ from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, make_trainer, run_recipe, stored_tensors, tiny_config
 
+pytestmark = pytest.mark.thorough
+
 FROZEN = ("patch_embedding.", "blocks.0.", "blocks.1.mlp.experts.down")
 LAYOUTS = [(0, 2), (1, 1), (2, 2), (3, 1), (3, 2)]  # The stage, and the EP size.
 

@@ -16,6 +16,8 @@ from moediff.tools.bench.meters import PeakMemory
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import make_trainer, save_now, tiny_config
 
+pytestmark = pytest.mark.thorough
+
 RANKS, DEPTHS = 4, (8, 16)
 MODEL = [
     "model.hidden_size=96",

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.runs import finish
 
+pytestmark = pytest.mark.thorough
+
 
 @pytest.mark.parametrize(("steps", "traced"), [(8, [4, 5, 6]), (2, [1, 2])])
 def test_profile(tmp_path, steps, traced):

@@ -16,6 +16,8 @@ from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, stored_tensors, tiny_config
 
+pytestmark = pytest.mark.thorough
+
 # Four ranks in two sequence groups, with micro-batches of 4. A routing group of 8 spans both.
 SHARED = ("model.depth=2", "train.steps=2", "train.micro_batch_size=4", "parallel.sequence_parallel=2")
 RECOMPUTE = "train.activation_checkpointing=true"

@@ -153,6 +153,7 @@ def test_a_streak_of_non_finite_steps_names_the_first_module(run, stage):
     output = finish(run, *settings, prepare=prepare, exits=1)
 
     assert output.count("Skipped a batch after step 2") == 3
+    assert "OVERFLOW" not in output
     assert "is in the output of blocks.1.mlp.experts on rank 1" in output
     assert saved_steps(run) == [2]
 

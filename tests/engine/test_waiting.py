@@ -14,6 +14,8 @@ from moediff.tools.bench.meters import host_reads
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import FAMILIES, tiny_trainer
 
+pytestmark = pytest.mark.thorough
+
 SPLIT = ["parallel.expert_parallel=2", "model.depth=2"]
 
 

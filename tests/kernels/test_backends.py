@@ -89,7 +89,9 @@ def test_experts_onto_a_base_computed_again_in_backward(name, dtype, swiglu):
     )
 
 
-@pytest.mark.parametrize("name", ["fused_cpu", "grouped_mm", "triton"])
+@pytest.mark.parametrize(
+    "name", ["fused_cpu", "grouped_mm", pytest.param("triton", marks=pytest.mark.thorough)]
+)
 @dtypes
 @activations
 def test_experts_that_span_several_ragged_tiles_each_way(name, dtype, swiglu):

@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from moediff.kernels.extension import load_extension
 from tests.support.ranks import Ranks, wait_for
 
@@ -9,6 +11,7 @@ def load_with(compiler, cache):
     load_extension("activation_cpu")
 
 
+@pytest.mark.thorough
 def test_ranks_build_once_even_after_a_build_was_killed(tmp_path):
     calls = tmp_path / "calls"
     for name, action in [

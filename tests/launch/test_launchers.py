@@ -11,6 +11,8 @@ from tests.support.hosts import ADDRESSES, two_hosts
 from tests.support.ranks import ROOT, free_port, wait_for
 from tests.support.runs import TINY, finish, logged_metrics, saved_steps, status, stored_tensors
 
+pytestmark = pytest.mark.thorough
+
 
 @contextmanager
 def in_background(command, **options):

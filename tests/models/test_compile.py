@@ -5,6 +5,8 @@ from moediff import build_model
 from moediff.moe.context import RoutingContext
 from tests.support.kernels import backend, needs_megablocks
 
+pytestmark = pytest.mark.thorough
+
 CASES = [
     ("fused_cpu", None),
     ("fused_cpu", "promoe_tc"),

@@ -80,6 +80,7 @@ def test_steps_against_the_dense_twin(tmp_path):
     assert experts["saved_bytes"] > dense["saved_bytes"]
 
 
+@pytest.mark.thorough
 def test_split_experts_under_the_launcher(tmp_path):
     launcher = [
         BIN / "deepspeed",
@@ -176,6 +177,7 @@ def small_check(cluster, folder):
     assert approved("CPU") == ["fused_cuda"]
 
 
+@pytest.mark.thorough
 def test_check_reports_and_approves_only_what_passes(tmp_path):
     run_on_ranks(small_check, 1, tmp_path, timeout=300)
 

@@ -79,18 +79,21 @@ def four_ranks(tmp_path_factory):
     return json.loads((folder / "results.json").read_text())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_state_is_within_5_percent_of_the_fullest_real_rank(four_ranks, name):
     planned, real = four_ranks[name]["state"]
     assert planned == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["zero3", "zero0-ep4", "zero1-ep2", "zero2-ep4", "zero3-ep4"])
 def test_all_to_all_bytes_are_exact_where_experts_are_evenly_loaded(four_ranks, name):
     planned, real = four_ranks[name]["all_to_all"]
     assert planned == real
 
 
+@pytest.mark.thorough
 def test_all_to_all_bytes_of_a_sequence_group_leave_out_only_the_output(four_ranks):
     planned, real = four_ranks["sequence"]["all_to_all"]
     gradient_of_output = 8 * 16 * 8 // 2 * 4  # Samples, tokens, values a token, of which half leave; fp32.
