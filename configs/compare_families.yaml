@@ -18,7 +18,7 @@ data:
   path: /usr/share/datasets/fashion-mnist
 
 train:
-  steps: 2400
+  steps: 4000
   global_batch_size: 64
 
 optimizer:
