@@ -58,15 +58,24 @@ def _explain_omegaconf_errors(source: object) -> Iterator[None]:
         raise UserError(f"{error.full_key or source}: {str(error).splitlines()[0]}") from None
 
 
+def _space_hint(text: str) -> str:
+    """Text copied from a web page has no-break spaces, which nobody can see and YAML reads as letters."""
+    before, found, _ = text.partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f" Line {line} has a no-break space; replace it with a plain one." if found else ""
+
+
 def _parse(path: Path) -> DictConfig:
     text = read_settings_text(path)
     try:
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            raise UserError(f"{path} should hold `key: value` lines, as the bundled configs do.")
+            raise UserError(
+                f"{path} should hold `key: value` lines, as the bundled configs do.{_space_hint(text)}"
+            )
         return cast(DictConfig, OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_space_hint(text)}") from None
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
 

@@ -105,13 +105,26 @@ def test_experts_on_a_dense_preset_need_a_router():
         (b"", "should hold `key: value` lines"),
         (b"- a\n", "should hold `key: value` lines"),
         (b"train:\n\tsteps: 1\n", "line 2, is not valid YAML"),
+        ("# A run\noutput_dir:\xa0run\nseed: 1\n".encode(), "Line 2 has a no-break space"),
+        ("seed:\xa01\n".encode(), "Line 1 has a no-break space"),
         (b"seed: 1\nseed: 2\n", "duplicate key"),
         (b"seed: !!python/object/apply:os.getpid []\n", "is not valid YAML"),
         (b"seed: 1\n# gr\xf6\xdfe\n", "line 2, is not UTF-8"),
         (DIGITS.encode() + b"train.steps: 5\n", "nest the keys"),
         (b"#" * (2**20 + 1), "larger than 1 MiB"),
     ],
-    ids=["empty", "list", "tab", "twice", "python tag", "latin-1", "dotted", "huge"],
+    ids=[
+        "empty",
+        "list",
+        "tab",
+        "no-break",
+        "all no-break",
+        "twice",
+        "python tag",
+        "latin-1",
+        "dotted",
+        "huge",
+    ],
 )
 def test_bad_files_name_the_cause(tmp_path, content, message):
     (tmp_path / "run.yaml").write_bytes(content)
