@@ -26,7 +26,8 @@ from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, tiny_config
 
-AUGMENTED = ["augment_probability=0.5", "validation.samples=4", "validation.every=3"]
+# At a lower rate, some updates are so small that a weight's last bit exceeds the tolerance.
+AUGMENTED = ["augment_probability=0.5", "validation.samples=4", "validation.every=3", "optimizer.lr=0.35"]
 IDLE = ("to_k.bias",)  # Softmax cannot see it.
 PROBE = ["--level", "3", "9", "--block", "2", "4", "--epochs", "2", "--batch-size", "11", "--lr", "0.02"]
 
