@@ -46,6 +46,7 @@ MODELS = {
     "promoe_tc": "{router: promoe_tc}",
     "promoe_ec": "{router: promoe_ec}",
 }
+UPCYCLABLE = MODELS | {"diffmoe": "{router: diffmoe}"}  # Narrowed experts cannot hold the parent's MLP.
 PARAMETER_TOLERANCE = 0.01
 UPCYCLED = "promoe_tc_upcycled"
 RUN_LIST = {  # Each run's model and seed.
@@ -152,7 +153,8 @@ def upcycled_starts(size: Size, step: int) -> dict[str, float]:
     if not file.exists():
         print("Upcycling the dense model to each family", flush=True)
         start = f"init_from={checkpoint_folder(size.folder / 'dense', step)}", f"seed={RUN_LIST[UPCYCLED][1]}"
-        write_json(file, {name: loss_at_start(PretrainRecipe(size.config(name, *start))) for name in MODELS})
+        configs = {name: size.config("dense", f"model.moe={moe}", *start) for name, moe in UPCYCLABLE.items()}
+        write_json(file, {name: loss_at_start(PretrainRecipe(config)) for name, config in configs.items()})
     return read_json(file)
 
 

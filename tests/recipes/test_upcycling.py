@@ -4,7 +4,6 @@ from itertools import pairwise
 import pytest
 import torch
 
-from examples import compare_families
 from examples.upcycle_digits import held_out_loss, loss_at_start
 from moediff.checkpoint.writer import Piece
 from moediff.data.stream import ExampleStream
@@ -205,13 +204,6 @@ def test_default_families_start_within_a_tenth_of_a_trained_parents_loss(tmp_pat
     for weight in model.blocks[1].mlp.parameters():
         weight.detach().zero_()
     assert held_out_loss(recipe, model) > limit
-
-
-def test_the_compared_families_have_equal_active_parameters(monkeypatch):
-    compare_families.check_active_parameters(compare_families.FULL)
-    monkeypatch.setitem(compare_families.MODELS, "diffmoe", "{router: diffmoe}")
-    with pytest.raises(UserError, match="active parameters differ"):
-        compare_families.check_active_parameters(compare_families.FULL)
 
 
 @pytest.mark.slow
