@@ -225,7 +225,7 @@ def compare(size: Size) -> None:
     picture(samples).save(size.folder / "samples.png")
     print(f"\n{table(results)}\n\nHeld-out loss when upcycled from step {steps // 2:,} of dense:")
     for name, loss in starts.items():
-        print(f"  {name:14} {loss:.4f}  {loss / starts['dense'] - 1:+.1%}")
+        print(f"  {name:14} {loss:.4f}  {loss / starts['dense'] - 1:+z.1%}")
     print(f"\nWrote results.json and samples.png to {size.folder}.")
 
 

@@ -71,7 +71,9 @@ def main() -> int:
         for name in ("dense", *ROUTERS):
             recipe = recipe_for(name, *CHILD, *([] if name == "dense" else [f"model.moe.router={name}"]))
             start, end = loss_at_start(recipe), loss_after_training(recipe, cluster)
-            print(f"| {name} | {start:.4f} | {start / parent - 1:+.1%} | {end:.4f} | {busiest_share(name)} |")
+            print(
+                f"| {name} | {start:.4f} | {start / parent - 1:+z.1%} | {end:.4f} | {busiest_share(name)} |"
+            )
             missed |= end >= start or start > parent * TARGETS.get(name, torch.inf)
     return int(missed)
 

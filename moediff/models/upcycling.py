@@ -1,7 +1,7 @@
 """Upcycling (Komatsuzaki et al.): the MoE layers of a new model, made from a dense model's MLPs.
 
-An MLP is a sum over its hidden units. The shared expert takes as many as it can hold, and every other
-expert a copy of the rest, scaled to undo the gates. A spare unit starts fresh, with an output of zero.
+An MLP is a sum over its hidden units. The shared expert takes the strongest that it can hold, and every
+other expert a copy of the rest, scaled to undo the gates. A spare unit starts fresh, with an output of zero.
 """
 
 import math
@@ -45,8 +45,9 @@ class Upcycling:
         name, layer = next(iter(self.layers.items()))
         shared = layer.shared.shape if layer.shared else None
         # A unit of one activation cannot stand in for a unit of the other.
-        kept = min(shared.width, dense.width) if shared and shared.swiglu == dense.swiglu else 0
-        self.shared_units, self.routed_units = range(kept), range(kept, dense.width)
+        self.shared_units = min(shared.width, dense.width) if shared and shared.swiglu == dense.swiglu else 0
+        self.routed_units = dense.width - self.shared_units
+        self._orders: dict[str, Tensor] = {}
         self._check_fit(layer)
         self.gating = _gating(layer.config, fresh, name) if self.routed_units else Gating(1, 1, EXACT)
 
@@ -55,7 +56,7 @@ class Upcycling:
         return _split(name)[0] in self.layers
 
     def describe(self) -> str:
-        shared, routed = len(self.shared_units), len(self.routed_units)
+        shared, routed = self.shared_units, self.routed_units
         parts = [f"{shared} in the shared expert"] if shared else []
         if routed:
             parts.append(f"{routed} in each routed expert, scaled by {self.gating.output_scale:.3g}")
@@ -69,7 +70,7 @@ class Upcycling:
         if owner == "router":  # DiffMoE's thresholds stay 0, which stands for the training capacity.
             return self.fresh(name, start, stop) * (self.gating.router_scale if key == "weight" else 1)
         key = key.replace("_", ".")  # A stack's `up_weight` is an MLP's `up.weight`.
-        units = self.shared_units if owner == "shared" else self.routed_units
+        places = range(self.shared_units) if owner == "shared" else range(self.shared_units, self.dense.width)
         scale = self.gating.output_scale if owner == "experts" else 1
         shape = self.fresh.shapes[name][0 if owner == "shared" else 1 :]
         size = math.prod(shape)
@@ -79,27 +80,42 @@ class Upcycling:
             values = self.fresh(name, first * size, last * size).view(-1, *shape)
         else:
             values = torch.zeros(last - first, *shape, dtype=torch.float32, device="cpu")
-        if units:
-            self._copy_units(f"{layer}.{key}", units, scale, values)
+        if places:
+            self._copy_units(layer, key, places, scale, values)
         return values.flatten()[start - first * size : stop - first * size]
 
-    def _copy_units(self, name: str, units: range, scale: float, experts: Tensor) -> None:
-        """From the parent's tensor `name` to the first units of each of the stacked `experts`."""
-        size, width = self.dense.hidden_size, self.dense.width
+    def _copy_units(self, layer: str, key: str, places: range, scale: float, experts: Tensor) -> None:
+        """The parent's units at these `places` of the order become the first of each of the `experts`."""
+        name, size, width = f"{layer}.{key}", self.dense.hidden_size, self.dense.width
+        units = self._order(layer)[places.start : places.stop]
         if name.endswith("down.bias"):
-            if units.start == 0:  # It must be added only once.
+            if places.start == 0:  # It must be added only once.
                 experts[:] = self.read(name, 0, size).float() * scale
         elif name.endswith("down.weight"):
             whole = self.read(name, 0, size * width).view(size, width)
-            experts[..., : len(units)] = whole[:, units.start : units.stop].float() * scale
+            experts[..., : len(units)] = whole[:, units].float() * scale
         else:
             halves, columns = 2 if self.dense.swiglu else 1, size if name.endswith("weight") else 1
             whole = self.read(name, 0, halves * width * columns).view(halves, width, columns)
             rows = experts.view(len(experts), halves, -1, columns)
-            rows[:, :, : len(units)] = whole[:, units.start : units.stop]
+            rows[:, :, : len(units)] = whole[:, units]
+
+    def _order(self, layer: str) -> Tensor:
+        """The shared expert's units come first. They are the strongest, since no gate distorts them."""
+        size, width = self.dense.hidden_size, self.dense.width
+        if not (self.shared_units and self.routed_units):
+            return torch.arange(width, device="cpu")
+        if layer not in self._orders:
+            # In float64, so that hosts that sum in different orders still agree.
+            up = self.read(f"{layer}.up.weight", 0, (2 if self.dense.swiglu else 1) * width * size)
+            strength = up.view(-1, width, size).double().norm(dim=2).prod(0)
+            down = self.read(f"{layer}.down.weight", 0, size * width)
+            strength *= down.view(size, width).double().norm(dim=0)
+            self._orders[layer] = strength.argsort(descending=True, stable=True)
+        return self._orders[layer]
 
     def _check_fit(self, layer: MoELayer) -> None:
-        expert, needed = layer.experts.shape, len(self.routed_units)
+        expert, needed = layer.experts.shape, self.routed_units
         if expert.swiglu != self.dense.swiglu:
             was, now = ("SwiGLU", "GELU") if self.dense.swiglu else ("GELU", "SwiGLU")
             cure = f"Set model.use_swiglu={str(self.dense.swiglu).lower()}"
@@ -109,7 +125,7 @@ class Upcycling:
         if expert.width < needed:
             raise UserError(
                 f"its MLPs have {self.dense.width} units, of which a shared expert takes "
-                f"{len(self.shared_units)} and a routed expert only {expert.width}.\n"
+                f"{self.shared_units} and a routed expert only {expert.width}.\n"
                 f"Set model.moe.expert_width to {needed} or more."
             )
 

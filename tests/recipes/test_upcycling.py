@@ -113,6 +113,19 @@ def test_promoe_with_split_units_is_exact_for_the_null_label_only(parents, log):
     assert (errors < 1e-5).tolist() == (Y == 10).tolist()
 
 
+@pytest.mark.parametrize(("router", "swiglu"), [("promoe_tc", False), ("expert_choice", True)])
+def test_the_gates_get_the_weakest_units_of_each_layer(tmp_path, router, swiglu):
+    recipe = RandomWeightsRecipe(tiny_config("unused", "dense", *[SWIGLU] * swiglu))
+    state = recipe.initial_state()
+    state["blocks.1.mlp.down.weight"][:, :15] = 0
+    state["blocks.3.mlp.up.weight"][-30::2] = 0  # For SwiGLU, of the second factor alone.
+    if not swiglu:
+        state["blocks.3.mlp.up.bias"][::2] = 0
+    parent = save(recipe, state, tmp_path)
+    moe = f"router: {router}, shared_expert: true, shared_width: 15"
+    assert error(started(child(parent, moe, *[SWIGLU] * swiglu)), parent) < 1e-6
+
+
 @pytest.mark.parametrize("moe", ["router: token_choice", "router: promoe_tc"])
 def test_copied_and_silent_experts_diverge(parents, moe):
     model = started(child(parents[False], moe)).train()
