@@ -1,6 +1,6 @@
 """The dense DiT and the five MoE families on Fashion-MNIST, at equal active parameters, data and steps.
 
-It is sized for about two hours on two cores. Repeat the command to resume.
+It takes up to two hours on two cores. Repeat the command to resume.
 """
 
 import argparse
@@ -9,10 +9,10 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ from moediff.errors import UserError
 from moediff.files import read_json, replacing, write_json
 from moediff.interop.families import image_maker_of
 from moediff.interop.loading import open_model
+from moediff.kernels.timing import time_interleaved
 from moediff.models.cost import active_parameters
 from moediff.models.dit import DiT, meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
@@ -62,7 +63,7 @@ PICTURE_SAMPLES = 20
 class Size:
     folder: Path
     samples: int
-    timed_calls: int
+    timed_rounds: int
     overrides: tuple[str, ...] = ()
 
     def settings(self, model: str) -> list[str]:
@@ -72,24 +73,15 @@ class Size:
         return load_config(PretrainConfig, CONFIG, [*self.settings(model), *overrides])
 
 
-FULL = Size(RUNS / "compare_families", samples=2048, timed_calls=5)
+FULL = Size(RUNS / "compare_families", samples=2048, timed_rounds=11)
 FEW = ("train={steps: 2, global_batch_size: 4}", "validation.samples=4", "sample={steps: 2, batch_size: 4}")
-QUICK = Size(RUNS / "compare_families_quick", PICTURE_SAMPLES, timed_calls=1, overrides=FEW)
+QUICK = Size(RUNS / "compare_families_quick", PICTURE_SAMPLES, timed_rounds=1, overrides=FEW)
 
 
 def check_active_parameters(size: Size) -> None:
     counts = {name: active_parameters(meta_model(size.config(name).model)) for name in MODELS}
     if max(counts.values()) > (1 + PARAMETER_TOLERANCE) * min(counts.values()):
         raise UserError(f"The active parameters differ by more than {PARAMETER_TOLERANCE:.0%}: {counts}.")
-
-
-def seconds_per_call(call: Callable[[], object], calls: int, clock: Callable[[], float]) -> float:
-    """The median, after one call to warm up."""
-    marks = []
-    for _ in range(calls + 1):
-        call()
-        marks.append(clock())
-    return statistics.median(np.diff(marks).tolist())
 
 
 def bare_step(model: DiT, batch: int) -> Callable[[], None]:
@@ -162,15 +154,28 @@ def gaussian(images: np.ndarray) -> Gaussian:
     return fitted_gaussian(images.reshape(len(images), -1) / 255)
 
 
+def images_per_second(size: Size) -> dict[str, dict[str, float]]:
+    """Of training and sampling, by run. The runs take turns, since a machine's speed drifts."""
+    batch = size.config("dense").train.global_batch_size
+    training, sampling = {}, {}
+    for name in RUN_LIST:
+        stored = open_model(size.folder / name)
+        training[name] = bare_step(stored.load(), batch)
+        maker = image_maker_of(stored, stored.load(), CPU)
+        sampling[name] = partial(maker.numbered_images, 0, range(batch))
+    times = {
+        "training_images_per_second": time_interleaved(training, 4 * size.timed_rounds, CPU),
+        "sampling_images_per_second": time_interleaved(sampling, size.timed_rounds, CPU),
+    }
+    return {
+        name: {key: 1000 * batch / statistics.median(each[name]) for key, each in times.items()}
+        for name in RUN_LIST
+    }
+
+
 def measure(size: Size, name: str, images: np.ndarray, real: Gaussian) -> dict[str, Any]:
     run = size.folder / name
-    stored, batch = open_model(run), size.config("dense").train.global_batch_size
-    model = stored.load()
-    maker = image_maker_of(stored, model, CPU)
-    sampling = seconds_per_call(
-        lambda: maker.numbered_images(0, range(batch)), size.timed_calls, time.perf_counter
-    )
-    training = seconds_per_call(bare_step(model, batch), 4 * size.timed_calls, time.perf_counter)
+    model = open_model(run).load()
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     return {
         "run": name,
@@ -178,8 +183,6 @@ def measure(size: Size, name: str, images: np.ndarray, real: Gaussian) -> dict[s
         "active_parameters": active_parameters(model),
         "held_out_loss": last["held_out/loss"],
         "frechet_distance": frechet_distance(gaussian(images), real),
-        "training_images_per_second": batch / training,
-        "sampling_images_per_second": batch / sampling,
     }
 
 
@@ -217,8 +220,9 @@ def compare(size: Size) -> None:
     samples = {name: samples_of(size.folder / name, size.samples) for name in RUN_LIST}
     starts = upcycled_starts(size, steps // 2)
     torch.set_num_threads(1)
-    print("Timing one run at a time. Leave the machine idle.", flush=True)
-    results = [measure(size, name, images, real) for name, images in samples.items()]
+    print("Timing the runs in turns. Leave the machine idle.", flush=True)
+    speeds = images_per_second(size)
+    results = [measure(size, name, images, real) | speeds[name] for name, images in samples.items()]
 
     method = {"format_version": 1, "hardware": processor_name(), "steps": steps, "samples": size.samples}
     write_json(size.folder / "results.json", method | {"results": results, "upcycled_starts": starts})
