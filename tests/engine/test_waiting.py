@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import moediff
 from moediff.distributed import collectives
 from moediff.kernels import operators
 from moediff.tools.bench.meters import host_reads
@@ -16,6 +17,7 @@ from tests.support.runs import FAMILIES, tiny_trainer
 
 pytestmark = pytest.mark.thorough
 
+PACKAGE = f"{moediff.__path__[0]}/"
 SPLIT = ["parallel.expert_parallel=2", "model.depth=2"]
 
 
@@ -66,7 +68,9 @@ def reads_by_file(cluster, family, *overrides):
         original = getattr(torch.Tensor, name)
 
         def read(tensor, *arguments):
-            ours = [frame.filename for frame in traceback.extract_stack() if "/moediff/" in frame.filename]
+            ours = [
+                frame.filename for frame in traceback.extract_stack() if frame.filename.startswith(PACKAGE)
+            ]
             files[ours[-1].rpartition("/")[2]] += 1
             return original(tensor, *arguments)
 
