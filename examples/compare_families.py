@@ -1,6 +1,6 @@
 """The dense DiT and the five MoE families on Fashion-MNIST, at equal active parameters, data and steps.
 
-It takes up to two hours on two cores. Repeat the command to resume.
+It is sized for about two hours on two cores. Repeat the command to resume.
 """
 
 import argparse
@@ -175,7 +175,7 @@ def images_per_second(size: Size) -> dict[str, dict[str, float]]:
 
 def measure(size: Size, name: str, images: np.ndarray, real: Gaussian) -> dict[str, Any]:
     run = size.folder / name
-    model = open_model(run).load()
+    model = meta_model(size.config(RUN_LIST[name][0]).model)
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     return {
         "run": name,

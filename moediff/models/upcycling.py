@@ -107,7 +107,7 @@ class Upcycling:
             return torch.arange(width, device="cpu")
         if layer not in self._orders:
             # In float64, so that hosts that sum in different orders still agree.
-            up = self.read(f"{layer}.up.weight", 0, (2 if self.dense.swiglu else 1) * width * size)
+            up = self.read(f"{layer}.up.weight", 0, self.dense.up_width * size)
             strength = up.view(-1, width, size).double().norm(dim=2).prod(0)
             down = self.read(f"{layer}.down.weight", 0, size * width)
             strength *= down.view(size, width).double().norm(dim=0)
