@@ -179,6 +179,19 @@ def test_an_import_can_be_sampled_and_trained_from_but_not_resumed(tmp_path):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
+def test_an_imported_dense_dit_can_be_upcycled(tmp_path):
+    torch.save(weights_of("dit"), tmp_path / "DiT.pt")
+    run, _ = imported(tmp_path / "DiT.pt", *TINY_DIT, f"vae.path={save_small_vae(tmp_path / 'vae')}")
+    upcycled = tmp_path / "upcycled"
+    train = ["--config", str(run / "config.yaml"), "train.steps=1", "optimizer.lr=0"]
+    train += [f"output_dir={upcycled}", f"init_from={run}", "model.moe={router: promoe_tc, shared_width: 64}"]
+    with start_training(1, tmp_path, train) as ranks:
+        ranks.expect(0)
+    assert load_model(upcycled).num_parameters() > load_model(run).num_parameters()
+    assert_gives_upstreams_output(upcycled, "dit")
+
+
 def test_missing_extra_and_misshapen_tensors_are_refused_by_name(tmp_path, capsys):
     state = weights_of("promoe_tc")
     del state["blocks.1.mlp.experts.4.up_proj.bias"]
