@@ -87,6 +87,10 @@ class ParallelConfig(Section):
     """Ranks over which the routed experts are split."""
     sequence_parallel: PositiveInt = 1
     """Ranks over which each sample's tokens are split."""
+    keep_gathered: bool | Literal["auto"] = "auto"
+    """At stage 3, keep gathered weights from the forward to the backward pass. That saves a third of ZeRO's
+    traffic, and holds the whole model on every rank. `auto` does so where `moediff plan` finds room.
+    """
     deepspeed_config: str | None = None
     """A DeepSpeed JSON file, or a name from `ds_configs/`. Default: the stage's bundled file."""
     timeout_seconds: Annotated[float, Field(ge=1, le=86_400)] = 900

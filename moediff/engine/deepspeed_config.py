@@ -17,6 +17,8 @@ from moediff.files import bundled_folder, find_settings_file, read_settings_text
 
 logger = logging.getLogger(__name__)
 
+UNLIMITED = 10**15  # More parameters than any model has.
+
 _UNTESTED = "it has not been shown to give correct gradients with split experts. Remove it"
 _NEEDS_FP32 = "checkpoints hold the optimizer's state in fp32. Remove it"
 _NEEDED_BY_EXPERTS = "DeepSpeed needs it to be true for split experts. Remove it"
@@ -108,7 +110,12 @@ def read_deepspeed_file(config: RunConfig) -> DeepSpeedFile:
 
 
 def complete_settings(
-    file: DeepSpeedFile, config: RunConfig, layout: Layout, precision: str, block_parameters: int
+    file: DeepSpeedFile,
+    config: RunConfig,
+    layout: Layout,
+    precision: str,
+    block_parameters: int,
+    keeps_gathered: bool = False,
 ) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. `block_parameters` is the size of this rank's largest block."""
     from_yaml = {
@@ -127,8 +134,8 @@ def complete_settings(
     if stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": block_parameters,
-            "stage3_max_live_parameters": 2 * block_parameters,
-            "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": UNLIMITED if keeps_gathered else 2 * block_parameters,
+            "stage3_max_reuse_distance": UNLIMITED if keeps_gathered else 0,
             "stage3_param_persistence_threshold": 0,
         }
     settings = {

@@ -22,6 +22,7 @@ class RunPlan:
     layout: Layout
     deepspeed_file: DeepSpeedFile
     precision: str  # A key of DTYPES.
+    keeps_gathered: bool  # `auto` counts as false until a memory estimate has found room.
 
 
 def plan_run(config: RunConfig, moe: BaseMoEConfig | None, ranks: int) -> RunPlan:
@@ -39,4 +40,4 @@ def plan_run(config: RunConfig, moe: BaseMoEConfig | None, ranks: int) -> RunPla
     precision = config.train.precision
     if precision == "auto":
         precision = "bf16" if uses_gpu() or file.bf16_weights else "fp32"
-    return RunPlan(layout, file, precision)
+    return RunPlan(layout, file, precision, keeps_gathered=config.parallel.keep_gathered is True)

@@ -215,7 +215,9 @@ def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
 
 
 def _checked_settings(config: RunConfig, plan: RunPlan, largest_block: int) -> dict[str, Any]:
-    settings = complete_settings(plan.deepspeed_file, config, plan.layout, plan.precision, largest_block)
+    settings = complete_settings(
+        plan.deepspeed_file, config, plan.layout, plan.precision, largest_block, plan.keeps_gathered
+    )
     try:
         internals.check_settings(settings)
     except Exception as error:  # DeepSpeed reports bad settings with exceptions of many types.
