@@ -11,6 +11,7 @@ from PIL import Image
 
 from moediff.cli.main import main
 from tests.support.commands import succeed
+from tests.support.hub import require_model
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import logged_metrics
 from tests.support.vae import save_small_vae
@@ -45,6 +46,7 @@ def in_folder(folder, arguments):
 
 
 def test_folder_to_cache_to_run_to_samples_to_scores_to_pipeline(tmp_path):
+    require_model("facebook/dinov2-small", "config.json", "model.safetensors")
     random = np.random.default_rng(0)
     save_small_vae(tmp_path / "vae")
     np.savez(

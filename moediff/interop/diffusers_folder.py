@@ -3,6 +3,8 @@
 import logging
 import math
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import validate
 from moediff.errors import UserError, summary
 from moediff.files import read_json
-from moediff.interop.export_notes import CONSTANTS_FILE, noted_model
+from moediff.interop.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_model
 from moediff.interop.stored import StoredModel, Usage
 from moediff.models.network import Network
 
@@ -22,6 +24,12 @@ logger = logging.getLogger(__name__)
 
 INDEX_FILE = "model_index.json"
 WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+_SETTINGS_FILES = (
+    INDEX_FILE,
+    NOTES_FILE,
+    *(f"{part}config.json" for part in ("", "transformer/", "unet/")),
+    *(f"{part}scheduler_config.json" for part in ("", "scheduler/")),
+)
 
 # Older files, such as google/ddpm-cifar10-32, have these names in their attention layers.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -29,17 +37,43 @@ UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α fi
 
 
 def download_pipeline(name: str) -> Path:
-    """Its settings and its denoiser. The VAE and the text encoders come when they are needed."""
-    from huggingface_hub import snapshot_download
+    """Fetch a pipeline's settings and denoiser. The VAE and the text encoders come when they are needed.
 
-    weights = [f"{part}{WEIGHTS_FILE}" for part in ("", "transformer/", "unet/")]
-    shards = [f"{part}/diffusion_pytorch_model-*-of-?????.safetensors" for part in ("transformer", "unet")]
+    Files are fetched by name, because a mirror of the Hub may serve them and yet have no listing.
+    """
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", CONSTANTS_FILE, *weights, *shards]))
+        folders = _fetch(name, _SETTINGS_FILES)
+        if not folders:
+            raise FileNotFoundError(f"It has no {INDEX_FILE} and no config.json")
+        snapshot = folders[0]
+        for part in ("transformer/", "unet/", ""):
+            if (snapshot / part / "config.json").exists():
+                _fetch_weights(name, snapshot, part)
+                break
+        if (snapshot / NOTES_FILE).exists():
+            _fetch(name, [CONSTANTS_FILE, "vae/config.json", "text_encoder/config.json"])
+        return snapshot
     except Exception as error:  # The hub reports a missing model in many ways.
         raise UserError(
             f"{name} does not exist here, and cannot be downloaded from Hugging Face. {summary(error)}."
         ) from error
+
+
+def _fetch_weights(name: str, snapshot: Path, part: str) -> None:
+    index = f"{part}{WEIGHTS_FILE}.index.json"
+    if not _fetch(name, [part + WEIGHTS_FILE]) and _fetch(name, [index]):
+        _fetch(name, sorted({part + shard for shard in read_json(snapshot / index)["weight_map"].values()}))
+
+
+def _fetch(name: str, files: Iterable[str]) -> list[Path]:
+    """Download those of `files` that exist. For each, return the repository's folder in the cache."""
+    from huggingface_hub import errors, hf_hub_download
+
+    snapshots = []
+    for file in files:
+        with suppress(errors.EntryNotFoundError):
+            snapshots.append(Path(hf_hub_download(name, file)).parents[file.count("/")])
+    return snapshots
 
 
 def is_diffusers_folder(folder: Path) -> bool:

@@ -12,10 +12,11 @@ from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, DDPMScheduler, 
 from moediff.cli.main import main
 from moediff.diffusion.sampling import sample
 from moediff.errors import UserError
-from moediff.interop.diffusers_folder import download_pipeline
+from moediff.interop.diffusers_folder import INDEX_FILE, WEIGHTS_FILE
 from moediff.interop.generation import with_overrides
 from moediff.interop.loading import open_model
 from moediff.recipes.pixel.recipe import PixelRecipe
+from tests.support.hub import require_model
 from tests.support.pixel import STOCK, pixel_config, save_untrained
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
@@ -50,11 +51,16 @@ def exported(tmp_path, *overrides):
     return before, tmp_path / "export"
 
 
-def test_the_real_model_samples_as_in_diffusers():
+@pytest.fixture
+def google():
+    return require_model(GOOGLE, INDEX_FILE, "config.json", "scheduler_config.json", WEIGHTS_FILE)
+
+
+def test_the_real_model_samples_as_in_diffusers(google):
     stored = open_model(GOOGLE)
     settings = stored.usage.sample
     assert (settings.solver, settings.steps, settings.clip) == ("ddpm", 1000, True)
-    pipeline = DDIMPipeline.from_pretrained(download_pipeline(GOOGLE), **LOADING)
+    pipeline = DDIMPipeline.from_pretrained(google, **LOADING)
     want = theirs(pipeline, 4, count=1, use_clipped_model_output=True)
     np.testing.assert_allclose(ours(stored, count=1, solver="ddim", steps=4), want, rtol=0, atol=1e-4)
     assert want.std() > 0.05
@@ -74,7 +80,7 @@ def fine_tune(cluster, folder):
 
 
 @pytest.mark.slow
-def test_the_real_model_fine_tunes_at_zero_3(tmp_path):
+def test_the_real_model_fine_tunes_at_zero_3(google, tmp_path):
     run_on_ranks(fine_tune, 2, tmp_path, timeout=600)
     # Some updates are so small that the rounding of their weights shows.
     assert_same_updates(tmp_path / "run", train_plainly(google_recipe("unused"), group=1), idle=("",))

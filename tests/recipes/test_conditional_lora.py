@@ -18,6 +18,7 @@ from moediff.moe.context import RoutingContext
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe
 from moediff.recipes.registry import load_recipe_config
 from tests.support.conditional import EDGES, recipe_of, save_tiny_dit, save_untrained, write_config
+from tests.support.hub import require_model
 from tests.support.plain import filled, train_plainly
 from tests.support.text import CAPTIONS, save_captioned_folder, save_tiny_sd
 
@@ -132,6 +133,7 @@ def test_a_preview_has_conditions_above_predictions(sd, tmp_path):
 
 
 def test_dinov2_as_the_style_encoder_and_a_tiny_vae(sd, tmp_path):
+    require_model("facebook/dinov2-small", "config.json", "preprocessor_config.json", "model.safetensors")
     sizes = {"encoder_block_out_channels": (4, 4), "decoder_block_out_channels": (4, 4)}
     diffusers.AutoencoderTiny(**sizes, num_encoder_blocks=(1, 1), num_decoder_blocks=(1, 1)).save_pretrained(
         tmp_path / "vae"

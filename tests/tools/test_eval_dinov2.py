@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy import linalg
@@ -15,6 +14,7 @@ from sklearn.datasets import load_digits
 
 from moediff.cli.main import main
 from moediff.tools.evaluation.dinov2 import Dinov2
+from tests.support.hub import require_model
 
 DIGITS = (load_digits().images[..., None] * 255 / 16).astype(np.uint8)
 SMALL = "facebook/dinov2-small"
@@ -136,10 +136,7 @@ def test_wrong_models_and_references_are_refused(tiny, capsys):
 
 
 def test_the_real_network_ranks_real_digits_above_shuffled_pixels():
-    try:
-        snapshot_download(SMALL, allow_patterns=["config.json", "model.safetensors"])
-    except Exception as error:
-        pytest.skip(f"{SMALL} cannot be downloaded: {type(error).__name__}")
+    require_model(SMALL, "config.json", "model.safetensors")
     np.savez("reference.npz", DIGITS[:10])
     np.savez("real.npz", DIGITS[10:20])
     np.savez("shuffled.npz", np.random.default_rng(0).permuted(DIGITS[10:20], axis=2))
