@@ -22,8 +22,10 @@ export MASTER_ADDR=${hosts%%$'\n'*}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 # Each task is a rank, with no launcher between it and Slurm's signal ten minutes before the end.
-srun --kill-on-bad-exit bash -c '
+# Slurm 22.05 to 23.11.0 does not pass --cpus-per-task on to srun, which would leave a rank one CPU.
+srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c '
   export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
+  export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
   exec moediff train "$@"' rank --config "$config" "$@" "output_dir=$run"
 
 # A run that failed has ended this script already. One that finished, or met a STOP file, stays down.

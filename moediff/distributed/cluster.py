@@ -3,23 +3,26 @@
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from moediff.distributed.collectives import all_gather
 from moediff.distributed.device import keep_freed_memory, uses_gpu
-from moediff.errors import DamagedCheckpointError, TrainingError, UserError
+from moediff.errors import DamagedCheckpointError, TrainingError, UserError, summary
 
 # Ranks import, list their data and load at different speeds, however short the run's own time-out.
 START_UP_TIMEOUT = timedelta(minutes=30)
 SHARED_ERRORS = (DamagedCheckpointError, UserError, TrainingError)
+
+ErrorReport = tuple[int, str, str]  # The index among `SHARED_ERRORS`, the message and who saw it.
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Cluster:
     rank: int
     ranks: int
     device: torch.device
+    host_group: dist.ProcessGroup | None = None  # All ranks over Gloo, to agree without waiting for a GPU.
 
     @property
     def is_main(self) -> bool:
@@ -35,13 +39,13 @@ class Cluster:
     def gather(self, value: Any) -> list[Any]:
         """All ranks' JSON values other than `None`, in rank order. One tiny collective if there are none."""
         text = b"" if value is None else json.dumps(value).encode()
-        longest = torch.tensor(len(text), device=self.device)
-        dist.all_reduce(longest, dist.ReduceOp.MAX)
-        if longest == 0:
+        group, longest = self.host_group or dist.group.WORLD, np.array([len(text)])
+        assert group is not None
+        dist.all_reduce(torch.from_numpy(longest), dist.ReduceOp.MAX, group)
+        if longest[0] == 0:
             return []
-        padded = torch.tensor([list(text.ljust(int(longest)))], dtype=torch.uint8, device=self.device)
-        assert dist.group.WORLD is not None
-        texts = map(bytes, all_gather(padded, dist.group.WORLD, dim=0).tolist())
+        padded = torch.frombuffer(bytearray(text.ljust(longest[0])), dtype=torch.uint8)
+        texts = map(bytes, all_gather(padded[None], group, dim=0).numpy())
         return [json.loads(text) for text in texts if text.strip()]
 
     @contextmanager
@@ -51,13 +55,19 @@ class Cluster:
         try:
             yield
         except SHARED_ERRORS as error:
-            kind = [isinstance(error, kind) for kind in SHARED_ERRORS].index(True)
-            report = kind, str(error), f"rank {self.rank} on {socket.gethostname()}"
-        if reports := self.gather(report):
+            report = self.describe_error(error)
+        self.raise_first(self.gather(report))
+
+    def describe_error(self, error: Exception) -> ErrorReport:
+        """One of the `SHARED_ERRORS`, in a form that `gather` takes."""
+        kind = [isinstance(error, kind) for kind in SHARED_ERRORS].index(True)
+        return kind, str(error), f"rank {self.rank} on {socket.gethostname()}"
+
+    def raise_first(self, reports: Sequence[ErrorReport]) -> None:
+        if reports:
             kind, message, origin = reports[0]
-            raise SHARED_ERRORS[kind](
-                message if len(reports) == self.ranks else f"{message} (Seen by {origin}.)"
-            )
+            is_everywhere = len(reports) == self.ranks
+            raise SHARED_ERRORS[kind](message if is_everywhere else f"{message} (Seen by {origin}.)")
 
 
 @contextmanager
@@ -65,14 +75,14 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
     """Start the default process group, unless the caller has one. A run may allow its start more time."""
     device = _claim_device()
     is_ours = not dist.is_initialized()
+    timeout = max(START_UP_TIMEOUT, timedelta(seconds=timeout_seconds))
     try:
         if is_ours:
             backend = "nccl" if device.type == "cuda" else "gloo"
             # A lone rank needs no port, so any number of them can share a machine.
             alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            timeout = max(START_UP_TIMEOUT, timedelta(seconds=timeout_seconds))
             dist.init_process_group(backend, timeout=timeout, **{} if "WORLD_SIZE" in os.environ else alone)
-        yield Cluster(dist.get_rank(), dist.get_world_size(), device)
+        yield Cluster(dist.get_rank(), dist.get_world_size(), device, _host_group(timeout))
         # Not after an error: the others may be waiting in a collective, and the launcher ends them.
         dist.barrier()
     except RuntimeError as error:
@@ -85,6 +95,18 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
         ) from error
     if is_ours:
         dist.destroy_process_group()
+
+
+def _host_group(timeout: timedelta) -> dist.ProcessGroup | None:
+    if dist.get_backend() == dist.Backend.FAKE:
+        return None
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise UserError(
+            f"The ranks cannot reach each other over TCP. {summary(error)}.\n"
+            "Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts, such as eth0."
+        ) from error
 
 
 def is_lost_contact(error: Exception) -> bool:
@@ -103,13 +125,15 @@ def neighbours(size: int, stride: int = 1) -> dist.ProcessGroup | None:
 
 def _claim_device() -> torch.device:
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    # Without this variable, DeepSpeed on a CPU starts `numactl` for every bucket of gradients.
+    local_ranks = int(os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    if "OMP_NUM_THREADS" not in os.environ:
+        # Each rank would otherwise have a pool as large as the host, which even pinning a batch wakes.
+        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if uses_gpu():
         if local_rank >= torch.cuda.device_count():
             raise UserError(f"This host has more ranks than GPUs ({torch.cuda.device_count()}). Start fewer.")
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
-    if "OMP_NUM_THREADS" not in os.environ:  # Each rank would otherwise claim every core.
-        local_ranks = int(os.environ.get("LOCAL_SIZE", "1"))
-        torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     keep_freed_memory()
     return torch.device("cpu")

@@ -1,5 +1,6 @@
 """Differentiable collectives. Every rank of the group must make the same calls in the same order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,21 +31,31 @@ def all_gather_with_gradient(values: Tensor, group: ProcessGroup, dim: int) -> T
     return _AllGather.apply(values, group, dim)
 
 
+def exchange_counts(counts: Tensor, group: ProcessGroup) -> Tensor:
+    """Send row r of `counts` to rank r, and return the rows that arrive. It has no gradient."""
+    received = torch.empty_like(counts)
+    dist.all_to_all_single(received, counts, group=group)
+    return received
+
+
 class AllToAll:
     """Starts to send the next `send[r]` rows to each rank r, and to receive `receive[r]` rows from each.
 
-    What runs between this and `wait` overlaps the transfer, in backward too.
+    What runs between this and `wait` overlaps the transfer, in backward too. Several `tables` [R, any]
+    travel in one transfer, each with its own dtype, which must be at least as wide as the first one's.
     """
 
-    def __init__(self, rows: Tensor, send: list[int], receive: list[int], group: ProcessGroup) -> None:
+    def __init__(
+        self, tables: Sequence[Tensor], send: list[int], receive: list[int], group: ProcessGroup
+    ) -> None:
         self._route = _Route(send, receive, group)
-        self._ticket = _Depart.apply(rows, self._route)
+        self._ticket = _Depart.apply(self._route, *tables)
 
-    def wait(self) -> Tensor:
+    def wait(self) -> tuple[Tensor, ...]:
         return _Arrive.apply(self._ticket, self._route)
 
-    def send_back(self, rows: Tensor) -> "AllToAll":
-        return AllToAll(rows, self._route.receive, self._route.send, self._route.group)
+    def send_back(self, *tables: Tensor) -> "AllToAll":
+        return AllToAll(tables, self._route.receive, self._route.send, self._route.group)
 
 
 class _AllReduceSum(torch.autograd.Function):
@@ -82,39 +93,49 @@ class _Route:
     # Only while a transfer is under way: the autograd graph keeps this object until backward.
     work: Any = None
     received: Tensor | None = None
+    widths: Sequence[int] = ()
+    dtypes: Sequence[torch.dtype] = ()
 
-    def start(self, rows: Tensor, send: list[int], receive: list[int]) -> Tensor:
+    def start(self, tables: Sequence[Tensor], send: list[int], receive: list[int]) -> Tensor:
         """Returns a ticket that links the two ends in the graph, so that nothing can read rows too early."""
-        self.received = rows.new_empty(sum(receive), *rows.shape[1:])
-        self.work = dist.all_to_all_single(
-            self.received, rows.contiguous(), receive, send, group=self.group, async_op=True
-        )
+        first, *others = (table.contiguous() for table in tables)
+        parts = [first, *(table.view(first.dtype) for table in others)]  # The bits, not the values.
+        self.widths, self.dtypes = [part.shape[1] for part in parts], [table.dtype for table in tables]
+        rows = torch.cat(parts, dim=1) if others else first
+        self.received = rows.new_empty(sum(receive), rows.shape[1])
+        self.work = dist.all_to_all_single(self.received, rows, receive, send, group=self.group, async_op=True)
         return rows.new_empty(())
 
-    def finish(self) -> Tensor:
+    def finish(self) -> tuple[Tensor, ...]:
         self.work.wait()
         received, self.work, self.received = self.received, None, None
         assert received is not None
-        return received
+        if len(self.widths) == 1:
+            return (received,)
+        first, *others = (
+            part.clone(memory_format=torch.contiguous_format)
+            for part in received.split_with_sizes(self.widths, dim=1)
+        )
+        return first, *(part.view(dtype) for part, dtype in zip(others, self.dtypes[1:], strict=True))
 
 
 class _Depart(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, route: _Route) -> Tensor:
+    def forward(ctx: Any, route: _Route, *tables: Tensor) -> Tensor:
         ctx.route = route
-        return route.start(rows, route.send, route.receive)
+        return route.start(tables, route.send, route.receive)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
-        return ctx.route.finish(), None
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.route.finish()
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, _: Tensor, route: _Route) -> Tensor:
+    def forward(ctx: Any, _: Tensor, route: _Route) -> tuple[Tensor, ...]:
         ctx.route = route
         return route.finish()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.route.start(grad, ctx.route.receive, ctx.route.send), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.start(gradients, ctx.route.receive, ctx.route.send), None

@@ -9,15 +9,21 @@ from operator import not_
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from moediff.config.layout import Layout
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten
 from moediff.errors import UserError
 from moediff.files import bundled_folder, find_settings_file, read_settings_text
+from moediff.moe.experts import Experts
 
 logger = logging.getLogger(__name__)
 
 UNLIMITED = 10**15  # More parameters than any model has.
+SMALLEST_BUCKET = 25 * 2**20 // 4  # Elements, as in torch's DDP. Stage 3 reduces block by block instead.
+# Under autocast, these classes' weights and gradients travel in 16 bits. The routers' stay in fp32.
+LOW_PRECISION_MODULES = (nn.Linear, nn.Conv2d, Experts)
 
 _UNTESTED = "it has not been shown to give correct gradients with split experts. Remove it"
 _NEEDS_FP32 = "checkpoints hold the optimizer's state in fp32. Remove it"
@@ -58,6 +64,16 @@ _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     ),
     "zero_optimization.offload_optimizer.device": (lambda device: device == "nvme", _NO_NVME),
     "zero_optimization.offload_param.device": (lambda device: device == "nvme", _NO_NVME),
+}
+
+_OWN_GATHER = "moediff gathers each block's weights itself"
+
+# Keys of `zero_optimization` that are left out with a warning, and why.
+_SET_ASIDE = {
+    "stage3_module_granularity_threshold": "it frees gathered weights that a GPU may still be reading",
+    "stage3_allgather_sequential": _OWN_GATHER,
+    "stage3_use_all_reduce_for_fetch_params": _OWN_GATHER,
+    "zero_quantized_nontrainable_weights": "frozen weights are loaded into their shards unquantized",
 }
 
 
@@ -116,6 +132,7 @@ def complete_settings(
     precision: str,
     block_parameters: int,
     keeps_gathered: bool = False,
+    has_flat_weights: bool = False,
 ) -> dict[str, Any]:
     """What `deepspeed.initialize` gets. `block_parameters` is the size of this rank's largest block."""
     from_yaml = {
@@ -130,7 +147,7 @@ def complete_settings(
 
     stage = config.parallel.zero_stage
     # DeepSpeed's defaults allocate buffers larger than most models, and keep all weights gathered.
-    zero = {"stage": stage, "reduce_bucket_size": 2 * block_parameters}
+    zero = {"stage": stage, "reduce_bucket_size": max(2 * block_parameters, SMALLEST_BUCKET * (stage < 3))}
     if stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": block_parameters,
@@ -138,11 +155,18 @@ def complete_settings(
             "stage3_max_reuse_distance": UNLIMITED if keeps_gathered else 0,
             "stage3_param_persistence_threshold": 0,
         }
+    if stage == 3 and has_flat_weights:
+        # Flat weights need neither DeepSpeed's slower `F.linear` nor a copy of their gradient in a bucket.
+        zero |= {"memory_efficient_linear": False, "contiguous_gradients": False}
+    zero |= file.settings.get("zero_optimization", {})
+    for key, reason in _SET_ASIDE.items():
+        if zero.pop(key, None):
+            logger.warning("%s sets %s, which is not used: %s.", file.path, key, reason)
     settings = {
         "timers": {"throughput": {"enabled": False}},  # They wait for the device twice a micro-batch.
         **file.settings,
         **from_yaml,
-        "zero_optimization": zero | file.settings.get("zero_optimization", {}),
+        "zero_optimization": zero,
         "zero_allow_untested_optimizer": True,  # SGD works element by element, so flat shards suit it.
         "zero_force_ds_cpu_optimizer": False,  # torch has a fused AdamW for CPUs that needs no compiler.
     }
@@ -154,11 +178,8 @@ def complete_settings(
         settings["torch_autocast"] = {
             "enabled": True,
             "dtype": {"bf16": "bfloat16", "fp16": "float16"}[precision],
-            # These classes' weights and gradients travel in 16 bits. The routers' stay in fp32.
             "lower_precision_safe_modules": [
-                "torch.nn.Linear",
-                "torch.nn.Conv2d",
-                "moediff.moe.experts.Experts",
+                f"{kind.__module__}.{kind.__name__}" for kind in LOW_PRECISION_MODULES
             ],
         }
     return settings

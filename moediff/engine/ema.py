@@ -21,9 +21,15 @@ class ShardedEma:
 
     def __init__(self, stage: Stage, config: EmaConfig) -> None:
         self.stage, self.config = stage, config
-        self.values = [shard.weights for shard in stage.owned]
-        if config.enabled:
-            self.values = [values.to("cpu" if config.on_cpu else None, copy=True) for values in self.values]
+        self.values = [shard.weights for shard in stage.owned]  # One for each owned shard.
+        if not config.enabled:
+            return
+        # An average is laid out like its master buffer, so that an update is one operation for each buffer.
+        masters = {shard.master: shard.master.detach() for shard in stage.owned}
+        device = "cpu" if config.on_cpu else None
+        averages = {master: weights.to(device, copy=True) for master, weights in masters.items()}
+        self.weights, self.averages = list(masters.values()), list(averages.values())
+        self.values = [shard.within(averages[shard.master]) for shard in stage.owned]
 
     def update(self, step: int, is_last: bool) -> None:
         every = self.config.every
@@ -31,7 +37,7 @@ class ShardedEma:
             return
         share = 1 - ema_decay(self.config, -(-step // every))
         if not self.config.on_cpu:
-            torch._foreach_lerp_(self.values, [shard.weights for shard in self.stage.owned], share)
+            torch._foreach_lerp_(self.averages, self.weights, share)
             return
         for average, shard in zip(self.values, self.stage.owned, strict=True):
             average.lerp_(shard.weights.cpu(), share)
@@ -48,8 +54,8 @@ class ShardedEma:
     def _swap(self) -> None:
         if not self.config.enabled:
             return
-        for index, shard in enumerate(self.stage.owned):
-            average = self.values[index]
-            self.values[index] = shard.weights.to(average.device, copy=True)
+        for average, shard in zip(self.values, self.stage.owned, strict=True):
+            weights = shard.weights.to(average.device, copy=True)
             shard.weights.copy_(average)
+            average.copy_(weights)
         self.stage.publish()

@@ -10,11 +10,13 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 # Naming the device spares every rank a warning at import.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -23,13 +25,21 @@ import deepspeed
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.torch_autocast import PARAM_COMM_DTYPE_ATTR_NAME, get_comm_dtype
+from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
-from deepspeed.utils import groups
+from deepspeed.utils import groups, nvtx
 
+from moediff.engine.flat_weights import FlatWeights, without_children
 from moediff.engine.shards import Placement, Shard
 
 # It calls SGD untested, and the loop reports a skipped step itself.
 NEEDLESS_WARNINGS = re.compile("untested optimizer|OVERFLOW! ")
+
+# torch 2.13 renamed these two. DeepSpeed's wrappers around them cost more than the calls themselves.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def adopt_process_group() -> None:
@@ -42,6 +52,8 @@ def adopt_process_group() -> None:
     )  # Inductor
     # On CPUs it would first spend half a minute compiling an all-reduce for inference.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    nvtx.enable_nvtx = False  # It would mark thousands of DeepSpeed's calls in every step.
+    stage3.reduce_scatter_coalesced = reduce_scatter
     deepspeed.init_distributed(verbose=False)
 
 
@@ -128,16 +140,149 @@ def initialize(
     optimizer: torch.optim.Optimizer | None,
     settings: dict[str, Any],
     blocks: Sequence[nn.Module],
+    flats: Sequence[FlatWeights],
 ) -> Any:
     """The DeepSpeed engine. At stage 3 it gathers each block in one go, rather than layer by layer."""
-    if settings["zero_optimization"]["stage"] == 3 and blocks:
-        deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in blocks}))
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    is_stage3, flattened = settings["zero_optimization"]["stage"] == 3, {flat.block for flat in flats}
+    if is_stage3 and (leaves := {type(block) for block in blocks if block not in flattened}):
+        deepspeed.utils.set_z3_leaf_modules(model, list(leaves))
+    for flat in flats:
+        if flat.dtype != flat.parameter.dtype:
+            setattr(flat.parameter, PARAM_COMM_DTYPE_ATTR_NAME, flat.dtype)
+    with without_children(list(flattened)):
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    if is_stage3:
+        _take_over_gathers(engine, flats)
+        for block in flattened:
+            _hook_backward_once(block, _offload(engine))
+    for flat in flats:  # These hooks must follow DeepSpeed's, which fetch the weights.
+        flat.block.register_forward_pre_hook(flat.hand_out)
     # Under fp16 autocast DeepSpeed adds a GradScaler, and from stage 1 on clips before that unscales.
     engine.torch_autocast_z0_gradscaler = None
     if optimizer is not None and engine.zero_optimization():
         engine.optimizer.torch_autocast_gradscaler = None
     return engine
+
+
+def _offload(engine: Any) -> Any:
+    """What fetches and releases weights at stage 3. An engine without an optimizer has it in that place."""
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+
+
+def _hook_backward_once(block: nn.Module, offload: Any) -> None:
+    """DeepSpeed wraps each input and output in an autograd function, and fetches again for every output."""
+    for handle in offload.backward_hooks:
+        if handle.id in block._forward_pre_hooks or handle.id in block._forward_hooks:
+            handle.remove()
+
+    def release_after_backward(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        first, *others = require_input_gradient(block, inputs) or inputs or [None]
+        if not (torch.is_grad_enabled() and torch.is_tensor(first) and first.requires_grad):
+            return None
+        # Autograd runs the latest node first, so this one follows all that the block is about to add.
+        first = first.view_as(first)
+        first.register_hook(lambda _: offload.post_sub_module_backward_function(block))
+        return first, *others
+
+    def fetch_before_backward(_block: nn.Module, _inputs: Any, outputs: Any) -> None:
+        # A block's further outputs, such as its routers' losses, are all older than its main one.
+        main = outputs[0] if isinstance(outputs, tuple) else outputs
+        if main.requires_grad:
+            main.register_hook(lambda _: offload.pre_sub_module_backward_function(block))
+
+    block.register_forward_pre_hook(release_after_backward)
+    block.register_forward_hook(fetch_before_backward)
+
+
+def _take_over_gathers(engine: Any, flats: Sequence[FlatWeights]) -> None:
+    """DeepSpeed's own gather slices every parameter once for each rank, and widens the result to fp32."""
+    by_parameter = {flat.parameter: flat for flat in flats}
+    for parameter in engine.module.parameters():
+        parameter.all_gather_coalesced = partial(_Gather, by_parameter, engine.device)
+        if parameter in by_parameter:
+            parameter.partition = partial(_release, by_parameter[parameter], parameter.partition)
+
+    # The gather stream would otherwise read shards that the optimizer or the EMA swap is still writing.
+    coordinator = _offload(engine).get_param_coordinator()
+
+    def wait_for_writes(*_: Any) -> None:
+        written = torch.cuda.current_stream().record_event() if engine.device.type == "cuda" else None
+        coordinator.wait_for_external_allgather_dependencies([written])
+
+    engine.module.register_forward_pre_hook(wait_for_writes, prepend=True)
+
+
+class _Gather:
+    """Starts to gather `parameters`: each flat one by itself, the others together by group and dtype."""
+
+    def __init__(
+        self, flats: dict[nn.Parameter, FlatWeights], device: torch.device, parameters: list[Any], **_: Any
+    ) -> None:
+        self.parameters, self.transfers = sorted(parameters, key=lambda each: each.ds_id), []
+        self.joined: list[tuple[list[Any], Tensor]] = []
+        together: dict[tuple[dist.ProcessGroup, torch.dtype], list[Any]] = {}
+        for parameter in self.parameters:
+            parameter.ds_status = ZeroParamStatus.INFLIGHT
+            shard, group, flat = parameter.ds_tensor, parameter.ds_process_group, flats.get(parameter)
+            if group.size() == 1 and (flat is None or (flat.dtype, device) == (shard.dtype, shard.device)):
+                parameter.data = shard.to(device, non_blocking=True).view(parameter.ds_shape)
+            elif flat is None:
+                together.setdefault((group, get_comm_dtype(parameter)), []).append(parameter)
+            else:
+                self._start(flat.allocate(len(shard) * group.size()), shard, group)
+                # Autograd takes the gradient's shape from the parameter, and never reads its values.
+                parameter.data = parameter.new_empty_strided(parameter.ds_shape, [0])
+        for (group, dtype), members in together.items():
+            shards = torch.cat([each.ds_tensor.to(device, non_blocking=True) for each in members])
+            whole = shards.new_empty(group.size(), len(shards), dtype=dtype)
+            self._start(whole.view(-1), shards, group)
+            self.joined.append((members, whole))
+
+    def _start(self, whole: Tensor, shard: Tensor, group: dist.ProcessGroup) -> None:
+        if group.size() == 1:
+            whole.copy_(shard, non_blocking=True)
+        else:
+            own = shard.to(whole.device, whole.dtype, non_blocking=True)
+            self.transfers.append(_all_gather(whole, own, group=group, async_op=True))
+
+    def wait(self, **_: Any) -> None:
+        """DeepSpeed calls this once for each parameter."""
+        for transfer in self.transfers:
+            transfer.wait()
+        for members, whole in self.joined:
+            if whole.is_cuda:
+                whole.record_stream(torch.cuda.current_stream())
+            pieces = whole.split_with_sizes([len(each.ds_tensor) for each in members], dim=1)
+            for parameter, piece in zip(members, pieces, strict=True):
+                values = piece.to(parameter.dtype, memory_format=torch.contiguous_format, copy=True)
+                parameter.data = values.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
+        for parameter in self.parameters:
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+        self.parameters, self.transfers, self.joined = [], [], []
+
+
+def _release(flat: FlatWeights, partition: Any, *arguments: Any, **options: Any) -> None:
+    parameter: Any = flat.parameter
+    if flat.is_buffered:
+        flat.free()
+        parameter.data, parameter.ds_status = parameter.new_empty(0), ZeroParamStatus.NOT_AVAILABLE
+    else:  # It is its own shard, or DeepSpeed has gathered it as a persistent parameter.
+        partition(*arguments, **options)
+
+
+@torch.no_grad()
+def reduce_scatter(gradients: list[Tensor], group: dist.ProcessGroup) -> Sequence[Tensor]:
+    """This rank's piece of each gradient's mean. DeepSpeed's version slices each once for every rank."""
+    ranks = group.size()
+    tables = [
+        (F.pad(each.flatten(), (0, short)) if (short := -each.numel() % ranks) else each).view(ranks, -1)
+        for each in gradients
+    ]
+    joined = (tables[0] if len(tables) == 1 else torch.cat(tables, dim=1)).div_(ranks)
+    own = joined[group.rank()]
+    if ranks > 1:
+        _reduce_scatter(own, joined.view(-1), group=group)
+    return own.split_with_sizes([table.shape[1] for table in tables])
 
 
 def local_weights(parameter: nn.Parameter) -> torch.Tensor:
@@ -146,12 +291,12 @@ def local_weights(parameter: nn.Parameter) -> torch.Tensor:
 
 
 def local_range(placement: Placement) -> tuple[int, torch.Tensor]:
-    """Those weights, flat and without padding, and where in the whole tensor they start."""
+    """This rank's weights of one tensor, flat and without padding, and where in the whole they start."""
     parameter: Any = placement.parameter
-    if not hasattr(parameter, "ds_tensor"):
-        return placement.offset, parameter.detach().view(-1)
-    start = parameter.ds_tensor.ds_numel * dist.get_rank(parameter.ds_process_group)
-    return placement.offset + start, parameter.ds_tensor.detach()[: max(parameter.ds_numel - start, 0)]
+    weights = local_weights(parameter)
+    start = weights.numel() * parameter.ds_process_group.rank() if weights is not parameter else 0
+    shard = Shard.of(placement, start, weights.numel(), weights, 0)
+    return shard.start, shard.weights
 
 
 def forget_gathered_weights(engine: Any) -> None:
@@ -162,7 +307,7 @@ def forget_gathered_weights(engine: Any) -> None:
 def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """Stage 3 frees a block's weights when its input's gradient arrives.
 
-    None would behind frozen layers, or in the first block.
+    Behind frozen layers and in the first block, the input has no gradient, so they would never be freed.
     """
     first = inputs[0] if inputs else None
     if (
@@ -199,12 +344,9 @@ def stage3_shards(engine: Any, placements: Sequence[Placement]) -> Iterator[Shar
     zero = engine.optimizer
     for placement in placements:
         parameter: Any = placement.parameter
-        piece = parameter.ds_tensor.ds_numel
+        buffer, offset, piece = zero.grad_position[zero.get_param_id(parameter)]
         start = piece * dist.get_rank(parameter.ds_process_group)
-        length = min(piece, parameter.ds_numel - start)  # The rest of the piece is padding.
-        if length > 0:
-            buffer, offset, _ = zero.grad_position[zero.get_param_id(parameter)]
-            yield Shard.of(placement, start, length, zero.fp32_partitioned_groups_flat[buffer], offset)
+        yield Shard.of(placement, start, piece, zero.fp32_partitioned_groups_flat[buffer], offset)
 
 
 def stage3_publish(engine: Any) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from moediff.data.stream import Batch
-from moediff.distributed.cluster import Cluster
+from moediff.distributed.cluster import SHARED_ERRORS, Cluster
 from moediff.engine import internals
 from moediff.engine.diagnosis import diagnose_step
 from moediff.engine.kernel_choice import choose_kernel
@@ -106,10 +107,13 @@ class _Loop:
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
-        while progress.step < self.trainer.timetable.steps and not (request := self._poll()):
-            self._check_schedule()
+        while progress.step < self.trainer.timetable.steps:
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
-                batches = self.reused or self._next_batches()
+                # What a recipe keeps in its batches cannot be saved, so a run goes on while it reuses them.
+                batches, request = (self.reused, None) if self.reused else self._next_batches()
+                if request:
+                    break
+                self._check_schedule()
                 result = self._step(batches)
             self.reused = batches if result.applied and progress.step % self.trainer.timetable.reuse else []
             if result.applied:
@@ -123,18 +127,6 @@ class _Loop:
             self._preview()
         return request
 
-    def _poll(self) -> StopRequest | None:
-        """Save if any rank's clock says so, and return the first request to stop that any rank has."""
-        if self.reused:  # What a recipe keeps in its batches cannot be saved.
-            return None
-        cluster = self.trainer.cluster
-        if self.trainer.config.checkpoint.every_minutes and cluster.gather(
-            self.saver.is_due_by_clock() or None
-        ):
-            self.saver.save()
-        requests = cluster.gather(self.requests.take())
-        return StopRequest(*requests[0]) if requests else None
-
     def _check_schedule(self) -> None:
         """A user's may fail at any step. It does so on all ranks, as the rate depends on the step alone."""
         try:
@@ -143,15 +135,36 @@ class _Loop:
             self._save_and_wait()
             raise
 
-    def _next_batches(self) -> list[Batch]:
+    def _next_batches(self) -> tuple[list[Batch], StopRequest | None]:
+        """The next step's batches, or any rank's request to stop. Also save if any rank's clock says so.
+
+        The ranks share all this, and their errors, in a single collective.
+        """
+        cluster, batches, news = self.trainer.cluster, [], dict[str, Any]()
+        if self.saver.is_due_by_clock():
+            news["save"] = True
+        if request := self.requests.take():
+            news["stop"] = request
+        else:
+            try:
+                with self.speedometer.waiting_for_data():
+                    self.saver.raise_if_failed()
+                    accumulation = self.trainer.layout.accumulation
+                    batches = list(map(self.trainer.on_device, islice(self.batches, accumulation)))
+            except SHARED_ERRORS as error:
+                news["error"] = cluster.describe_error(error)
+
+        ranks = cluster.gather(news or None)
+        if requests := [rank["stop"] for rank in ranks if "stop" in rank]:
+            return [], StopRequest(*requests[0])
         try:
-            with self.trainer.cluster.together(), self.speedometer.waiting_for_data():
-                self.saver.raise_if_failed()
-                batches = islice(self.batches, self.trainer.layout.accumulation)
-                return list(map(self.trainer.on_device, batches))
+            cluster.raise_first([rank["error"] for rank in ranks if "error" in rank])
         except UserError:  # An unreadable file should not cost the steps since the last save.
             self._save_and_wait()
             raise
+        if any("save" in rank for rank in ranks):
+            self.saver.save()
+        return batches, None
 
     def _step(self, batches: list[Batch]) -> StepResult:
         trainer, limit = self.trainer, self.trainer.config.train.max_skipped_steps

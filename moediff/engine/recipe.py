@@ -84,6 +84,8 @@ class Recipe(ABC):
     constants: Mapping[str, Tensor] = {}  # Saved with every checkpoint, such as the null caption.
     saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
     changes_buffers: bool = False  # Whether a call of the model may, so that a skipped step must undo it.
+    # Whether a block's weights may share one flat parameter. Its modules then have them only during a call.
+    flattens_blocks: bool = False
     calls_average: bool = False  # Whether `losses` needs `Models.average`.
     previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
 

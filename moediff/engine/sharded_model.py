@@ -1,6 +1,6 @@
 """Models under DeepSpeed, with their experts split over ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from moediff.engine import internals
 from moediff.engine.deepspeed_config import complete_settings
 from moediff.engine.optimizer import Treatment, build_optimizer, treatments
 from moediff.engine.optimizer_state import GroupCounters
-from moediff.engine.placement import place_model, stored_buffers
+from moediff.engine.placement import Placer, stored_buffers
 from moediff.engine.plan import DTYPES, RunPlan
+from moediff.engine.recipe import Recipe
 from moediff.engine.sequence import HOOK, sequence_group
 from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
@@ -29,8 +30,17 @@ class PlacedModel:
 
     engine: Any
 
-    def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        model: Any,
+        config: RunConfig,
+        plan: RunPlan,
+        cluster: Cluster,
+        treated: Mapping[str, Treatment],
+        flattens: bool,
+    ) -> None:
         self.module: nn.Module = model
+        self.treated, self.keeps_gathered = treated, plan.keeps_gathered
         self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
         whole_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
@@ -46,8 +56,9 @@ class PlacedModel:
         self.has_fp32_attention = config.train.fp32_attention and use_fp32_self_attention(model)
 
         self.blocks = _blocks(model)
-        self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks))
-        self.placements = place_model(
+        flattens = flattens and bool(self.blocks)
+        self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks), flattens)
+        placer = Placer(
             model,
             whole_shapes,
             self.expert_groups,
@@ -55,6 +66,11 @@ class PlacedModel:
             torch.bfloat16 if plan.deepspeed_file.bf16_weights else torch.float32,
             internals.Partitioner(self.settings) if self.zero_stage == 3 else None,
         )
+        placer.place_buffers()
+        if flattens:
+            placer.flatten(self.blocks, treated, DTYPES[plan.precision])
+        placer.place_parameters()
+        self.placements, self.flats = placer.placements, placer.flats
         self.frozen = [placed for placed in self.placements if not placed.parameter.requires_grad]
         if self.zero_stage == 3 and self.expert_groups is not None:
             internals.check_partitioned_among_replicas(self.placements, self.expert_groups)
@@ -75,24 +91,21 @@ class PlacedModel:
 class ShardedModel(PlacedModel):
     """The model in training."""
 
-    def __init__(
-        self,
-        model: Any,
-        config: RunConfig,
-        plan: RunPlan,
-        cluster: Cluster,
-        may_gather_whole: Callable[[nn.Module], bool],
-    ) -> None:
+    def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
+        model: Any = recipe.build_model()
+        config = recipe.config
         _apply_options(model, config)
         treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
-        super().__init__(model, config, plan, cluster)
+        # Stage 0 serves optimizers that need each weight's shape.
+        flattens = recipe.flattens_blocks and config.parallel.zero_stage > 0
+        super().__init__(model, config, plan, cluster, treated, flattens)
         if config.train.fp32_attention and not self.has_fp32_attention:
             raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
-        self.blocks = list(filter(may_gather_whole, self.blocks))
+        self.blocks = list(filter(recipe.may_gather_whole, self.blocks))
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
         if self.zero_stage == 3:
-            for block in self.blocks:
+            for block in set(self.blocks) - {flat.block for flat in self.flats}:
                 block.register_forward_pre_hook(internals.require_input_gradient)
 
         trained = [placed for placed in self.placements if placed.parameter.requires_grad]
@@ -100,10 +113,11 @@ class ShardedModel(PlacedModel):
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
         members: dict[Treatment, list[nn.Parameter]] = {}
         for placement in trained:
-            members.setdefault(treated[placement.name], []).append(placement.parameter)
+            if placement.first == 0:
+                members.setdefault(treated[placement.name], []).append(placement.parameter)
         groups = [treatment.as_group() | {"params": parameters} for treatment, parameters in members.items()]
         self.optimizer = build_optimizer(config.optimizer, internals.with_experts_apart(groups))
-        self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks)
+        self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks, self.flats)
         self.counters = GroupCounters(self.optimizer)
         # The cache would keep a 16-bit copy of every gathered weight until the forward pass ends.
         torch.set_autocast_cache_enabled(False)
@@ -113,7 +127,7 @@ class ShardedModel(PlacedModel):
             replicas = self.expert_groups.replicas if self.expert_groups else None
             self.stage = Replicated(self.engine, trained, replicas, config.optimizer.max_grad_norm)
         else:
-            self.stage = Partitioned(self.engine, trained)
+            self.stage = Partitioned(self.engine, trained, list({flat.block for flat in self.flats}))
 
     def begin_step(self, learning_rate: float) -> None:
         self.counters.begin_step()
@@ -124,12 +138,22 @@ class ShardedModel(PlacedModel):
 class FrozenModel(PlacedModel):
     """A teacher, or a copy that follows the EMA. It runs in eval mode, without gradients."""
 
-    def __init__(self, model: Any, config: RunConfig, plan: RunPlan, cluster: Cluster) -> None:
-        super().__init__(model.requires_grad_(False).eval(), config, plan, cluster)
-        self.device, self.dtype = cluster.device, DTYPES[plan.precision]
+    def __init__(
+        self,
+        model: Any,
+        recipe: Recipe,
+        plan: RunPlan,
+        cluster: Cluster,
+        follows: ShardedModel | None = None,
+    ) -> None:
+        """A copy is laid out like the model that it `follows`, so that their shards line up."""
         # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
+        is_sharded, treated = recipe.config.parallel.zero_stage == 3, follows.treated if follows else {}
+        model.requires_grad_(False).eval()
+        super().__init__(model, recipe.config, plan, cluster, treated, recipe.flattens_blocks and is_sharded)
+        self.device, self.dtype = cluster.device, DTYPES[plan.precision]
         self.engine = (
-            internals.initialize(model, None, self.settings, self.blocks) if self.zero_stage == 3 else None
+            internals.initialize(model, None, self.settings, self.blocks, self.flats) if is_sharded else None
         )
 
     @torch.no_grad()
@@ -214,9 +238,9 @@ def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
     )
 
 
-def _checked_settings(config: RunConfig, plan: RunPlan, largest_block: int) -> dict[str, Any]:
+def _checked_settings(config: RunConfig, plan: RunPlan, largest_block: int, flattens: bool) -> dict[str, Any]:
     settings = complete_settings(
-        plan.deepspeed_file, config, plan.layout, plan.precision, largest_block, plan.keeps_gathered
+        plan.deepspeed_file, config, plan.layout, plan.precision, largest_block, plan.keeps_gathered, flattens
     )
     try:
         internals.check_settings(settings)

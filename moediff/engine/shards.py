@@ -8,18 +8,23 @@ from torch import Tensor, nn
 
 
 class Placement(NamedTuple):
-    """A rank's `parameter` within the whole tensor of that name. The two differ for split experts."""
+    """Where a rank has the tensor `name`: in `size` elements of the flattened `parameter`, from `first` on.
+
+    A block's tensors may share one flat parameter. Of split experts a rank has only a part.
+    """
 
     name: str
     parameter: nn.Parameter
+    first: int
+    size: int
     whole_shape: torch.Size
-    offset: int  # The whole tensor's elements that come before `parameter`.
+    offset: int  # The whole tensor's elements that come before this rank's.
     is_split: bool
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Elements `start` to `stop` of a whole, flattened tensor, in one of the optimizer's fp32 buffers."""
+    """Elements `start` to `stop` of a whole, flattened tensor, in a buffer such as an fp32 master."""
 
     name: str
     whole_shape: torch.Size
@@ -30,9 +35,15 @@ class Shard:
 
     @classmethod
     def of(cls, placement: Placement, start: int, length: int, master: Tensor, master_offset: int) -> "Shard":
-        """`start` counts within the rank's parameter."""
-        start += placement.offset
-        return cls(placement.name, placement.whole_shape, start, start + length, master, master_offset)
+        """The part of `placement` among the `length` elements of its parameter from `start` on, if any.
+
+        Those elements lie in `master` from `master_offset` on.
+        """
+        low = min(max(placement.first, start), start + length)
+        high = max(low, min(placement.first + placement.size, start + length))
+        to_whole = placement.offset - placement.first
+        name, shape = placement.name, placement.whole_shape
+        return cls(name, shape, low + to_whole, high + to_whole, master, master_offset + low - start)
 
     @property
     def weights(self) -> Tensor:

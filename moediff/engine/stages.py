@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from moediff.engine import internals
+from moediff.engine.flat_weights import without_children
 from moediff.engine.shards import Placement, Shard
 
 
@@ -28,12 +29,12 @@ class Stage(Protocol):
 class Partitioned:
     """Stages 1 to 3, where DeepSpeed's optimizer does the work."""
 
-    def __init__(self, engine: Any, placements: Sequence[Placement]) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any, placements: Sequence[Placement], flat_blocks: Sequence[nn.Module]) -> None:
+        self.engine, self.flat_blocks = engine, flat_blocks
         is_stage3 = engine.zero_optimization_stage() == 3
         find_shards = internals.stage3_shards if is_stage3 else internals.stage12_shards
         self._publish = internals.stage3_publish if is_stage3 else internals.stage12_publish
-        self.held = self.owned = list(find_shards(engine, placements))
+        self.held = self.owned = [shard for shard in find_shards(engine, placements) if shard.stop > shard.start]
 
     def publish(self) -> None:
         self._publish(self.engine)
@@ -43,7 +44,8 @@ class Partitioned:
         self.engine.backward(loss)
 
     def apply_step(self, loss_scale: float) -> Tensor | None:
-        self.engine.step()
+        with without_children(self.flat_blocks):  # ZeRO-3 walks the whole model three times.
+            self.engine.step()
         return torch.as_tensor(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else None
 
 
@@ -61,9 +63,7 @@ class Replicated:
         max_norm: float,
     ) -> None:
         self.engine, self.max_norm = engine, max_norm
-        self.held = [
-            Shard.of(placed, 0, placed.parameter.numel(), placed.parameter, 0) for placed in placements
-        ]
+        self.held = [Shard.of(placed, 0, placed.size, placed.parameter, 0) for placed in placements]
         self.owners: list[tuple[Shard, dist.ProcessGroup | None, int]] = []
         loads: dict[bool, list[int]] = {}
         for placement, shard in zip(placements, self.held, strict=True):

@@ -54,15 +54,15 @@ class Trainer:
         self.schedule = Schedule(self.config, self.timetable)
         if self.config.train.tf32:
             torch.backends.cuda.matmul.allow_tf32 = True
-        self.model = ShardedModel(recipe.build_model(), self.config, plan, cluster, recipe.may_gather_whole)
+        self.model = ShardedModel(recipe, plan, cluster)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
         self.frozen_sources = recipe.frozen_models()
         self.frozen = {
-            name: FrozenModel(source.module, self.config, plan, cluster)
+            name: FrozenModel(source.module, recipe, plan, cluster)
             for name, source in self.frozen_sources.items()
         }
         self.average = (
-            FrozenModel(recipe.build_model(), self.config, plan, cluster) if recipe.calls_average else None
+            FrozenModel(recipe.build_model(), recipe, plan, cluster, self.model) if recipe.calls_average else None
         )
         self.models = Models(self.model.engine, self.model.module, self.frozen, self.average)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None

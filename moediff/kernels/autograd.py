@@ -4,6 +4,7 @@ These functions save the parameters themselves, which are cast again in backward
 would keep the weights that ZeRO-3 gathered alive until then.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from torch.autograd.function import once_differentiable
 from moediff.kernels import operators
 
 Gradients = tuple[Tensor | None, ...]
+
+
+def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """`once_differentiable`, which costs as much as a kernel launch, but only where a graph is being built."""
+    guarded = once_differentiable(backward)
+    return lambda *arguments: (guarded if torch.is_grad_enabled() else backward)(*arguments)
 
 
 def _in_place_of(weights: list[Tensor | None], gradients: list[Tensor]) -> list[Tensor | None]:
@@ -29,7 +36,7 @@ class Mlp(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, h, *weights = ctx.saved_tensors
         dx, *gradients = operators.mlp_backward(ctx.backend, dy.contiguous(), x, h, weights)
@@ -48,7 +55,7 @@ class Experts(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, h, *tensors = ctx.saved_tensors
         plan, weights = tensors[:4], tensors[4:]
@@ -65,7 +72,7 @@ class Permute(torch.autograd.Function):
         return operators.permute(backend, x, token, slots)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_rows: Tensor) -> Gradients:
         (slots,) = ctx.saved_tensors
         return None, operators.combine(ctx.backend, d_rows.contiguous(), slots, None), None, None
@@ -81,7 +88,7 @@ class Combine(torch.autograd.Function):
         return operators.combine(backend, rows, slots, base)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         d_rows = operators.permute(ctx.backend, dy.contiguous(), *ctx.saved_tensors)
         return None, d_rows, dy if ctx.has_base else None, None, None
@@ -97,7 +104,7 @@ class Modulate(torch.autograd.Function):
         return operators.modulate_forward(backend, stream, shift, scale, dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         return None, None, *operators.modulate_backward(ctx.backend, dy.contiguous(), *ctx.saved_tensors)
 
@@ -110,6 +117,6 @@ class AddGated(torch.autograd.Function):
         return operators.add_gated_forward(backend, stream, gate, branch)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         return None, dy, *operators.add_gated_backward(ctx.backend, dy.contiguous(), *ctx.saved_tensors)

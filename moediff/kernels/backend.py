@@ -22,6 +22,7 @@ class Backend:
     """
 
     name = "reference"
+    counts_rows = True  # Whether it reads the experts' row counts on the host anyway.
 
     def __init__(self) -> None:
         BACKENDS[self.name] = self
@@ -30,8 +31,8 @@ class Backend:
         return make_plan(choice)
 
     def mlp(self, x: Tensor, weights: Weights) -> Tensor:
-        """Every token of `x` [N, D] through one MLP."""
-        weights = weights.to(x.dtype)
+        """Every token of `x` [N, D] through one MLP, which may come as a stack of one."""
+        weights = weights.unstacked().to(x.dtype)
         hidden = activation(F.linear(x, weights.up, weights.up_bias), weights.swiglu)
         return F.linear(hidden, weights.down, weights.down_bias)
 
@@ -61,8 +62,8 @@ class Backend:
     def modulate(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         """Normalise `stream` [B, T, D], and apply each sample's `shift` and `scale` [B, D]."""
         normalised = F.layer_norm(stream, stream.shape[-1:], eps=NORM_EPSILON)
-        return shift[:, None].addcmul(normalised, 1 + scale[:, None]).to(dtype)
+        return shift.unsqueeze(1).addcmul(normalised, scale.unsqueeze(1) + 1).to(dtype)
 
     def add_gated(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         """`stream` [B, T, D] plus `branch` times each sample's `gate` [B, D]."""
-        return stream.addcmul(gate[:, None], branch)
+        return stream.addcmul(gate.unsqueeze(1), branch)

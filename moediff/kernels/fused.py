@@ -23,6 +23,8 @@ from moediff.kernels.weights import Weights
 class FusedBackend(Backend, ABC):
     """Fuses the MLPs and the experts."""
 
+    counts_rows = False
+
     def __init__(self, routing: TorchRouting) -> None:
         super().__init__()
         self.routing = routing
@@ -51,18 +53,14 @@ class FusedBackend(Backend, ABC):
         return self.routing.sum_slots(rows, slots, None, base)
 
     def mlp_forward(self, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-        h = x @ weights.up.T
+        h = x.mm(weights.up.t())
         return F.linear(self.activate(h, weights.up_bias, weights.swiglu), weights.down, weights.down_bias), h
 
     def mlp_backward(self, dy: Tensor, x: Tensor, h: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
-        dh, hidden = self.activate_backward(h, dy @ weights.down)
+        dh, hidden = self.activate_backward(h, dy.mm(weights.down))
         d_up_bias = None if weights.up_bias is None else dh.sum(0)
         d_down_bias = None if weights.down_bias is None else dy.sum(0)
-        return dh @ weights.up, Weights(dh.T @ x, d_up_bias, dy.T @ hidden, d_down_bias)
-
-    def padded_rows(self, rows: int, num_experts: int) -> int:
-        """How many rows h has for a plan with `rows`."""
-        return rows
+        return dh.mm(weights.up), Weights(dh.t().mm(x), d_up_bias, dy.t().mm(hidden), d_down_bias)
 
     @abstractmethod
     def activate(self, h: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:

@@ -26,7 +26,10 @@ def operator(
     def register(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @wraps(function)
         def eager(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            with torch.cuda.device_of(arguments[1]):  # Triton launches on the current GPU, not the tensor's.
+            tensor: Any = arguments[1]
+            if not tensor.is_cuda or tensor.get_device() == torch.cuda.current_device():
+                return function(*arguments, **keywords)
+            with torch.cuda.device_of(tensor):  # Triton launches on the current GPU, not the tensor's.
                 return function(*arguments, **keywords)
 
         opaque = torch.library.custom_op(f"moediff::{function.__name__}", eager, mutates_args=())
@@ -47,7 +50,7 @@ def _like(*tensors: Tensor | None) -> list[Tensor]:
 
 def _as_stored(gradients: Weights, weights: Parameters) -> list[Tensor]:
     return [
-        gradient.to(weight.dtype).contiguous()
+        (gradient if gradient.dtype == weight.dtype else gradient.to(weight.dtype)).contiguous()
         for gradient, weight in zip(gradients, weights, strict=True)
         if gradient is not None and weight is not None
     ]
@@ -73,23 +76,21 @@ def combine(backend: str, rows: Tensor, slots: Tensor, base: Tensor | None) -> T
     return BACKENDS[backend].combine_forward(rows, slots, base)
 
 
-@operator(lambda _, x, weights: (*_like(x), x.new_empty(x.shape[0], weights[0].shape[0])))
+@operator(lambda _, x, weights: (*_like(x), x.new_empty(x.shape[0], weights[0].shape[-2])))
 def mlp_forward(backend: str, x: Tensor, weights: Parameters) -> tuple[Tensor, Tensor]:
-    return BACKENDS[backend].mlp_forward(x, Weights._make(weights).to(x.dtype))
+    return BACKENDS[backend].mlp_forward(x, Weights._make(weights).unstacked().to(x.dtype))
 
 
 @operator(lambda _, dy, x, h, weights: _like(x, *weights))
 def mlp_backward(backend: str, dy: Tensor, x: Tensor, h: Tensor, weights: Parameters) -> list[Tensor]:
-    dx, gradients = BACKENDS[backend].mlp_backward(dy, x, h, Weights._make(weights).to(x.dtype))
+    stored = Weights._make(weights)
+    dx, gradients = BACKENDS[backend].mlp_backward(dy, x, h, stored.unstacked().to(x.dtype))
+    if stored.up.dim() == 3:
+        gradients = Weights._make(None if each is None else each.unsqueeze(0) for each in gradients)
     return [dx, *_as_stored(gradients, weights)]
 
 
-def _empty_experts_outputs(backend: str, x: Tensor, plan: Any, weights: Any, _: Any) -> tuple[Tensor, ...]:
-    experts, width, _ = weights[0].shape
-    return *_like(x), x.new_empty(BACKENDS[backend].padded_rows(plan[0].shape[0], experts), width)
-
-
-@operator(_empty_experts_outputs)
+@operator(lambda _, x, plan, weights, base: (*_like(x), x.new_empty(plan[0].shape[0], weights[0].shape[1])))
 def experts_forward(
     backend: str, x: Tensor, plan: Sequence[Tensor], weights: Parameters, base: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -15,17 +15,24 @@ class TorchRouting:
         return sort_slots(expert, num_experts)
 
     def gather_rows(self, x: Tensor, token: Tensor) -> Tensor:
-        """The rows of `x` [N, D] at `token` [R], with zeros for -1."""
-        return take(x, token)
+        """The rows of `x` [N, D] at `token` [R]. Without any tokens, they are zeros."""
+        return x.index_select(0, token) if len(x) else x.new_zeros(len(token), x.shape[1])
 
     def sum_slots(self, rows: Tensor, slots: Tensor, gate: Tensor | None, base: Tensor | None) -> Tensor:
         """`base` plus each token's rows, summed in fp32 slot by slot. With no atomics, every run agrees."""
-        total = rows.new_zeros(len(slots), rows.shape[1], dtype=torch.float32)
-        if base is not None:
-            total += base
-        for row in slots.unbind(1):
-            term = take(rows, row)
-            total += term if gate is None else term * take(gate[:, None], row)
+        if len(rows) == 0:
+            return rows.new_zeros(len(slots), rows.shape[1]) if base is None else base.clone()
+        total, has_one_slot = base, slots.shape[1] == 1
+        for slot in [slots] if has_one_slot else slots.split(1, dim=1):
+            row = slot.clamp(min=0)
+            term = rows.index_select(0, row.squeeze(1)).masked_fill_(slot < 0, 0)
+            if gate is not None:
+                total = term * gate[row] if total is None else torch.addcmul(total, term, gate[row])
+            elif total is None:
+                total = term
+            else:  # A single addition is rounded once in any dtype.
+                total = (total if has_one_slot else total.float()) + term
+        assert total is not None
         return total.to(rows.dtype)
 
 
@@ -65,11 +72,3 @@ class NativeRouting(TorchRouting):
 
     def _stream(self, tensor: Tensor) -> int:
         return torch.cuda.current_stream(tensor.device).cuda_stream if self.on_gpu else 0
-
-
-def take(values: Tensor, index: Tensor, missing: int = 0) -> Tensor:
-    """`values[index]`, with `missing` where the index is -1."""
-    if len(values) == 0:
-        return values.new_full((len(index), *values.shape[1:]), missing)
-    is_missing = (index < 0).view(-1, *[1] * (values.dim() - 1))
-    return values.index_select(0, index.clamp(min=0)).masked_fill_(is_missing, missing)

@@ -34,7 +34,15 @@ class Weights(NamedTuple):
         return self.up.shape[-2] != self.down.shape[-1]
 
     def to(self, dtype: torch.dtype) -> "Weights":
+        if all(tensor is None or tensor.dtype == dtype for tensor in self):
+            return self
         return Weights._make(None if tensor is None else tensor.to(dtype) for tensor in self)
+
+    def unstacked(self) -> "Weights":
+        """The only MLP of a stack of one. Weights that are no stack stay as they are."""
+        if self.up.dim() == 2:
+            return self
+        return Weights._make(None if tensor is None else tensor.squeeze(0) for tensor in self)
 
     def by_expert(self) -> list["Weights"]:
         """Views of a stack. Autograd joins their gradients in one pass, where indexing would take E."""

@@ -21,7 +21,8 @@ from moediff.moe.layer import LayerOutput, MoELayer
 def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[Tensor, ...]:
     """`count` tensors [B, D] in the condition's dtype: in bf16, `1 + scale` would lose a small scale."""
     terms = linear(F.silu(condition).to(matmul_dtype(linear.weight)))
-    return terms.to(condition.dtype).unflatten(1, (count, -1)).transpose(0, 1).contiguous().unbind()
+    terms = terms.view(len(terms), count, -1).transpose(0, 1)
+    return terms.to(condition.dtype, memory_format=torch.contiguous_format, copy=True).unbind()
 
 
 class Attention(nn.Module):
@@ -37,7 +38,7 @@ class Attention(nn.Module):
     def forward(self, tokens: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
         qkv = self.qkv(tokens)
         query, key, value = (
-            part.transpose(1, 2) for part in qkv.unflatten(-1, (3, self.num_heads, -1)).unbind(2)
+            part.transpose(1, 2) for part in qkv.view(*qkv.shape[:2], 3, self.num_heads, -1).unbind(2)
         )
         query, key = self.q_norm(query), self.k_norm(key)
         if sequence is None:

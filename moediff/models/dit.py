@@ -23,6 +23,7 @@ from moediff.models.config import DiTConfig
 from moediff.models.embeddings import TimestepEmbedding
 from moediff.models.initialization import InitialWeights
 from moediff.moe.context import RoutingContext
+from moediff.moe.layer import MoELayer
 
 
 @dataclass
@@ -90,25 +91,31 @@ class DiT(ModelMixin, ConfigMixin):
         The label `num_classes` stands for no class. Labels are used as given: dropping them in
         training is the caller's job, since it knows which random numbers the run should see.
         """
-        self._check_inputs(x, y)
+        self._check_shape(x)
         stream_dtype = torch.promote_types(x.dtype, torch.float32)
         patches = self.patch_embedding(x.to(matmul_dtype(self.patch_embedding.weight)))
         stream = patches.flatten(2).mT.contiguous().to(stream_dtype) + self.position_table
-        context = replace(routing or RoutingContext(), sequence=self.sequence)
+        context = replace(routing or RoutingContext(), sequence=self.sequence, defers_losses=True)
         stream = context.own_tokens(stream).contiguous()
-        condition = self.timestep_embedding(t).to(stream_dtype) + self.label_embedding(y)
+        condition = self.timestep_embedding(t).to(stream_dtype) + self._embed_labels(y)
         is_null = y == self.settings.num_classes
 
         losses: dict[str, Tensor] = {}
         metrics: dict[str, Tensor] = {}
-        statistics = {}
+        statistics, loss_terms = {}, []
         for index, block in enumerate(self.blocks):
-            stream, block_losses, statistic, block_metrics = block(stream, condition, is_null, context)
-            for name, loss in block_losses.items():
+            output = block(stream, condition, is_null, context)
+            stream = output.tokens
+            for name, loss in output.losses.items():
                 losses[name] = losses.get(name, 0) + loss
-            metrics |= {f"{name}/{index}": values for name, values in block_metrics.items()}
-            if statistic is not None:
-                statistics[f"blocks.{index}.mlp.router"] = statistic
+            metrics |= {f"{name}/{index}": values for name, values in output.metrics.items()}
+            if output.statistic is not None:
+                statistics[f"blocks.{index}.mlp.router"] = output.statistic
+            if output.loss_terms:
+                loss_terms.append(output.loss_terms)
+                layer = cast(MoELayer, block.mlp)
+        if loss_terms:  # One collective for all layers, and none in the way of their work.
+            losses = layer.finish_losses(loss_terms, is_null, context) | losses
         return DiTOutput(self.head(stream, condition, self.sequence).to(x.dtype), losses, statistics, metrics)
 
     def configure_sequence_parallel(self, group: SequenceGroup) -> None:
@@ -122,18 +129,21 @@ class DiT(ModelMixin, ConfigMixin):
         for block in self.blocks:
             cast(Block, block).is_compiled = enabled
 
-    def _check_inputs(self, x: Tensor, y: Tensor) -> None:
+    def _check_shape(self, x: Tensor) -> None:
         if x.shape[1:] != self.settings.sample_shape:
             raise UserError(
                 f"The model takes samples of shape {self.settings.sample_shape}, not {tuple(x.shape[1:])}."
             )
-        # On a GPU this would stall every step.
-        if y.device.type == "cpu" and ((y < 0) | (y >= self.label_embedding.num_embeddings)).any():
+
+    def _embed_labels(self, y: Tensor) -> Tensor:
+        try:
+            return self.label_embedding(y)
+        except IndexError:  # Only a CPU raises it. A check of our own would make a GPU wait at every step.
             null = self.settings.null_label
             no_class = (
                 f"{null} means no class" if null else "with class_dropout_prob 0 there is no null label"
             )
-            raise UserError(f"Labels run from 0 to {self.settings.num_classes - 1}; {no_class}.")
+            raise UserError(f"Labels run from 0 to {self.settings.num_classes - 1}; {no_class}.") from None
 
 
 def meta_model(config: DiTConfig) -> DiT:

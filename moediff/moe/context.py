@@ -26,6 +26,8 @@ class RoutingContext:
     ranks: ProcessGroup | None = None
     step: int | None = None
     sequence: SequenceGroup | None = None
+    # Whether the caller finishes all layers' losses at once, from their `loss_terms`.
+    defers_losses: bool = False
 
     def all_tokens(self, values: Tensor) -> Tensor:
         """[B, own tokens, C] → [B, T, C], with gradient."""
@@ -48,8 +50,15 @@ class RoutingContext:
 
     def group_sum(self, values: Tensor) -> Tensor:
         """[B, ...] → [G, ...], with gradient."""
-        total = self._by_group(values).sum(1)
-        return total if self.ranks is None else all_reduce_sum(total, self.ranks)
+        return self.ranks_sum(self.own_group_sum(values))
+
+    def own_group_sum(self, values: Tensor) -> Tensor:
+        """[B, ...] → [G, ...], over this rank's samples alone."""
+        return self._by_group(values).sum(1)
+
+    def ranks_sum(self, sums: Tensor) -> Tensor:
+        """From `own_group_sum` to `group_sum`."""
+        return sums if self.ranks is None else all_reduce_sum(sums, self.ranks)
 
     def group_mean(self, values: Tensor, included: Tensor) -> Tensor:
         """[B, C] → [G, C]: the mean over the `included` [B] samples, or 0 in a group with none."""

@@ -47,21 +47,32 @@ class Experts(KernelModule):
     def weights(self) -> Weights:
         return Weights(self.up_weight, self.up_bias, self.down_weight, self.down_bias)
 
-    def forward(self, x: Tensor, choice: Choice, base: Tensor | None = None, sparse: bool = False) -> Tensor:
-        """See `Backend.experts`. `x` [N, D] arrives in the matmuls' dtype."""
-        backend = self.backend(x)
-        plan = backend.plan(choice)
+    def forward(
+        self, x: Tensor, choice: Choice | None, base: Tensor | None = None, sparse: bool = False
+    ) -> Tensor:
+        """See `Backend.experts`. `x` [N, D] arrives in the matmuls' dtype.
+
+        Without a `choice`, all of `x` goes through the only expert of the stack.
+        """
+        plan = None if choice is None else self.backend(x).plan(choice)
         if self._disable_adapters or not self.adapters:
-            return backend.experts(x, plan, self.weights, base, sparse)
+            return self._apply_weights(self.weights, x, plan, base, sparse)
         # Kept until backward, the adapted stacks would add up to a model that is not sharded.
         return checkpoint(self._adapted, x, plan, base, sparse, use_reentrant=False, preserve_rng_state=False)
 
-    def _adapted(self, x: Tensor, plan: RoutingPlan, base: Tensor | None, sparse: bool) -> Tensor:
+    def _adapted(self, x: Tensor, plan: RoutingPlan | None, base: Tensor | None, sparse: bool) -> Tensor:
         adapted = {
             name.removesuffix("_weight"): adapter(getattr(self, name))
             for name, adapter in self.adapters.items()
         }
-        return self.backend(x).experts(x, plan, self.weights._replace(**adapted), base, sparse)
+        return self._apply_weights(self.weights._replace(**adapted), x, plan, base, sparse)
+
+    def _apply_weights(
+        self, weights: Weights, x: Tensor, plan: RoutingPlan | None, base: Tensor | None, sparse: bool
+    ) -> Tensor:
+        if plan is None:
+            return self.backend(x).mlp(x, weights)
+        return self.backend(x).experts(x, plan, weights, base, sparse)
 
     def keep_only(self, first: int, count: int) -> None:
         """Drop all experts but `count` consecutive ones."""

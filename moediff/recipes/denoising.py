@@ -42,6 +42,7 @@ class DenoisingRecipe(Recipe):
 
     config: Any
     examples: NoisedExamples
+    flattens_blocks = True
     defining_sections: tuple[str, ...] = ("model", "objective", "vae", "text_encoder")
 
     def __init__(

@@ -114,6 +114,17 @@ def test_dense_mlp(name, dtype, swiglu):
 
 
 @fused
+@activations
+@pytest.mark.parametrize("rows", [0, 5])
+def test_a_stack_of_one_as_an_mlp(name, swiglu, rows):
+    def compute(backend, x, *weights):
+        return backend.mlp(x, Weights(*weights))
+
+    weights = random_weights(13, 35, swiglu, [1])
+    assert_matches_reference(compute, name, torch.float32, torch.randn(rows, 13), *weights)
+
+
+@fused
 @pytest.mark.parametrize("choice", CHOICES)
 @pytest.mark.parametrize("size", [13, 32])
 def test_permute_and_combine(name, choice, size):
@@ -175,6 +186,10 @@ def test_cpp_kernels_never_read_a_row_that_does_not_exist():
     index = torch.tensor([2, -1, 1], dtype=torch.int32)
     for moved in routing.gather_rows(rows, index), routing.sum_slots(rows, index[:, None], None, None):
         assert moved.sum(1).tolist() == [0, 0, 4]
+    cpu, weights = backend("fused_cpu"), random_weights(4, 4, False, [EXPERTS])
+    plan = plan_for(cpu, torch.zeros(3, 1, dtype=torch.long), torch.ones(3, 1), 3)
+    with pytest.raises(RuntimeError, match="reads a token that does not exist"):
+        cpu.experts(rows, plan, weights)
 
 
 def test_triton_reaches_past_two_to_the_31_values():

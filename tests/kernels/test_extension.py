@@ -8,7 +8,7 @@ from tests.support.ranks import Ranks, wait_for
 
 def load_with(compiler, cache):
     os.environ.update(CXX=str(compiler), TORCH_EXTENSIONS_DIR=str(cache))
-    load_extension("activation_cpu")
+    load_extension("block_cpu")
 
 
 @pytest.mark.thorough

@@ -1,5 +1,7 @@
 from itertools import product
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -31,9 +33,14 @@ def ready_for_a_cpu(kernel):
 
 def run_recording_layers(model, tensors):
     layers = {}
+
+    def record(index, layer, inputs, output):
+        own = layer.finish_losses([output.loss_terms], *inputs[1:]) if output.loss_terms else {}
+        layers[index] = output._replace(losses=own | output.losses)
+
     for index, block in enumerate(model.blocks):
         if isinstance(block.mlp, MoELayer):
-            block.mlp.register_forward_hook(lambda _, __, output, index=index: layers.update({index: output}))
+            block.mlp.register_forward_hook(partial(record, index))
     return model(tensors["input/x"], tensors["input/t"], tensors["input/y"]), layers
 
 

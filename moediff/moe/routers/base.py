@@ -1,5 +1,6 @@
 """What every router returns, and the two ways to choose."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,16 @@ from torch import Tensor, nn
 from moediff.kernels.plan import Choice
 from moediff.moe.context import RoutingContext
 
+# What one layer knows of losses that span its routing group. The first axis of each is B, G or E.
+LossTerms = dict[str, Tensor]
+
 
 class Routing(NamedTuple):
     choice: Choice
     losses: dict[str, Tensor]  # Coefficients included; empty in eval mode.
     statistic: Tensor | None = None  # For `Router.observe`.
     predictor_accuracy: Tensor | None = None
+    loss_terms: LossTerms | None = None  # For `Router.finish_losses`.
 
 
 class Router(nn.Module):
@@ -27,9 +32,25 @@ class Router(nn.Module):
     def forward(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
         """Route `tokens` [B, T, D] in fp32. `routed` [B] is false where the unconditional expert serves."""
         with torch.autocast(tokens.device.type, enabled=False):
-            return self.route(tokens.float(), routed, context)
+            routing = self.route(tokens.float(), routed, context)
+        if not routing.loss_terms or context.defers_losses:
+            return routing
+        losses = self.finish_losses([routing.loss_terms], routed, context) | routing.losses
+        return routing._replace(losses=losses, loss_terms=None)
+
+    def finish_losses(
+        self, layers: Sequence[LossTerms], routed: Tensor, context: RoutingContext
+    ) -> dict[str, Tensor]:
+        """The losses of L layers with this router's config, summed. It takes the operations of one layer."""
+        with torch.autocast(routed.device.type, enabled=False):
+            terms = {name: torch.stack([layer[name] for layer in layers], dim=1) for name in layers[0]}
+            return self.group_losses(terms, routed, context)
 
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
+        raise NotImplementedError
+
+    def group_losses(self, terms: LossTerms, routed: Tensor, context: RoutingContext) -> dict[str, Tensor]:
+        """`terms` have the layers on their second axis. This runs outside the block, without the weights."""
         raise NotImplementedError
 
     def observe(self, statistic: Tensor) -> None:
@@ -42,7 +63,7 @@ class Router(nn.Module):
 
 def token_choice(gate: Tensor, expert: Tensor, routed: Tensor, num_experts: int) -> Choice:
     """From each token's picks `expert` [B, T, K]."""
-    expert = torch.where(routed[:, None, None], expert, num_experts)
+    expert = torch.where(routed.view(-1, 1, 1), expert, num_experts)
     return Choice(expert.flatten(0, 1), gate.flatten(0, 1), num_experts, max_rows=expert.numel())
 
 

@@ -13,32 +13,35 @@ def membership(expert: Tensor, num_experts: int) -> Tensor:
     return zeros.scatter_(-1, expert, 1.0)
 
 
-def balance_loss(
-    probabilities: Tensor, expert: Tensor, routed: Tensor, context: RoutingContext, per_sample: bool = False
-) -> Tensor:
+def balance_terms(probabilities: Tensor, expert: Tensor) -> Tensor:
+    """[B, 2E]: in each sample, the experts' mean probabilities and then their relative loads."""
+    num_experts, picks = probabilities.shape[-1], expert.shape[-1]
+    load = membership(expert, num_experts).mean(1) * (num_experts / picks)
+    return torch.cat([probabilities.mean(1), load], dim=1)
+
+
+def balance_loss(terms: Tensor, routed: Tensor, context: RoutingContext, per_sample: bool = False) -> Tensor:
     """Σ_e (mean probability of e)·(relative load of e), which is 1 for a uniform router.
 
-    From Switch Transformers (Fedus et al.), averaged over the routing groups.
+    From Switch Transformers (Fedus et al.). It is averaged over the routing groups, and summed over the
+    layers of `terms` [B, L, 2E].
     """
-    num_experts, picks = probabilities.shape[-1], expert.shape[-1]
-    share = probabilities.mean(1)
-    load = membership(expert, num_experts).mean(1) * (num_experts / picks)
-    both = context.sequence_mean(torch.cat([share, load], dim=1))
+    terms = context.sequence_mean(terms)
     if per_sample:
-        share, load = both.chunk(2, dim=1)
-        return context.group_mean((share * load).sum(1, keepdim=True), routed).mean()
-    share, load = context.group_mean(both, routed).chunk(2, dim=1)
-    return (share * load).sum(1).mean()
+        share, load = terms.chunk(2, dim=2)
+        return context.group_mean((share * load).sum(2), routed).sum(1).mean()
+    share, load = context.group_mean(terms.flatten(1), routed).unflatten(1, terms.shape[1:]).chunk(2, dim=2)
+    return (share * load).sum((1, 2)).mean()
 
 
 def contrastive_loss(prototypes: Tensor, means: Tensor, present: Tensor, temperature: float) -> Tensor:
-    """ProMoE's routing contrastive loss [G]: each prototype must pick out its own tokens' mean.
+    """ProMoE's routing contrastive loss [G, L]: each prototype must pick out its own tokens' mean.
 
-    `prototypes` [E, D] are unit vectors and `means` is [G, E, D]. Experts that are not `present`
-    [G, E] take no part.
+    `prototypes` [E, L, D] are unit vectors and `means` is [G, L, E, D]. Experts that are not `present`
+    [G, L, E] take no part.
     """
-    logits = (F.normalize(means, dim=-1) @ prototypes.T).mT / temperature
+    logits = prototypes.transpose(0, 1) @ F.normalize(means, dim=-1).mT / temperature
     # Not -inf: a group with no expert at all must give 0 rather than NaN.
-    logits = logits.masked_fill(~present[:, None, :], torch.finfo(logits.dtype).min)
-    surprise = -logits.log_softmax(-1).diagonal(dim1=1, dim2=2)
-    return torch.where(present, surprise, 0).sum(1) / present.sum(1).clamp(min=1)
+    logits = logits.masked_fill(~present[..., None, :], torch.finfo(logits.dtype).min)
+    surprise = -logits.log_softmax(-1).diagonal(dim1=-2, dim2=-1)
+    return torch.where(present, surprise, 0).sum(-1) / present.sum(-1).clamp(min=1)

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from moediff.moe.config import TokenChoiceConfig
 from moediff.moe.context import RoutingContext
-from moediff.moe.routers.base import Router, Routing, token_choice
-from moediff.moe.routers.losses import balance_loss
+from moediff.moe.routers.base import LossTerms, Router, Routing, token_choice
+from moediff.moe.routers.losses import balance_loss, balance_terms
 
 
 class TokenChoiceRouter(Router):
@@ -16,9 +16,10 @@ class TokenChoiceRouter(Router):
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
         scores = self.softmax_scores(tokens)
         gate, expert = scores.topk(self.config.experts_per_token)
-        losses = {}
+        terms = {}
         if self.training and self.config.balance_weight:
-            losses["load_balance"] = self.config.balance_weight * balance_loss(
-                scores, expert, routed, context
-            )
-        return Routing(token_choice(gate, expert, routed, self.num_experts), losses)
+            terms["balance"] = balance_terms(scores, expert)
+        return Routing(token_choice(gate, expert, routed, self.num_experts), {}, loss_terms=terms)
+
+    def group_losses(self, terms: LossTerms, routed: Tensor, context: RoutingContext) -> dict[str, Tensor]:
+        return {"load_balance": self.config.balance_weight * balance_loss(terms["balance"], routed, context)}

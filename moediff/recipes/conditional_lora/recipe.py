@@ -34,6 +34,7 @@ class ConditionalLoraRecipe(FromBaseRecipe):
     config: ConditionalLoraConfig
     defining_sections = (*FromBaseRecipe.defining_sections, "adapters", "controlnet")
     saves_buffers = False
+    flattens_blocks = False  # Its encoders and mappers read their own parameters.
 
     def __init__(self, config: ConditionalLoraConfig, notes: Sequence[str] = ()) -> None:
         if not any(adapter.optimize for adapter in config.controls.enabled.values()):

@@ -20,6 +20,7 @@ class WithAdapters(FromBaseRecipe):
     """Put first among a recipe's bases, it trains the adapters of the `lora` section instead of the model."""
 
     saves_buffers = False
+    flattens_blocks = False  # peft reads and switches its layers' parameters.
 
     def __init__(self, config: Any, notes: Sequence[str] = ()) -> None:
         super().__init__(config, notes)

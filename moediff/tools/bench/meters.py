@@ -68,18 +68,22 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     return memory.peak
 
 
+def reads_device(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this call of a torch operator would make the host wait on a GPU."""
+    name = operation.__name__.partition(".")[0]
+    if name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple):
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None
+    return name in READING_OPERATIONS
+
+
 class _Reads(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = operation.__name__.partition(".")[0], kwargs or {}
-        if name.startswith(("index", "_index_put")) and isinstance(args[1], list | tuple):
-            self.count += any(index.dtype == torch.bool for index in tensors_in(args[1]))
-        elif name == "repeat_interleave":
-            self.count += kwargs.get("output_size") is None
-        else:
-            self.count += name in READING_OPERATIONS
-        return operation(*args, **kwargs)
+        self.count += reads_device(operation, args, kwargs or {})
+        return operation(*args, **(kwargs or {}))
 
 
 def host_reads(run: Run, device: torch.device) -> int:

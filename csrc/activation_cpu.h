@@ -1,5 +1,6 @@
 // Bias, activation and their gradients on CPUs, in one pass over memory each.
 // Shapes: R rows, W width, H = W (GELU) or 2W (SwiGLU).
+#pragma once
 
 #include <bit>
 #include <vector>
@@ -116,13 +117,3 @@ void activate_backward(Tensor h, std::optional<Tensor> gate, Tensor u, Tensor dh
 }
 
 }  // namespace
-
-STABLE_TORCH_LIBRARY_FRAGMENT(moediff_cpu, library) {
-  library.def("activate(Tensor(a!) h, Tensor? bias, Tensor(b!) hidden) -> ()");
-  library.def("activate_backward(Tensor h, Tensor? gate, Tensor(a!) u, Tensor(b!) dh, Tensor(c!) d_gate) -> ()");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(moediff_cpu, CPU, library) {
-  library.impl("activate", TORCH_BOX(&activate));
-  library.impl("activate_backward", TORCH_BOX(&activate_backward));
-}

@@ -1,0 +1,1 @@
+"""`moediff bench host`: what a training step costs the CPU that drives the GPU."""
