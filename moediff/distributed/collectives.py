@@ -103,7 +103,9 @@ class _Route:
         self.widths, self.dtypes = [part.shape[1] for part in parts], [table.dtype for table in tables]
         rows = torch.cat(parts, dim=1) if others else first
         self.received = rows.new_empty(sum(receive), rows.shape[1])
-        self.work = dist.all_to_all_single(self.received, rows, receive, send, group=self.group, async_op=True)
+        self.work = dist.all_to_all_single(
+            self.received, rows, receive, send, group=self.group, async_op=True
+        )
         return rows.new_empty(())
 
     def finish(self) -> tuple[Tensor, ...]:

@@ -55,7 +55,11 @@ class Placer:
             kinds: dict[tuple[Hashable, bool, torch.dtype], dict[str, nn.Parameter]] = {}
             for name, meta in block.named_parameters(prefix):
                 is_low = type(_owner(self.model, name)[0]) in LOW_PRECISION_MODULES
-                kind = treatments.get(name), self._is_split(name, meta), matmul_dtype if is_low else self.dtype
+                kind = (
+                    treatments.get(name),
+                    self._is_split(name, meta),
+                    matmul_dtype if is_low else self.dtype,
+                )
                 kinds.setdefault(kind, {})[name] = meta
             for number, ((*_, dtype), metas) in enumerate(kinds.items()):
                 self._place_flat(block, f"flat_weights_{number}", metas, dtype)

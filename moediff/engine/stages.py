@@ -29,12 +29,16 @@ class Stage(Protocol):
 class Partitioned:
     """Stages 1 to 3, where DeepSpeed's optimizer does the work."""
 
-    def __init__(self, engine: Any, placements: Sequence[Placement], flat_blocks: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, engine: Any, placements: Sequence[Placement], flat_blocks: Sequence[nn.Module]
+    ) -> None:
         self.engine, self.flat_blocks = engine, flat_blocks
         is_stage3 = engine.zero_optimization_stage() == 3
         find_shards = internals.stage3_shards if is_stage3 else internals.stage12_shards
         self._publish = internals.stage3_publish if is_stage3 else internals.stage12_publish
-        self.held = self.owned = [shard for shard in find_shards(engine, placements) if shard.stop > shard.start]
+        self.held = self.owned = [
+            shard for shard in find_shards(engine, placements) if shard.stop > shard.start
+        ]
 
     def publish(self) -> None:
         self._publish(self.engine)

@@ -62,7 +62,9 @@ class Trainer:
             for name, source in self.frozen_sources.items()
         }
         self.average = (
-            FrozenModel(recipe.build_model(), recipe, plan, cluster, self.model) if recipe.calls_average else None
+            FrozenModel(recipe.build_model(), recipe, plan, cluster, self.model)
+            if recipe.calls_average
+            else None
         )
         self.models = Models(self.model.engine, self.model.module, self.frozen, self.average)
         self.loss_scale = LossScale() if plan.precision == "fp16" else None

@@ -40,7 +40,9 @@ class Exchange:
         (rows, gate), count = self.rows.wait(), self.experts.count
         # The rows arrive by rank, and each rank's by expert.
         expert = torch.repeat_interleave(self.counts, output_size=len(rows)).long() % count
-        self.rows = self.rows.send_back(self.experts(rows, Choice(expert.unsqueeze(1), gate, count, len(rows))))
+        self.rows = self.rows.send_back(
+            self.experts(rows, Choice(expert.unsqueeze(1), gate, count, len(rows)))
+        )
 
     def combine(self, base: Tensor | None) -> Tensor:
         """`base` plus, for each token, the gated sum of its experts' outputs."""

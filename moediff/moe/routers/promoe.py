@@ -79,7 +79,9 @@ class ProMoETokenChoiceRouter(PrototypeRouter):
             sums = torch.cat([member.bmm(tokens), member.sum(2, keepdim=True)], dim=2)
             terms = {"prototypes": prototypes, "sums": context.own_group_sum(sums)}
         if self.training and config.balance_weight:
-            terms["balance"] = balance_terms(scores if config.score == "softmax" else scores.softmax(-1), expert)
+            terms["balance"] = balance_terms(
+                scores if config.score == "softmax" else scores.softmax(-1), expert
+            )
         return Routing(token_choice(gate, expert, routed, self.num_experts), {}, loss_terms=terms)
 
     def group_losses(self, terms: LossTerms, routed: Tensor, context: RoutingContext) -> dict[str, Tensor]:

@@ -20,7 +20,12 @@ from moediff.seeding import random_stream
 SAMPLES_PER_RANK = 4
 ROUTING_GROUPS = 4  # As in the presets' batch of 256.
 CLASSES = 10
-THIN_MODEL = ["model.hidden_size=16", "model.num_heads=2", "model.input_size=4", f"model.num_classes={CLASSES}"]
+THIN_MODEL = [
+    "model.hidden_size=16",
+    "model.num_heads=2",
+    "model.input_size=4",
+    f"model.num_classes={CLASSES}",
+]
 WEIGHT_STD = 0.05
 
 
