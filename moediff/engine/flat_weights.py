@@ -72,7 +72,7 @@ class _Views(torch.autograd.Function):
 
 @contextmanager
 def without_children(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Hide the modules that have no parameter left from DeepSpeed, which hooks and walks all that it finds."""
+    """Hide submodules that have no parameter left, as DeepSpeed hooks and walks all that it finds."""
     children = [block._modules for block in blocks]
     try:
         for block in blocks:

@@ -17,7 +17,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """`once_differentiable`, which costs as much as a kernel launch, but only where a graph is being built."""
+    """Apply `once_differentiable` only while a graph is being built, as it costs as much as a launch."""
     guarded = once_differentiable(backward)
     return lambda *arguments: (guarded if torch.is_grad_enabled() else backward)(*arguments)
 

@@ -1,6 +1,5 @@
-from itertools import product
-
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
