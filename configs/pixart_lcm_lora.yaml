@@ -46,7 +46,7 @@ optimizer:
   max_grad_norm: 0.01
 
 parallel:
-  zero_stage: 3
+  zero_stage: 2  # At stage 3, the teacher's passes through the same weights would defeat prefetching.
   timeout_seconds: 5400
 
 checkpoint:

@@ -1,4 +1,4 @@
-"""Time an MoE layer or a whole step on each back end, or check the kernels on a GPU."""
+"""Time an MoE layer, a whole step or the host's share of one, or check moediff on a GPU."""
 
 import argparse
 import os
@@ -15,6 +15,7 @@ from moediff.tools.bench.cases import PEERS, Sweep
 
 ROUTERS = [config.model_fields["router"].default for config in get_args(get_args(MoEConfig)[0])]
 MAX_SKEW = 10
+MAX_SIMULATED_RANKS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,9 +49,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     step.set_defaults(skew=[])
 
+    _add_host(add_target("host", "Measure what a training step costs the CPU, beside a plain DDP loop."))
     add_target(
         "check", "Hold every back end to the reference on this GPU, run the benchmarks, and write a report."
     )
+
+
+def _add_host(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", choices=list(PRESETS), default="promoe_xl", help="default: promoe_xl")
+    parser.add_argument(
+        "--simulate",
+        nargs="*",
+        type=_simulated_ranks,
+        default=[8, 16, 64],
+        metavar="RANKS",
+        help="also run as rank 0 of jobs of these sizes; default: 8 16 64",
+    )
+    parser.add_argument("--zero-stage", type=int, choices=range(4), help="default: the preset's")
+    parser.add_argument(
+        "--expert-parallel",
+        type=at_least(1),
+        metavar="N",
+        help="as far as ranks allow; default: the preset's",
+    )
+    parser.add_argument(
+        "--keep-gathered", action=argparse.BooleanOptionalAction, default=True, help="default: keep"
+    )
+    parser.add_argument(
+        "--kernel", choices=BACKEND_NAMES, help="default: grouped_mm, but a CPU's own on real CPU ranks"
+    )
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], help="default: bf16, but fp32 on real CPU ranks"
+    )
+    parser.add_argument("--rounds", type=at_least(3), default=21, help="default: 21")
+
+
+def _simulated_ranks(text: str) -> int:
+    if not (text.isdecimal() and 2 <= int(text) <= MAX_SIMULATED_RANKS):
+        raise argparse.ArgumentTypeError(f"must be a number from 2 to {MAX_SIMULATED_RANKS}, not {text}")
+    return int(text)
 
 
 def _add_sweep(parser: argparse.ArgumentParser, contenders: list[str]) -> argparse._ArgumentGroup:
@@ -86,7 +123,25 @@ def _skew(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> None:
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    (_check if arguments.target == "check" else _sweep)(arguments, ranks)
+    {"check": _check, "host": _host}.get(arguments.target, _sweep)(arguments, ranks)
+
+
+def _host(arguments: argparse.Namespace, _ranks: int) -> None:
+    from moediff.engine.cluster import join_cluster
+    from moediff.tools.bench.host.command import HostBench, run_host_bench
+
+    bench = HostBench(
+        preset=arguments.preset,
+        kernel=arguments.kernel,
+        precision=arguments.precision,
+        zero_stage=arguments.zero_stage,
+        expert_parallel=arguments.expert_parallel,
+        keep_gathered=arguments.keep_gathered,
+        simulated_ranks=arguments.simulate,
+        rounds=arguments.rounds,
+    )
+    with join_cluster() as cluster:
+        run_host_bench(bench, cluster, arguments.out)
 
 
 def _sweep(arguments: argparse.Namespace, ranks: int) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from moediff.cli.arguments import add_local_rank, add_trained_model, at_least
-from moediff.diffusion.config import Solver
+from moediff.diffusion.config import SamplePrecision, Solver
 from moediff.errors import UserError
 from moediff.files import user_path
+from moediff.kernels.names import KernelName
 
 RUN_SETTINGS = (
     "prompts",
@@ -26,6 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trained_model(parser)
     add_local_rank(parser)
     parser.add_argument("--seed", type=at_least(0), default=0, help="default: 0")
+    parser.add_argument(
+        "--precision",
+        choices=get_args(SamplePrecision),
+        default="fp32",
+        help="of the denoiser's matmuls; tf32 needs a GPU; default: fp32",
+    )
+    parser.add_argument(
+        "--kernel", choices=get_args(KernelName), default="auto", help="as model.kernel; default: auto"
+    )
     parser.add_argument(
         "--checkpoints",
         nargs="+",
@@ -116,6 +126,8 @@ def run(arguments: argparse.Namespace) -> None:
         num=arguments.num,
         seed=arguments.seed,
         weights=arguments.weights,
+        precision=arguments.precision,
+        kernel=arguments.kernel,
         checkpoints=arguments.checkpoints,
         guidances=arguments.guidance,
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},

@@ -8,6 +8,7 @@ from moediff.config.section import Section, section_defaults
 from moediff.errors import UserError, either
 
 TimestepSampler = Literal["logit_normal", "mode", "uniform"]
+SamplePrecision = Literal["fp32", "tf32", "bf16"]
 Solver = Literal["euler", "heun", "ddpm", "ddim", "lcm"]
 
 

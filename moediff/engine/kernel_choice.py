@@ -1,4 +1,4 @@
-"""What `model.kernel=auto` means for a run: the fastest back end that is right on every rank."""
+"""What `model.kernel=auto` means in training and sampling: the fastest backend that is right on every rank."""
 
 import json
 import logging
@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.recipe import Recipe
-from moediff.errors import UserError
+from moediff.errors import UserError, explain_os_errors
 from moediff.files import write_json
-from moediff.kernels.approval import NEED_APPROVAL, approved
+from moediff.kernels.approval import NEED_APPROVAL, record_faults, recorded_faults
 from moediff.kernels.extension import UnavailableError
 from moediff.kernels.selection import KernelModule, load_backend, select_backend
+from moediff.kernels.self_check import fault_in_child
 from moediff.kernels.timing import time_interleaved
 from moediff.kernels.trial import Routed, Trial, random_experts
 from moediff.moe.experts import FeedForward
@@ -34,41 +36,57 @@ class Verdict(NamedTuple):
     fault: str | None
 
 
-def choose_kernel(recipe: Recipe, plan: RunPlan, cluster: Cluster, run: Path) -> str:
-    """All ranks call this together."""
-    if not any(isinstance(module, KernelModule) for module in recipe.build_model().modules()):
+class Job(NamedTuple):
+    """What a backend is chosen for."""
+
+    model: nn.Module
+    kernel: str  # As the user gave it.
+    precision: str  # A key of DTYPES.
+    samples: int  # In one pass on one rank.
+    tokens: int  # Of each sample, on one rank.
+    expert_parallel: int = 1
+    has_backward: bool = True
+
+
+def training_job(recipe: Recipe, plan: RunPlan) -> Job:
+    samples, tokens = plan.layout.micro_batch, recipe.tokens_per_sample // plan.layout.sequence
+    expert_parallel = recipe.config.parallel.expert_parallel
+    return Job(recipe.build_model(), recipe.kernel, plan.precision, samples, tokens, expert_parallel)
+
+
+def choose_kernel(job: Job, cluster: Cluster, record: Path) -> str:
+    """All ranks call this together. The choice is kept in the file `record`, for a resume."""
+    if not any(isinstance(module, KernelModule) for module in job.model.modules()):
         return "reference"  # A model of plain torch layers.
-    names = candidates(cluster) if recipe.kernel == "auto" else []
+    dtype = DTYPES[job.precision]
+    names = candidates(cluster, dtype) if job.kernel == "auto" else []
     if not names:
         with cluster.together():
-            return select_backend(recipe.kernel, cluster.device, DTYPES[plan.precision]).name
+            return select_backend(job.kernel, cluster.device, dtype).name
 
-    name = _weigh_up(names, _trial(recipe, plan, cluster.device), plan, cluster, run)
-    if (
-        cluster.device.type == "cuda"
-    ):  # NCCL cannot use what torch keeps cached, and the peak is the run's to report.
+    name = _weigh_up(names, job, cluster, record)
+    if cluster.device.type == "cuda":
+        # NCCL cannot use what torch keeps cached, and the peak is the run's to report.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     return name
 
 
-def _weigh_up(names: list[str], trial: Trial, plan: RunPlan, cluster: Cluster, run: Path) -> str:
+def _weigh_up(names: list[str], job: Job, cluster: Cluster, record: Path) -> str:
+    trial = _trial(job, cluster.device)
     setting: dict[str, object] = {
         "hardware": sorted(set(cluster.gather(hardware_name(cluster.device)))),
-        "precision": plan.precision,
+        "precision": job.precision,
     }
-    (recorded,) = cluster.gather([_recorded_backend(run, setting)] if cluster.is_main else None)[0]
+    (recorded,) = cluster.gather([_recorded_backend(record, setting)] if cluster.is_main else None)[0]
     if recorded is not None:
         fault = _fault(recorded, trial, cluster) if recorded in names else "it is no candidate here"
         if fault is None:
-            logger.info(
-                "Keeping the back end that this run chose before. To choose anew, delete %s.",
-                run / RECORD_FILE,
-            )
+            logger.info("Keeping the back end that was chosen before. To choose anew, delete %s.", record)
             return recorded
         logger.warning("This run cannot keep its back end %s: %s.", recorded, fault)
 
-    verdicts = _compare(names, trial, cluster)
+    verdicts = _compare(names, trial, cluster, job.has_backward)
     times = {
         name: verdict.milliseconds for name, verdict in verdicts.items() if verdict.milliseconds is not None
     }
@@ -81,62 +99,82 @@ def _weigh_up(names: list[str], trial: Trial, plan: RunPlan, cluster: Cluster, r
     with cluster.together():
         if cluster.is_main:
             table = {name: verdict._asdict() for name, verdict in verdicts.items()}
-            record = {"format_version": 1, **setting, "backend": fastest, "trials": table}
-            write_json(run / RECORD_FILE, record)
+            with explain_os_errors(f"create {record.parent}"):
+                record.parent.mkdir(parents=True, exist_ok=True)
+            write_json(record, {"format_version": 1, **setting, "backend": fastest, "trials": table})
     return fastest
 
 
-def candidates(cluster: Cluster) -> list[str]:
+def candidates(cluster: Cluster, dtype: torch.dtype) -> list[str]:
     """None on a CPU, where there is nothing to weigh up."""
     if cluster.device.type == "cpu":
         return []
-    return ["reference", "grouped_mm", "megablocks", *approved_everywhere(cluster)]
+    approved = [name for name in NEED_APPROVAL if is_approved_everywhere(name, cluster, dtype)]
+    return ["reference", "grouped_mm", "megablocks", *approved]
 
 
-def approved_everywhere(cluster: Cluster) -> list[str]:
-    """Hosts need not share a home folder: one host's record speaks for all cards of its kind."""
+def is_approved_everywhere(name: str, cluster: Cluster, dtype: torch.dtype) -> bool:
+    """Hosts need not share a home folder, so one rank's record speaks for all cards of its kind."""
+    if absent := cluster.gather(_why_unavailable(name, cluster.device)):
+        logger.info("Not trying %s: %s.", name, absent[0])
+        return False
     card = hardware_name(cluster.device)
-    passed: dict[str, set[str]] = {}
-    for other_card, names in cluster.gather([card, approved(card)]):
-        passed.setdefault(other_card, set()).update(names)
-    names = [name for name in NEED_APPROVAL if all(name in own for own in passed.values())]
-    if unchecked := [name for name in NEED_APPROVAL if name not in names]:
-        logger.info(
-            "Not trying %s until `moediff bench check` passes on this kind of card.", " or ".join(unchecked)
+    cards, own = cluster.gather(card), recorded_faults(card, dtype)
+    faults = dict(cluster.gather([card, own[name]] if name in own else None))
+    if unchecked := sorted(set(cards) - faults.keys()):
+        logger.info("Checking %s on the %s. This is done once, and can take minutes.", name, unchecked[0])
+        is_checker = card in unchecked and cards.index(card) == cluster.rank
+        faults |= cluster.gather([card, _check(name, card, cluster.device, dtype)] if is_checker else None)
+    for failed_card in filter(faults.get, faults):
+        logger.warning(
+            "Not trying %s, which failed its check on the %s: %s. `moediff bench check` checks it again.",
+            *(name, failed_card, faults[failed_card]),
         )
-    return names
+    return not any(faults.values())
 
 
-def _trial(recipe: Recipe, plan: RunPlan, device: torch.device) -> Trial:
-    model, samples = recipe.build_model(), plan.layout.micro_batch
-    length = recipe.tokens_per_sample // plan.layout.sequence
+def _why_unavailable(name: str, device: torch.device) -> str | None:
+    try:
+        load_backend(name, device)  # Loading runs no kernel.
+    except UnavailableError as error:
+        return str(error)
+    return None
+
+
+def _check(name: str, card: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    fault = fault_in_child(name, device, dtype)
+    try:
+        record_faults(card, dtype, recorded_faults(card, dtype) | {name: fault})
+    except UserError as error:
+        logger.warning("%s The next start will check %s again.", error, name)
+    return fault
+
+
+def _trial(job: Job, device: torch.device) -> Trial:
+    model, samples, length = job.model, job.samples, job.tokens
     mlps = list(dict.fromkeys(module.shape for module in model.modules() if isinstance(module, FeedForward)))
     routed = None
     if layers := moe_layers(model):
-        config, ranks = layers[0].config, recipe.config.parallel.expert_parallel
+        config, ranks = layers[0].config, job.expert_parallel
         count, tokens = config.num_experts // ranks, samples * length
         expert = random_experts(tokens, count, config.experts_per_token, config.experts_choose)
         routed = Routed(
             layers[0].experts.shape, count, expert, layers[0].unconditional is not None, exchanges=ranks > 1
         )
     size = (routed.shape if routed else mlps[0]).hidden_size
-    return Trial((samples, length, size), mlps, routed, device, DTYPES[plan.precision])
+    return Trial((samples, length, size), mlps, routed, device, DTYPES[job.precision])
 
 
 def _fault(name: str, trial: Trial, cluster: Cluster) -> str | None:
     """The first fault that any rank finds."""
-    try:
-        fault = trial.fault(load_backend(name, cluster.device))
-    except UnavailableError as error:
-        fault = str(error)
+    fault = _why_unavailable(name, cluster.device) or trial.fault(load_backend(name, cluster.device))
     return next(iter(cluster.gather(fault)), None)
 
 
-def _compare(names: list[str], trial: Trial, cluster: Cluster) -> dict[str, Verdict]:
+def _compare(names: list[str], trial: Trial, cluster: Cluster, has_backward: bool) -> dict[str, Verdict]:
     faults = {name: _fault(name, trial, cluster) for name in names}
-    runs = {
-        name: partial(trial.run, load_backend(name, cluster.device)) for name in names if not faults[name]
-    }
+    timed = trial.run if has_backward else torch.no_grad()(trial.forward)
+    runs = {name: partial(timed, load_backend(name, cluster.device)) for name in names if not faults[name]}
     times = time_interleaved(runs, ROUNDS, cluster.device)
     ranks = cluster.gather({name: statistics.median(values) for name, values in times.items()})
     return {
@@ -145,8 +183,7 @@ def _compare(names: list[str], trial: Trial, cluster: Cluster) -> dict[str, Verd
     }
 
 
-def _recorded_backend(run: Path, setting: dict[str, object]) -> str | None:
-    path = run / RECORD_FILE
+def _recorded_backend(path: Path, setting: dict[str, object]) -> str | None:
     try:
         record = json.loads(path.read_bytes())
         if all(record[key] == value for key, value in setting.items()):

@@ -12,7 +12,7 @@ from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
 from moediff.engine import internals
 from moediff.engine.diagnosis import diagnose_step
-from moediff.engine.kernel_choice import choose_kernel
+from moediff.engine.kernel_choice import RECORD_FILE, choose_kernel, training_job
 from moediff.engine.log import logging_to, never_fatal
 from moediff.engine.metrics import Speedometer, step_metrics
 from moediff.engine.plan import RunPlan
@@ -47,7 +47,7 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         with cluster.together():
             if cluster.is_main:
                 stack.enter_context(logging_to(run))
-        kernel = choose_kernel(recipe, plan, cluster, run)
+        kernel = choose_kernel(training_job(recipe, plan), cluster, run / RECORD_FILE)
         report_setup(recipe, plan, cluster, kernel)
 
         trainer = Trainer(recipe, plan, cluster)

@@ -1,7 +1,8 @@
 """From noise to pictures: for previews, for `moediff sample` and for the pipeline alike."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from moediff.config.section import validate
 from moediff.data.images import samples_to_bytes
 from moediff.data.source import Shape
 from moediff.data.vae import Vae
-from moediff.diffusion.config import ObjectiveConfig, SampleConfig
+from moediff.diffusion.config import ObjectiveConfig, SampleConfig, SamplePrecision
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
+from moediff.distributed.device import tf32_matmuls
 from moediff.interop.conditioning import Conditioning, Forward
 from moediff.interop.stored import Usage
 
@@ -28,6 +30,7 @@ class ImageMaker:
     objective: ObjectiveConfig
     settings: SampleConfig
     device: torch.device
+    precision: SamplePrecision = field(default="fp32", kw_only=True)
 
     def __post_init__(self) -> None:
         self.settings.require_fit(self.objective, self.shape[0], self.conditioning.has_null)
@@ -60,10 +63,17 @@ class ImageMaker:
         """As the model sees them."""
 
         def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-            return self.conditioning.predict(self.model, x, t, condition).sample.float()
+            with _computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
+                return self.conditioning.predict(self.model, x, t, condition).sample.float()
 
         null = self.conditioning.null(condition) if self.settings.guidance != 1 else None
         return sample(predict, noises, condition, null, self.objective, self.settings)
+
+
+def _computing_in(precision: SamplePrecision, device: torch.device) -> AbstractContextManager[Any]:
+    if precision == "bf16":
+        return torch.autocast(device.type, torch.bfloat16)
+    return tf32_matmuls() if precision == "tf32" else nullcontext()  # Previews follow their run's settings.
 
 
 def as_pictures(samples: Tensor, vae: Vae | None) -> np.ndarray:

@@ -1,14 +1,16 @@
-"""The back ends that `moediff bench check` has passed on each kind of card.
+"""What checks have found about our own GPU kernels, for each kind of card and each precision.
 
-A fault in our own GPU kernels could hang a job or spoil its CUDA context, which no trial at start-up
-would survive. So `auto` tries them only on cards where the check has gone well.
+A fault in them could hang a job or spoil its CUDA context, which no trial inside the job would survive.
+So `auto` tries them only after a check in another process has gone well.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+
+import torch
 
 from moediff.errors import explain_os_errors
 from moediff.files import bundled_folder, cache_home, write_json
@@ -16,31 +18,32 @@ from moediff.files import bundled_folder, cache_home, write_json
 NEED_APPROVAL = ("fused_cuda", "triton")
 
 
-def approved(card: str) -> list[str]:
+def recorded_faults(card: str, dtype: torch.dtype) -> dict[str, str | None]:
+    """By backend, its fault, or `None` if it passed. One that has not been checked is absent."""
     try:
-        passed = json.loads(_record(card).read_bytes())["passed"]
-        return [name for name in NEED_APPROVAL if name in passed]
+        faults = json.loads(_record(card, dtype).read_bytes())["faults"]
+        return {name: faults[name] for name in NEED_APPROVAL if name in faults}
     except (OSError, ValueError, KeyError, TypeError):
-        return []
+        return {}
 
 
-def approve(card: str, passed: Iterable[str]) -> Path:
-    """Replaces what an earlier check found."""
-    path = _record(card)
+def record_faults(card: str, dtype: torch.dtype, faults: Mapping[str, str | None]) -> Path:
+    """Replace what an earlier check found, and return the folder of all such records."""
+    path = _record(card, dtype)
     with explain_os_errors(f"create {path.parent}"):
         path.parent.mkdir(parents=True, exist_ok=True)
-    write_json(path, {"format_version": 1, **_identity(card), "passed": list(passed)})
-    return path
+    write_json(path, {"format_version": 2, **_identity(card, dtype), "faults": dict(faults)})
+    return path.parent
 
 
-def _identity(card: str) -> dict[str, str]:
+def _identity(card: str, dtype: torch.dtype) -> dict[str, str]:
     """Another version of the kernels or of their compiler needs a check of its own."""
     triton = next((found.version for found in metadata.distributions(name="triton")), "none")
     sources = [*Path(__file__).with_name("triton").glob("*.py"), *bundled_folder("csrc").glob("*.*")]
     kernels = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(sources))).hexdigest()
-    return {"card": card, "kernels": kernels, "triton": triton}
+    return {"card": card, "dtype": str(dtype), "kernels": kernels, "triton": triton}
 
 
-def _record(card: str) -> Path:
-    digest = hashlib.sha256(json.dumps(_identity(card)).encode()).hexdigest()[:16]
+def _record(card: str, dtype: torch.dtype) -> Path:
+    digest = hashlib.sha256(json.dumps(_identity(card, dtype)).encode()).hexdigest()[:16]
     return cache_home() / "moediff" / "gpu-checks" / f"{digest}.json"

@@ -58,6 +58,12 @@ class Trial:
             tensor.requires_grad_()
 
     def run(self, backend: Backend, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+        output = self.forward(backend, dtype)
+        gradients = torch.autograd.grad(output, list(self.inputs.values()), self.dy)
+        names = (f"the gradient of {name}" for name in self.inputs)
+        return {"the output": output.detach(), **dict(zip(names, gradients, strict=True))}
+
+    def forward(self, backend: Backend, dtype: torch.dtype | None = None) -> Tensor:
         inputs = self.inputs
         stream = inputs["stream"]
         x = backend.modulate(stream, inputs["shift"], inputs["scale"], dtype or self.dtype).flatten(0, 1)
@@ -77,10 +83,7 @@ class Trial:
             if self.routed.exchanges:
                 plan = plan.head(self.filled)
                 branch = backend.combine(backend.permute(x, plan), plan, branch)
-        output = backend.add_gated(stream, inputs["gate"], branch.view(stream.shape))
-        gradients = torch.autograd.grad(output, list(inputs.values()), self.dy)
-        names = (f"the gradient of {name}" for name in inputs)
-        return {"the output": output.detach(), **dict(zip(names, gradients, strict=True))}
+        return backend.add_gated(stream, inputs["gate"], branch.view(stream.shape))
 
     def fault(self, backend: Backend, repeats: int = 0) -> str | None:
         """What is wrong with `backend`, if anything. A race shows as bits that change in `repeats`."""

@@ -5,11 +5,15 @@ import logging
 import os
 from functools import partial
 
+import pytest
+import torch
+
+from moediff.cli.main import main
 from moediff.engine import kernel_choice
-from moediff.kernels import selection
-from moediff.kernels.approval import approve
+from moediff.kernels import selection, self_check
+from moediff.kernels.approval import record_faults, recorded_faults
 from moediff.kernels.backend import Backend
-from tests.support.ranks import run_on_ranks
+from tests.support.ranks import Ranks, run_on_ranks
 from tests.support.runs import finish
 
 
@@ -33,7 +37,7 @@ def as_on_a_gpu(names, milliseconds):
     """The trials run for real, but the clock reads `milliseconds`: one value for each rank."""
     time_interleaved, rank = kernel_choice.time_interleaved, int(os.environ["RANK"])
     selection.LOADERS.update(wrong=lambda _: WrongOnSecondRank(), crashing=lambda _: Crashing())
-    kernel_choice.candidates = lambda cluster: names
+    kernel_choice.candidates = lambda *_: names
     kernel_choice.time_interleaved = lambda *arguments: {
         name: [milliseconds[name][rank]] for name in time_interleaved(*arguments)
     }
@@ -76,26 +80,69 @@ def test_a_cpu_run_tries_nothing(tmp_path):
 
 
 def approvals(cluster, folder):
-    """Each rank has a home folder of its own."""
+    """Each rank has a home folder of its own. grouped_mm stands in for a GPU kernel of ours."""
     os.environ["XDG_CACHE_HOME"] = str(folder / str(cluster.rank))
     logging.basicConfig(level=logging.INFO)
+    selection.LOADERS["triton"] = selection.LOADERS["grouped_mm"]
+    checks = []
 
-    def approved_with(cards):
+    def check(name, device, dtype):
+        checks.append(dtype)
+        return self_check.fault_in_child("grouped_mm", device, dtype)
+
+    def is_approved(cards, dtype=torch.float32, name="triton"):
         kernel_choice.hardware_name = lambda device: cards[cluster.rank]
-        return kernel_choice.approved_everywhere(cluster)
+        return kernel_choice.is_approved_everywhere(name, cluster, dtype)
 
-    assert approved_with(["H100", "H100"]) == []
-    if cluster.is_main:
-        record = approve("H100", ["grouped_mm", "triton"])
-    assert approved_with(["H100", "H100"]) == ["triton"]
-    assert approved_with(["H100", "A100"]) == []
-    if cluster.is_main:
+    kernel_choice.fault_in_child = check
+    assert not is_approved(["H100", "H100"], name="fused_cuda")
+    assert is_approved(["H100", "H100"])
+    assert is_approved(["H100", "H100"])
+    assert cluster.gather(len(checks)) == [1, 0]
+
+    self_check.TIMEOUT_SECONDS = 0.05  # From here on, every check hangs.
+    assert not is_approved(["H100", "A100"])
+    assert not is_approved(["H100", "A100"])
+    assert cluster.gather(len(checks)) == [1, 1]
+    assert not is_approved(["H100", "H100"], torch.bfloat16)
+    assert cluster.gather(len(checks)) == [2, 1]
+
+    for record in record_faults("H100", torch.float16, {}).iterdir():
         record.write_text("{")
-    assert approved_with(["H100", "H100"]) == []
+    assert recorded_faults("H100", torch.float32) == {}
 
 
-def test_our_own_gpu_kernels_are_candidates_only_on_cards_that_passed_the_check(tmp_path):
+def test_each_kind_of_card_checks_our_gpu_kernels_once_in_a_child_process(tmp_path):
     run_on_ranks(approvals, 2, tmp_path, timeout=120)
-    assert (
-        "Not trying fused_cuda or triton until `moediff bench check`" in (tmp_path / "rank-0.log").read_text()
-    )
+    log = (tmp_path / "rank-0.log").read_text()
+    assert "Not trying fused_cuda: it runs on cuda, not on cpu." in log
+    assert "failed its check on the A100: it was stopped after 0 s. `moediff bench check`" in log
+
+
+def test_the_childs_check_finds_a_wrong_result(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr(self_check, "load_backend", lambda *_: WrongOnSecondRank())
+    with pytest.raises(SystemExit, match=r"top-2 at width 208, GELU.*the gradient of scores is off by 0.5"):
+        self_check._check("wrong", torch.device("cpu"), torch.float32)
+
+
+def sample_as_on_a_gpu(arguments):
+    as_on_a_gpu(["crashing", "reference", "grouped_mm"], {"reference": [2], "grouped_mm": [1]})
+    return main(arguments)
+
+
+def test_sampling_chooses_in_the_same_way(tmp_path):
+    finish(tmp_path / "run", "train.steps=1", ranks=1)
+    arguments = [
+        "sample",
+        str(tmp_path / "run"),
+        "--out",
+        str(tmp_path / "out"),
+        "--num",
+        "2",
+        "--steps",
+        "2",
+    ]
+    with Ranks(1, tmp_path, sample_as_on_a_gpu, arguments) as ranks:
+        assert "Sampling in fp32 with the back end grouped_mm" in ranks.expect(0)
+    assert json.loads((tmp_path / "out/sampling-kernel.json").read_text())["backend"] == "grouped_mm"

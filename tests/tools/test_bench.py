@@ -10,7 +10,7 @@ from PIL import Image
 
 from moediff.cli.main import main
 from moediff.kernels import selection
-from moediff.kernels.approval import approved
+from moediff.kernels.approval import recorded_faults
 from moediff.kernels.backend import Backend
 from moediff.kernels.plan import Choice
 from moediff.tools.bench import meters
@@ -174,7 +174,8 @@ def small_check(cluster, folder):
     check.ROUNDS = 3
 
     assert check.run_check(cluster, folder, programme) == ["triton"]
-    assert approved("CPU") == ["fused_cuda"]
+    faults = recorded_faults("CPU", torch.bfloat16)
+    assert faults == {"fused_cuda": None, "triton": f"{folder / 'report.md'} has the details"}
 
 
 @pytest.mark.thorough

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -127,3 +128,26 @@ def test_a_folder_is_resumed_with_tuples_and_with_keys_that_it_is_too_old_for(tm
         folder.claim({"prompts": ("a fox",), "eta": 0.5})
     folder.claim({"prompts": ("a fox",), "eta": 0.0})
     assert folder.missing() == []
+
+
+def test_bf16_gives_nearly_the_same_images_and_is_never_mixed_with_fp32(run, alone, tmp_path, capsys):
+    assert main(command(run, tmp_path, "--precision", "bf16")) == 0
+    assert json.loads((tmp_path / "settings.json").read_text())["precision"] == "bf16"
+    difference = np.abs(arrays(tmp_path)[0].astype(int) - arrays(alone)[0])
+    assert 0 < difference.mean() < 1
+    assert main(command(run, tmp_path)) == 2
+    assert "precision was bf16 and is now fp32" in capsys.readouterr().err
+
+
+def test_a_folder_that_records_no_precision_holds_fp32_samples(run, alone, tmp_path):
+    out = shutil.copytree(alone, tmp_path / "out")
+    settings = json.loads((out / "settings.json").read_text())
+    del settings["precision"]
+    (out / "settings.json").write_text(json.dumps(settings))
+    assert main(command(run, out, "--precision", "bf16")) == 2
+    assert main(command(run, out, num=12)) == 0
+
+
+def test_tf32_is_refused_on_a_cpu(run, tmp_path, capsys):
+    assert main(command(run, tmp_path, "--precision", "tf32")) == 2
+    assert "needs a GPU" in capsys.readouterr().err

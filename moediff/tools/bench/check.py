@@ -12,27 +12,18 @@ from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import replacing
-from moediff.kernels.approval import approve
+from moediff.kernels.approval import NEED_APPROVAL, record_faults
 from moediff.kernels.extension import UnavailableError
 from moediff.kernels.names import BACKEND_NAMES
 from moediff.kernels.selection import load_backend
-from moediff.kernels.trial import TOLERANCES, Routed, Trial, awkward_experts, random_experts
-from moediff.kernels.weights import MlpShape
+from moediff.kernels.self_check import REPEATS, SMALL_SIZES, Size, awkward_cases, trials
+from moediff.kernels.trial import TOLERANCES, Trial, random_experts
 from moediff.tools.bench import output
 from moediff.tools.bench.cases import Sweep
 from moediff.tools.bench.measuring import Bench
 from moediff.tools.bench.sweeping import run_sweep
 
-REPEATS = 3
 ROUNDS = 21
-
-
-class Size(NamedTuple):
-    samples: int
-    length: int
-    hidden_size: int
-    width: int
-    experts: int
 
 
 class Programme(NamedTuple):
@@ -44,8 +35,7 @@ class Programme(NamedTuple):
 
 _XL = Sweep("experts", "promoe_xl", [16_384], [], [], [], [], [])
 FULL = Programme(
-    # Widths in multiples of 16 get the pipelined kernels that training uses, and others get plainer ones.
-    small=[Size(3, 119, 144, 208, 5), Size(3, 119, 136, 200, 5)],
+    small=SMALL_SIZES,
     typical=Size(64, 256, 1152, 2304, 12),
     dtypes=list(TOLERANCES),
     sweeps=[
@@ -61,7 +51,8 @@ def run_check(cluster: Cluster, out: Path, programme: Programme = FULL) -> list[
     bench = Bench(cluster, torch.bfloat16, ROUNDS, [])
     report = _Report(out / "report.md")
     report.add(f"# Kernel check\n\n{output.describe(output.conditions(bench))}\n\n## Against the reference\n")
-    approve(card, [])  # A check that crashes must leave no earlier approval standing.
+    for dtype in programme.dtypes:  # A check that crashes must leave no earlier approval standing.
+        record_faults(card, dtype, dict.fromkeys(NEED_APPROVAL, "`moediff bench check` did not finish"))
 
     backends = {}
     for name in BACKEND_NAMES[1:]:
@@ -89,7 +80,9 @@ def run_check(cluster: Cluster, out: Path, programme: Programme = FULL) -> list[
                 failed |= backends.keys() & result.faulty
         except UserError as error:  # A card too small for a benchmark can still be right.
             report.add(f"Not finished. {error}\n")
-    record = approve(card, [name for name in passed if name not in failed])
+    faults = {name: f"{report.path} has the details" if name in failed else None for name in backends}
+    for dtype in programme.dtypes:
+        record = record_faults(card, dtype, faults)
     report.add(f"Recorded for `model.kernel=auto` in {record}.")
     console.print(f"Report: {report.path}")
     return sorted(failed)
@@ -113,18 +106,9 @@ class _Report:
 
 def _trials(programme: Programme, device: torch.device) -> Iterator[tuple[str, Trial]]:
     typical = programme.typical
-    choices = [
-        (f"{name} at width {size.width}", size, expert)
-        for size in programme.small
-        for name, expert in awkward_experts(size.samples * size.length, size.experts).items()
-    ]
+    cases = awkward_cases(programme.small)
     for name, by_expert in ("token choice", False), ("expert choice", True):
         expert = random_experts(typical.samples * typical.length, typical.experts, 1, by_expert)
-        choices.append((f"{name} at full size", typical, expert))
+        cases.append((f"{name} at full size", typical, expert))
     for dtype in programme.dtypes:
-        for name, size, expert in choices:
-            for swiglu in False, True:
-                shape = MlpShape(size.hidden_size, size.width, swiglu)
-                routed = Routed(shape, size.experts, expert, has_unconditional=True, exchanges=True)
-                trial = Trial((size.samples, size.length, size.hidden_size), [shape], routed, device, dtype)
-                yield f"{name}, {'SwiGLU' if swiglu else 'GELU'}, {dtype}", trial
+        yield from trials(cases, device, dtype)

@@ -12,19 +12,24 @@ from torch import nn
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
 from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
+from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
+from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import UserError, either
 from moediff.interop.conditional.runs import open_adapted
 from moediff.interop.families import image_maker_of
 from moediff.interop.generation import ImageMaker, with_overrides
 from moediff.interop.loading import Moved, is_export, open_model
 from moediff.interop.stored import StoredModel, WeightsName
+from moediff.kernels.names import KernelName
+from moediff.kernels.selection import use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
 from moediff.tools.sampling.folder import SampleFolder
 
 logger = logging.getLogger(__name__)
 
 MAX_IMAGES = 1_000_000  # Their file names have six digits.
+KERNEL_FILE = "sampling-kernel.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Request:
     num: int | None
     seed: int
     weights: WeightsName | None
+    precision: SamplePrecision
+    kernel: KernelName
     checkpoints: list[int | Literal["all"]]  # Steps. With none, the newest.
     guidances: list[float]  # With none, the run's own.
     overrides: dict[str, Any]  # Of the run's `sample` section.
@@ -47,6 +54,8 @@ class Request:
 
 def sample(request: Request, cluster: Cluster) -> None:
     """All ranks call this together, and follow rank 0's view of the folders."""
+    if request.precision == "tf32" and cluster.device.type != "cuda":
+        raise UserError("--precision tf32 needs a GPU, and torch sees none. Use fp32 or bf16.")
     sources = None
     with cluster.together():
         if cluster.is_main:
@@ -78,7 +87,9 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
             replace(
-                default, settings=with_overrides(default.settings, request.overrides | {"guidance": scale})
+                default,
+                settings=with_overrides(default.settings, request.overrides | {"guidance": scale}),
+                precision=request.precision,
             )
             for scale in guidances
         ]
@@ -91,6 +102,15 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             if num < (least := default.combinations):
                 raise UserError(f"The conditions make {least} combinations. Raise --num to {least} or more.")
             model |= default.record()
+    if dit := stored.network.dit:
+        dtype = "bf16" if request.precision == "bf16" else "fp32"
+        samples = min(num, makers[0].settings.batch_size)
+        job = Job(module, request.kernel, dtype, samples, dit.tokens_per_sample, has_backward=False)
+        kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
+        use_kernel(module, kernel)
+        logger.info("Sampling in %s with the back end %s.", request.precision, kernel)
+    elif request.kernel != "auto":
+        raise UserError(f"The model of {source} has only torch's own layers. Leave out --kernel.")
     for maker in makers:
         name = f"step-{stored.step:08d}-guidance-{maker.settings.guidance:.12g}"
         folder = SampleFolder(
@@ -99,6 +119,7 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
         settings = {
             **model,
             "seed": request.seed,
+            "precision": request.precision,
             **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
         }
         _fill(folder, settings, maker, request.seed, cluster)

@@ -41,7 +41,8 @@ class SampleFolder:
         if present or (self.path / "samples.npz").exists():
             try:
                 # A key that an older moediff did not write had its default then.
-                before = SampleConfig().model_dump(mode="json") | dict(json.loads(record.read_bytes()))
+                defaults = SampleConfig().model_dump(mode="json") | {"precision": "fp32"}
+                before = defaults | dict(json.loads(record.read_bytes()))
             except (OSError, ValueError, TypeError):
                 raise UserError(
                     f"{self.path} holds samples of unknown origin. Choose another --out."

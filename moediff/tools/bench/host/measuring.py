@@ -47,7 +47,8 @@ def measure(run: ThinRun, cluster: Cluster, rounds: int, is_simulated: bool = Fa
         times = cpu_milliseconds(steps, rounds)
         rows = [Row(name, times[name], count_step(step)) for name, step in steps.items()]
     parallel = trainer.config.parallel
-    layout = f"ZeRO-{parallel.zero_stage}, EP {parallel.expert_parallel}, {run.backend_name(cluster.device)}"
+    layout = f"ZeRO-{parallel.zero_stage}, EP {parallel.expert_parallel}, {run.precision}, "
+    layout += run.backend_name(cluster.device)
     if parallel.zero_stage == 3:
         layout += ", weights kept gathered" if trainer.model.keeps_gathered else ", weights gathered twice"
     return Measurement(cluster.ranks, is_simulated, layout, rows)
