@@ -1,31 +1,43 @@
-"""Estimate what a run needs on a cluster, and which ZeRO and expert-parallel layouts fit."""
+"""Estimate a run's memory, disk and hours on a cluster, and recommend a layout."""
 
 import argparse
 import math
 
 from moediff.cli.arguments import at_least
 from moediff.console import console
+from moediff.distributed.cards import CARDS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a YAML file or a bundled name, as for train")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example train.precision=fp32")
     parser.add_argument("--nodes", type=at_least(1), default=1, metavar="N", help="default: 1")
-    parser.add_argument("--gpus", type=at_least(1), required=True, metavar="G", help="GPUs in each node")
-    parser.add_argument("--gpu-memory", type=gibibytes, default=80, metavar="GIB", help="default: 80")
+    parser.add_argument("--gpus", type=at_least(1), default=8, metavar="G", help="in each node; default: 8")
+    parser.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
+    parser.add_argument("--gpu-memory", type=gibibytes, metavar="GIB", help="default: that of --gpu")
+    parser.add_argument(
+        "--network", type=positive, default=400, metavar="GBIT", help="Gbit/s from each node; default: 400"
+    )
+    parser.add_argument(
+        "--samples", type=at_least(1), metavar="N", help="the size of the data, for a run in train.epochs"
+    )
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
+    return float(text)
 
 
 def gibibytes(text: str) -> float:
-    size = float(text.lower().removesuffix("b").removesuffix("i").removesuffix("g"))
-    if not 0 < size < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number of GiB, not {text}")
-    return size
+    return positive(text.lower().removesuffix("b").removesuffix("i").removesuffix("g"))
 
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.tools.plan.report import plan_report  # Slow to import.
+    from moediff.tools.plan.timing import Hardware
 
-    lines = plan_report(
-        arguments.config, arguments.overrides, arguments.nodes, arguments.gpus, arguments.gpu_memory
-    )
-    console.print("\n".join(lines))
+    card = CARDS[arguments.gpu]
+    card = card._replace(gib=arguments.gpu_memory or card.gib)
+    hardware = Hardware(arguments.nodes, arguments.gpus, arguments.gpu, card, arguments.network)
+    console.print("\n".join(plan_report(arguments.config, arguments.overrides, hardware, arguments.samples)))

@@ -38,11 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     from moediff.engine.cluster import join_cluster
     from moediff.engine.loop import train
+    from moediff.tools.plan.advice import advised
 
     with join_cluster(config.parallel.timeout_seconds) as cluster:
         with cluster.together():  # One host may lack the data.
             recipe = make_recipe(config, notes)
-        return train(recipe, plan, cluster)
+        return train(recipe, advised(recipe, plan, cluster), cluster)
 
 
 @contextmanager

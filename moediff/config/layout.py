@@ -114,12 +114,17 @@ def _check_global_batch(batch: int, ranks: int, group: int, takers: str) -> None
     )
 
 
-def _check_micro_batch(micro_batch: int, share: int, ranks: int, group: int) -> None:
-    valid = [
+def micro_batch_sizes(share: int, ranks: int, group: int) -> list[int]:
+    """Those that work, rising, where each of `ranks` ranks has `share` samples of the batch."""
+    return [
         size
         for size in _divisors(share)
         if size % group == 0 or (group % size == 0 and ranks % (group // size) == 0)
     ]
+
+
+def _check_micro_batch(micro_batch: int, share: int, ranks: int, group: int) -> None:
+    valid = micro_batch_sizes(share, ranks, group)
     if micro_batch in valid:
         return
     cure = f"Values that work: {either(valid)}."

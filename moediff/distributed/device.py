@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -41,6 +42,17 @@ def tf32_matmuls() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = was_allowed
+
+
+def free_memory(device: torch.device, local_ranks: int) -> int:
+    """The bytes that this rank may still take. CPU ranks share their host's."""
+    if device.type == "cuda":
+        return (
+            torch.cuda.mem_get_info(device)[0]
+            + torch.cuda.memory_reserved(device)
+            - torch.cuda.memory_allocated(device)
+        )
+    return psutil.virtual_memory().available // local_ranks
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:

@@ -146,19 +146,7 @@ def complete_settings(
             logger.warning("%s sets %s, which comes from the YAML alone. Using %s.", file.path, key, value)
 
     stage = config.parallel.zero_stage
-    # DeepSpeed's defaults allocate buffers larger than most models, and keep all weights gathered.
-    zero = {"stage": stage, "reduce_bucket_size": max(2 * block_parameters, SMALLEST_BUCKET * (stage < 3))}
-    if stage == 3:
-        zero |= {
-            "stage3_prefetch_bucket_size": block_parameters,
-            "stage3_max_live_parameters": UNLIMITED if keeps_gathered else 2 * block_parameters,
-            "stage3_max_reuse_distance": UNLIMITED if keeps_gathered else 0,
-            "stage3_param_persistence_threshold": 0,
-        }
-    if stage == 3 and has_flat_weights:
-        # Flat weights need neither DeepSpeed's slower `F.linear` nor a copy of their gradient in a bucket.
-        zero |= {"memory_efficient_linear": False, "contiguous_gradients": False}
-    zero |= file.settings.get("zero_optimization", {})
+    zero = zero_settings(file, stage, block_parameters, keeps_gathered, has_flat_weights)
     for key, reason in _SET_ASIDE.items():
         if zero.pop(key, None):
             logger.warning("%s sets %s, which is not used: %s.", file.path, key, reason)
@@ -183,6 +171,29 @@ def complete_settings(
             ],
         }
     return settings
+
+
+def zero_settings(
+    file: DeepSpeedFile,
+    stage: int,
+    block_parameters: int,
+    keeps_gathered: bool,
+    has_flat_weights: bool = False,
+) -> dict[str, Any]:
+    """The file's `zero_optimization` section, over our defaults."""
+    # DeepSpeed's defaults allocate buffers larger than most models, and keep all weights gathered.
+    zero = {"stage": stage, "reduce_bucket_size": max(2 * block_parameters, SMALLEST_BUCKET * (stage < 3))}
+    if stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": block_parameters,
+            "stage3_max_live_parameters": UNLIMITED if keeps_gathered else 2 * block_parameters,
+            "stage3_max_reuse_distance": UNLIMITED if keeps_gathered else 0,
+            "stage3_param_persistence_threshold": 0,
+        }
+    if stage == 3 and has_flat_weights:
+        # Flat weights need neither DeepSpeed's slower `F.linear` nor a copy of their gradient in a bucket.
+        zero |= {"memory_efficient_linear": False, "contiguous_gradients": False}
+    return zero | file.settings.get("zero_optimization", {})
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `model.kernel=auto` means in training and sampling: the fastest backend that is right on every rank."""
+"""What `model.kernel=auto` means in training and sampling: the fastest backend that is right everywhere."""
 
 import json
 import logging

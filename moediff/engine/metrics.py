@@ -6,23 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from moediff.distributed.cards import card_called
 from moediff.distributed.device import hardware_name, peak_memory
 from moediff.engine.trainer import StepResult, Trainer
 
 Metrics = dict[str, Any]  # Floats, and a list of them for each layer's load.
 
 SPEED_WINDOW_STEPS = 50
-
-# Dense 16-bit TFLOP/s from NVIDIA's data sheets, by part of the card's name. The first match counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "A100": 312,
-    "NVIDIA B200": 2250,
-}
 
 
 def step_metrics(result: StepResult) -> Metrics:
@@ -54,9 +44,8 @@ class Speedometer:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.waited = trainer, 0.0
         self.marks = deque([(time.monotonic(), self.waited)], maxlen=SPEED_WINDOW_STEPS + 1)
-        name = hardware_name(trainer.cluster.device)
-        known = (peak for part, peak in PEAK_TFLOPS.items() if part in name and trainer.precision != "fp32")
-        self.peak_tflops = trainer.config.log.peak_tflops or next(known, None)
+        card = card_called(hardware_name(trainer.cluster.device)) if trainer.precision != "fp32" else None
+        self.peak_tflops = trainer.config.log.peak_tflops or (card.tflops if card else None)
 
     @contextmanager
     def waiting_for_data(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ class RunPlan:
     deepspeed_file: DeepSpeedFile
     precision: str  # A key of DTYPES.
     keeps_gathered: bool  # `auto` counts as false until a memory estimate has found room.
+    notes: tuple[str, ...] = ()  # For the log.
 
 
 def plan_run(config: RunConfig, moe: BaseMoEConfig | None, ranks: int) -> RunPlan:

@@ -17,11 +17,14 @@ logger = logging.getLogger(__name__)
 def report_setup(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str) -> None:
     layout, parallel, hardware = plan.layout, recipe.config.parallel, hardware_name(cluster.device)
     compiled = ", compiled" if recipe.config.train.compile else ""
+    keeps_gathered = plan.keeps_gathered and parallel.zero_stage == 3
     lines = [
         *recipe.describe(),
         f"Ranks: {cluster.ranks} × {hardware}, ZeRO-{parallel.zero_stage}, EP {parallel.expert_parallel}, "
         f"{plan.precision}, back end {kernel}{compiled}",
         f"Batch: {layout.describe()}",
+        *(["Gathered weights are kept from forward to backward."] if keeps_gathered else []),
+        *plan.notes,
     ]
     for line in lines:
         logger.info(line)

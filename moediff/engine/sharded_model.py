@@ -21,6 +21,7 @@ from moediff.engine.sequence import HOOK, sequence_group
 from moediff.engine.shards import Shard
 from moediff.engine.stages import Partitioned, Replicated, Stage
 from moediff.errors import UserError
+from moediff.models.network import innermost_blocks
 from moediff.models.pixart import use_fp32_self_attention
 from moediff.moe.layer import moe_layers
 
@@ -55,7 +56,7 @@ class PlacedModel:
 
         self.has_fp32_attention = config.train.fp32_attention and use_fp32_self_attention(model)
 
-        self.blocks = _blocks(model)
+        self.blocks = innermost_blocks(model)
         flattens = flattens and bool(self.blocks)
         self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks), flattens)
         placer = Placer(
@@ -211,23 +212,6 @@ def _apply_options(model: Any, config: RunConfig) -> None:
                 f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
             )
         getattr(model, method)()
-
-
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    """The innermost ones. A UNet calls those around them by keyword, which ZeRO-3 cannot follow."""
-    names = _block_names(model)
-    return [
-        module
-        for module in model.modules()
-        if type(module).__name__ in names
-        and sum(type(part).__name__ in names for part in module.modules()) == 1
-    ]
-
-
-def _block_names(model: nn.Module) -> set[str]:
-    """Its own, or else those of the models that it wraps."""
-    own = getattr(model, "_no_split_modules", None)
-    return set(own or ()) or {name for part in model.children() for name in _block_names(part)}
 
 
 def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:

@@ -36,7 +36,7 @@ OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_o
 UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α files.
 
 
-def download_pipeline(name: str) -> Path:
+def download_pipeline(name: str, with_weights: bool = True) -> Path:
     """Fetch a pipeline's settings and denoiser. The VAE and the text encoders come when they are needed.
 
     Files are fetched by name, because a mirror of the Hub may serve them and yet have no listing.
@@ -47,7 +47,7 @@ def download_pipeline(name: str) -> Path:
             raise FileNotFoundError(f"It has no {INDEX_FILE} and no config.json")
         snapshot = folders[0]
         for part in ("transformer/", "unet/", ""):
-            if (snapshot / part / "config.json").exists():
+            if with_weights and (snapshot / part / "config.json").exists():
                 _fetch_weights(name, snapshot, part)
                 break
         if (snapshot / NOTES_FILE).exists():
@@ -57,6 +57,12 @@ def download_pipeline(name: str) -> Path:
         raise UserError(
             f"{name} does not exist here, and cannot be downloaded from Hugging Face. {summary(error)}."
         ) from error
+
+
+def network_on_hub(name: str) -> Network:
+    """The denoiser of a pipeline, from its settings alone."""
+    folder = download_pipeline(name, with_weights=False)
+    return _network_in(_component(folder, "unet" if (folder / "unet").is_dir() else "transformer"))
 
 
 def _fetch_weights(name: str, snapshot: Path, part: str) -> None:
@@ -108,14 +114,17 @@ def open_pipeline(folder: Path, origin: str) -> StoredModel:
     return StoredModel(origin, network, read, validate(Usage, usage))
 
 
-def open_component(folder: Path) -> tuple[Network, RangeReader]:
-    """Strictly: diffusers would leave a missing tensor at its initial value."""
+def _network_in(folder: Path) -> Network:
     config = read_json(folder / "config.json")
     class_name = str(config.get("_class_name"))
     if class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single":
         class_name = "PixArtTransformer2DModel"  # As the published PixArt files still call it.
-    network = Network.from_config(class_name, config)
-    model = network.build()
+    return Network.from_config(class_name, config)
+
+
+def open_component(folder: Path) -> tuple[Network, RangeReader]:
+    """Strictly: diffusers would leave a missing tensor at its initial value."""
+    model = _network_in(folder).build()
     files = [folder / WEIGHTS_FILE] if (folder / WEIGHTS_FILE).exists() else _shard_files(folder)
     try:
         opened = [safe_open(file, "pt") for file in files]

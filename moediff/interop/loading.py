@@ -56,7 +56,7 @@ def open_model(
 ) -> StoredModel:
     """A string may also name a pipeline on the hub. Without `weights`, the run's `sample.weights` decide."""
     path = user_path(source)
-    if isinstance(source, str) and not path.exists() and _may_be_on_hub(source):
+    if isinstance(source, str) and is_hub_name(source):
         stored = open_pipeline(download_pipeline(source), source)
     elif is_export(path):
         stored = _open_export(path.resolve(), weights)
@@ -126,7 +126,7 @@ def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
     return replace(stored, usage=usage)
 
 
-def _may_be_on_hub(name: str) -> bool:
+def is_hub_name(name: str) -> bool:
     """`runs/typo` is a mistake, and not worth a download."""
     return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
 

@@ -91,6 +91,23 @@ class Network:
             return model_class.from_config(self.architecture)
 
 
+def innermost_blocks(model: nn.Module) -> list[nn.Module]:
+    """What ZeRO-3 gathers at once. It cannot follow the outer ones, which a UNet calls by keyword."""
+    names = _block_names(model)
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ in names
+        and sum(type(part).__name__ in names for part in module.modules()) == 1
+    ]
+
+
+def _block_names(model: nn.Module) -> set[str]:
+    """Its own, or else those of the models that it wraps."""
+    own = getattr(model, "_no_split_modules", None)
+    return set(own or ()) or {name for part in model.children() for name in _block_names(part)}
+
+
 @contextmanager
 def empty_parameters() -> Iterator[None]:
     """Modules that are made inside get their parameters on the meta device, and real buffers."""

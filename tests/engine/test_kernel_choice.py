@@ -20,10 +20,10 @@ from tests.support.runs import finish
 class WrongOnSecondRank(Backend):
     name = "wrong"
 
-    def experts(self, x, plan, *arguments):
+    def experts(self, x, plan, *arguments, **options):
         if os.environ["RANK"] == "1":  # The output is right, and only the router would notice.
             plan = plan._replace(gate=1.5 * plan.gate - 0.5 * plan.gate.detach())
-        return super().experts(x, plan, *arguments)
+        return super().experts(x, plan, *arguments, **options)
 
 
 class Crashing(Backend):

@@ -14,7 +14,7 @@ from moediff.errors import UserError, either
 from moediff.files import located
 from moediff.interop.conditional.pretrained import checked_sum, emptied, load_controlnet, load_encoder
 from moediff.interop.conditioning import Forward
-from moediff.models.conditional.config import CONTROLNET, ControlNetConfig, Controls
+from moediff.models.conditional.config import CONTROLNET, AdapterConfig, ControlNetConfig, Controls
 from moediff.models.conditional.encoders import Encoder
 from moediff.models.conditional.mappers import stem_stride
 from moediff.models.conditional.model import AdaptedModel
@@ -35,7 +35,7 @@ class Steering:
         self.helpers: dict[str, nn.Module] = {}  # The networks that are no part of the adapted model.
         adapters = dict(controls.adapters)
         for name, adapter in controls.enabled.items():
-            zoom = 1 if adapter.mapper == "vector" else self._pyramid(adapter.mapper)[1]
+            zoom = 1 if adapter.mapper == "vector" else _pyramid(network, self.downscale, adapter.mapper)[1]
             self.encoders[name], encoder = load_encoder(f"adapters.{name}.encoder", adapter.encoder, zoom)
             adapters[name] = adapter.model_copy(update={"encoder": encoder})
         controlnet = controls.controlnet and self._add_controlnet(controls.controlnet)
@@ -52,22 +52,9 @@ class Steering:
 
     def build_model(self) -> AdaptedModel:
         """With its parameters on the meta device."""
-        model = AdaptedModel(self.network.build())
-        for name, adapter in self.adapters.items():
-            model.add_adapter(
-                name,
-                adapter,
-                width=self.encoders[name].width,
-                first_level=0 if adapter.mapper == "vector" else self._pyramid(adapter.mapper)[0],
-                encoder=emptied(self.encoders[name]) if adapter.holds_encoder else None,
-            )
-        return model
-
-    def _pyramid(self, mapper: str) -> tuple[int, float]:
-        """The level that has the base's finest grid, and the zoom of the maps that makes it so."""
-        stride = self.downscale * self.network.architecture.get("patch_size", 1)
-        level = max(0, int(math.log2(stride / stem_stride(mapper))))
-        return level, stem_stride(mapper) * 2**level / stride
+        widths = {name: self.encoders[name].width for name in self.adapters}
+        tuned = {name: emptied(self.encoders[name]) for name in self.adapters if self.holds_encoder(name)}
+        return adapted_model(self.network, self.adapters, self.downscale, widths, tuned)
 
     def _add_controlnet(self, config: ControlNetConfig) -> ControlNetConfig:
         source = located(config.path)
@@ -77,6 +64,28 @@ class Steering:
         self.helpers[CONTROLNET] = module
         self.encoders[CONTROLNET], encoder = load_encoder("controlnet.encoder", config.encoder, zoom)
         return config.model_copy(update={"path": source, "checksum": checksum, "encoder": encoder})
+
+
+def adapted_model(
+    network: Network,
+    adapters: Mapping[str, AdapterConfig],
+    downscale: int,
+    widths: Mapping[str, int],
+    encoders: Mapping[str, nn.Module],
+) -> AdaptedModel:
+    """`widths` are those of each adapter's encoder, and `encoders` are the ones that are tuned."""
+    model = AdaptedModel(network.build())
+    for name, adapter in adapters.items():
+        level = 0 if adapter.mapper == "vector" else _pyramid(network, downscale, adapter.mapper)[0]
+        model.add_adapter(name, adapter, width=widths[name], first_level=level, encoder=encoders.get(name))
+    return model
+
+
+def _pyramid(network: Network, downscale: int, mapper: str) -> tuple[int, float]:
+    """The level that has the base's finest grid, and the zoom of the maps that makes it so."""
+    stride = downscale * network.architecture.get("patch_size", 1)
+    level = max(0, int(math.log2(stride / stem_stride(mapper))))
+    return level, stem_stride(mapper) * 2**level / stride
 
 
 @dataclass(frozen=True)

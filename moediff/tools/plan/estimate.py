@@ -1,25 +1,43 @@
-"""Memory and traffic on one rank, for one layout."""
+"""Memory on one rank, and disk, for one layout."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from moediff.config.layout import Layout
 from moediff.config.optimizer import OptimizerConfig
+from moediff.config.schema import RunConfig
 from moediff.config.section import flatten
-from moediff.engine.deepspeed_config import complete_settings, read_deepspeed_file
-from moediff.models.blocks import Attention
-from moediff.models.config import DiTConfig
-from moediff.models.cost import expert_rows
-from moediff.models.dit import DiT
-from moediff.moe.config import ScheduledCapacityConfig
-from moediff.moe.layer import moe_layers
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.tools.plan.activations import FP32, Activations
+from moediff.engine.deepspeed_config import DeepSpeedFile, zero_settings
+from moediff.tools.plan.activations import FP32
+from moediff.tools.plan.workload import Sizes, Workload
 
 STAGE_0_BUCKET = 500_000_000  # The gradients that DeepSpeed copies into one tensor to reduce them.
+USABLE_SHARE = 0.9  # The rest is for CUDA, NCCL, fragmentation and short-lived tensors.
+# `keep_gathered=auto` asks for more room than that, so that an estimate that is too low costs no run.
+ROOMY_SHARE = 0.75
+
+
+class Setup(NamedTuple):
+    """One way to run a workload."""
+
+    config: Any
+    layout: Layout
+    file: DeepSpeedFile
+    keeps_gathered: bool = False
+
+    @property
+    def precision(self) -> str:
+        return "bf16" if self.config.train.precision == "auto" else self.config.train.precision
+
+    @property
+    def value_bytes(self) -> int:
+        """In matmuls, and on the way between ranks."""
+        return FP32 if self.precision == "fp32" else 2
+
+    @property
+    def weight_bytes(self) -> int:
+        return 2 if self.file.bf16_weights else FP32
 
 
 @dataclass(frozen=True)
@@ -30,49 +48,36 @@ class Estimate:
     offloaded: int  # The part of those that lies in host memory instead.
     gradients: int  # With ZeRO's buckets and gathered weights.
     activations: int
-    all_to_all: int  # Sent to other ranks in a step.
 
     @property
     def total(self) -> int:
         return self.state + self.gradients + self.activations
 
 
-class _Sizes(NamedTuple):
-    """The number of elements in each trained tensor, as one rank has it before ZeRO."""
-
-    replicated: list[int]
-    split: list[int]
-
-    @classmethod
-    def of(cls, module: nn.Module, expert_parallel: int) -> "_Sizes":
-        sizes = cls([], [])
-        for name, parameter in module.named_parameters():
-            if expert_parallel > 1 and ".experts." in name:
-                sizes.split.append(parameter.numel() // expert_parallel)
-            elif parameter.requires_grad:
-                sizes.replicated.append(parameter.numel())
-        return sizes
-
-    @property
-    def whole(self) -> int:
-        return sum(self.replicated) + sum(self.split)
+def with_gathering_settled(workload: Workload, setup: Setup, capacity: float) -> Setup:
+    """Decide `parallel.keep_gathered` for a rank that has `capacity` bytes."""
+    parallel, kept = setup.config.parallel, setup._replace(keeps_gathered=True)
+    if parallel.zero_stage < 3 or parallel.keep_gathered is False:
+        return setup._replace(keeps_gathered=False)
+    has_room = parallel.keep_gathered is True or estimate(workload, kept).total <= ROOMY_SHARE * capacity
+    return setup._replace(keeps_gathered=has_room)
 
 
-def estimate(config: PretrainConfig, model: DiT, layout: Layout) -> Estimate:
-    """For GPUs, where `train.precision=auto` is bf16. `model` lies on the meta device."""
+def estimate(workload: Workload, setup: Setup) -> Estimate:
+    config, layout, weight_bytes = setup.config, setup.layout, setup.weight_bytes
     stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
-    file, precision = read_deepspeed_file(config), gpu_precision(config)
-    block = max(_Sizes.of(block, expert_parallel).whole for block in model.blocks)
-    zero = flatten(complete_settings(file, config, layout, precision, block)["zero_optimization"])
-    weight_bytes, value_bytes = 2 if file.bf16_weights else FP32, FP32 if precision == "fp32" else 2
+    block = workload.largest_block(expert_parallel)
+    zero = flatten(zero_settings(setup.file, stage, block, setup.keeps_gathered))
     offloads_optimizer = zero.get("offload_optimizer.device") == "cpu"
     offloads_weights = zero.get("offload_param.device") == "cpu"
 
-    sizes = _Sizes.of(model, expert_parallel)
-    shard = _shard(sizes.replicated, layout.ranks, stage)
-    shard += _shard(sizes.split, layout.ranks // expert_parallel, stage)
-    slots = _optimizer_slots(config.optimizer)
-    weights = weight_bytes * (shard if stage == 3 else sizes.whole)
+    def shard_of(sizes: Sizes) -> int:
+        replicas = layout.ranks // expert_parallel
+        return _shard(sizes.replicated, layout.ranks, stage) + _shard(sizes.split, replicas, stage)
+
+    sizes, frozen = workload.trained(expert_parallel), workload.frozen(expert_parallel)
+    shard, slots = shard_of(sizes), _optimizer_slots(config.optimizer)
+    weights = weight_bytes * (shard + shard_of(frozen) if stage == 3 else sizes.whole + frozen.whole)
     # At stage 3, DeepSpeed steps fp32 weights where they lie, unless it offloads.
     shares_masters = stage == 3 and weight_bytes == FP32 and not (offloads_optimizer or offloads_weights)
     masters = 0 if stage == 0 or shares_masters else shard
@@ -82,34 +87,29 @@ def estimate(config: PretrainConfig, model: DiT, layout: Layout) -> Estimate:
         optimizer if offloads_optimizer else config.ema.on_cpu * average
     )
 
-    gradients = weight_bytes * sizes.whole if stage < 2 else weight_bytes * block
+    gradients = weight_bytes * (sizes.whole if stage < 2 else min(block, sizes.whole))
     if stage == 0:
         gradients += FP32 * min(STAGE_0_BUCKET, sizes.whole)
     else:
         bucket = min(int(zero["reduce_bucket_size"]), sizes.whole) * (2 if zero.get("overlap_comm") else 1)
         gradients += weight_bytes * bucket + (0 if offloads_optimizer else FP32 * shard)
+    is_gathered_flat = stage == 3 and not workload.has_adapters  # Then in 16 bits, and never cast.
     if stage == 3:
-        gradients += value_bytes * min(int(zero["stage3_max_live_parameters"]), sizes.whole)
+        live = min(int(zero["stage3_max_live_parameters"]), workload.called(expert_parallel).whole)
+        gradients += (setup.value_bytes if is_gathered_flat else weight_bytes) * live
 
-    activations = Activations(
-        _at_highest_capacity(config.model),
-        layout.micro_batch,
-        value_bytes,
-        casts_weights=value_bytes < weight_bytes and stage < 3,  # Stage 3 gathers them in 16 bits.
-        splits_experts=expert_parallel > 1,
-        sequence=layout.sequence,
-    )
+    casts_weights = setup.value_bytes < weight_bytes and stage < 3
     return Estimate(
         state=weights + optimizer - offloaded,
         offloaded=offloaded,
         gradients=gradients,
-        activations=activations.saved_bytes(config.train.activation_checkpointing),
-        all_to_all=_all_to_all_bytes(config, model, layout, value_bytes),
+        activations=workload.activations(config, layout, setup.value_bytes, casts_weights),
     )
 
 
-def gpu_precision(config: PretrainConfig) -> str:
-    return "bf16" if config.train.precision == "auto" else config.train.precision
+def checkpoint_bytes(workload: Workload, config: RunConfig) -> int:
+    """The trained weights, their optimizer state and their EMA."""
+    return FP32 * workload.trained(1).whole * (1 + _optimizer_slots(config.optimizer) + config.ema.enabled)
 
 
 def _optimizer_slots(config: OptimizerConfig) -> int:
@@ -117,36 +117,11 @@ def _optimizer_slots(config: OptimizerConfig) -> int:
     return {"sgd": int(config.momentum > 0), "lion": 1, "came": 1}.get(config.name, 2)
 
 
-def _at_highest_capacity(model: DiTConfig) -> DiTConfig:
-    """A capacity schedule begins with every token at every expert, and that has to fit too."""
-    if not isinstance(moe := model.moe, ScheduledCapacityConfig):
-        return model
-    return model.model_copy(update={"moe": moe.model_copy(update={"experts_per_token": moe.capacity(0)})})
-
-
 def _shard(sizes: list[int], ranks: int, stage: int) -> int:
     """The most elements that one of `ranks` ranks owns."""
-    if stage == 3:
-        return sum(math.ceil(size / ranks) for size in sizes)
     if stage > 0:
         return math.ceil(sum(sizes) / ranks)
     loads = [0] * min(ranks, len(sizes))  # Whole tensors, each to the rank that has least so far.
     for size in sizes:
         loads[loads.index(min(loads))] += size
     return max(loads, default=0)
-
-
-def _all_to_all_bytes(config: PretrainConfig, model: DiT, layout: Layout, value_bytes: int) -> int:
-    """A row goes to its expert and back, and its gate one way. So do their gradients.
-
-    In a sequence group, queries, keys and values go to their heads' ranks, and attention's output back.
-    """
-    layers = len(moe_layers(model))
-    samples = layout.micro_batch * layout.accumulation / layout.sequence
-    rows = layers * samples * expert_rows(_at_highest_capacity(config.model)).routed
-    passes = 3 if config.train.activation_checkpointing else 2
-    leaving = 1 - 1 / config.parallel.expert_parallel  # With evenly loaded experts.
-    for_experts = rows * leaving * (2 * value_bytes * config.model.hidden_size + FP32)
-    width = sum(module.proj.in_features for module in model.modules() if isinstance(module, Attention))
-    for_heads = samples * config.model.tokens_per_sample * (1 - 1 / layout.sequence) * 4 * value_bytes * width
-    return round(passes * (for_experts + for_heads))

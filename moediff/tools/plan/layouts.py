@@ -5,27 +5,31 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moediff.config.layout import Layout, check_sequence_parallel, plan_layout
+from moediff.config.schema import RunConfig
 from moediff.engine.deepspeed_config import read_deepspeed_file
 from moediff.engine.optimizer_trial import check_may_be_cut, may_be_cut
 from moediff.errors import UserError, either
-from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.tools.plan.workload import Workload
 
 
 class Workable(NamedTuple):
-    config: PretrainConfig  # The one that was asked about, or the nearest that the cluster can run.
+    config: RunConfig  # The one that was asked about, or the nearest that the cluster can run.
     problems: list[str]  # Why training would refuse the one that was asked about.
     overrides: list[str]  # From that to `config`.
 
 
-def changed(config: PretrainConfig, section: str, **values: Any) -> PretrainConfig:
+def changed(config: RunConfig, section: str, **values: Any) -> RunConfig:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
-def layout_of(config: PretrainConfig, ranks: int) -> Layout:
-    model, moe = config.model, config.model.moe
-    check_sequence_parallel(
-        config.parallel.sequence_parallel, tokens=model.tokens_per_sample, heads=model.num_heads
-    )
+def layout_of(workload: Workload, config: RunConfig, ranks: int) -> Layout:
+    size, moe = config.parallel.sequence_parallel, workload.network.moe
+    if dit := workload.dit:
+        check_sequence_parallel(size, tokens=dit.tokens_per_sample, heads=dit.num_heads)
+    elif size > 1:
+        raise UserError(
+            f"parallel.sequence_parallel is {size}, but a {workload.network.class_name} has none."
+        )
     return plan_layout(
         config,
         ranks,
@@ -34,17 +38,19 @@ def layout_of(config: PretrainConfig, ranks: int) -> Layout:
     )
 
 
-def expert_parallel_sizes(config: PretrainConfig, ranks: int) -> list[int]:
-    common = math.gcd(ranks, config.model.moe.num_experts) if config.model.moe else 1
+def expert_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
+    common = math.gcd(ranks, moe.num_experts) if (moe := workload.network.moe) else 1
     return [size for size in range(1, common + 1) if common % size == 0]
 
 
-def sequence_parallel_sizes(config: PretrainConfig, ranks: int) -> list[int]:
-    common = math.gcd(ranks, config.model.tokens_per_sample)
-    return [size for size in range(1, min(common, config.model.num_heads) + 1) if common % size == 0]
+def sequence_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
+    if (dit := workload.dit) is None:
+        return [1]
+    common = math.gcd(ranks, dit.tokens_per_sample)
+    return [size for size in range(1, min(common, dit.num_heads) + 1) if common % size == 0]
 
 
-def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
+def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: int) -> Workable:
     """Mend one key at a time, in the order in which training checks them."""
     read_deepspeed_file(config)  # No other cluster would mend a mistake there.
     check_may_be_cut(config)
@@ -53,15 +59,15 @@ def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
     overrides: list[str] = []
     while True:
         try:
-            layout_of(config, ranks)
+            layout_of(workload, config, ranks)
         except UserError as error:
             problems.append(str(error))
         else:
             return Workable(config, problems, overrides)
 
-        train, moe, sizes = config.train, config.model.moe, expert_parallel_sizes(config, ranks)
+        train, moe, sizes = config.train, workload.network.moe, expert_parallel_sizes(workload, ranks)
         group = train.routing_group if moe is not None and moe.uses_routing_groups else 1
-        sequence, sequence_sizes = config.parallel.sequence_parallel, sequence_parallel_sizes(config, ranks)
+        sequence, sequence_sizes = config.parallel.sequence_parallel, sequence_parallel_sizes(workload, ranks)
         value: int | str
         if sequence not in sequence_sizes:
             section, key = "parallel", "sequence_parallel"
@@ -91,14 +97,14 @@ def nearest_workable(config: PretrainConfig, nodes: int, gpus: int) -> Workable:
         overrides.append(f"{section}.{key}={value}")
 
 
-def alternatives(config: PretrainConfig, ranks: int) -> Iterator[PretrainConfig]:
+def alternatives(workload: Workload, config: RunConfig, ranks: int) -> Iterator[RunConfig]:
     """Every ZeRO stage with every valid EP size. A DeepSpeed file holds for its own stage alone."""
     if not may_be_cut(config.optimizer):
         yield config
         return
     for stage in range(4):
         file = config.parallel.deepspeed_config if stage == config.parallel.zero_stage else None
-        for size in expert_parallel_sizes(config, ranks):
+        for size in expert_parallel_sizes(workload, ranks):
             yield changed(config, "parallel", zero_stage=stage, expert_parallel=size, deepspeed_config=file)
 
 

@@ -1,25 +1,24 @@
-"""A plan in words and a table."""
+"""A plan in words and tables."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from moediff.config.layout import Layout
-from moediff.config.loading import resolve
-from moediff.config.section import validate
+from moediff.config.timetable import Timetable
+from moediff.console import markdown_table
 from moediff.errors import UserError
-from moediff.models.cost import active_parameters, training_flops_per_sample
-from moediff.models.dit import DiT, meta_model
-from moediff.models.network import Network
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.settings import read_settings
-from moediff.tools.plan.estimate import estimate, gpu_precision
-from moediff.tools.plan.layouts import alternatives, changed, layout_of, nearest_workable
+from moediff.models.cost import active_parameters
+from moediff.models.dit import DiT
+from moediff.tools.plan.estimate import USABLE_SHARE, checkpoint_bytes
+from moediff.tools.plan.layouts import alternatives, changed, nearest_workable
+from moediff.tools.plan.options import Option, fastest_per_layout, option_for, recommended
+from moediff.tools.plan.outlines import outline, read_config
+from moediff.tools.plan.timing import Hardware
+from moediff.tools.plan.workload import Workload
 
 GIB = 2**30
-USABLE_SHARE = 0.9  # The rest is for CUDA, NCCL, fragmentation and short-lived tensors.
 MAX_RANKS = 2**20
-MAX_DEPTH = 1000
-COLUMNS = (
-    "",
+KNOWN_SIZES = {"cifar10": 50_000, "cifar100": 50_000, "tiny_imagenet": 100_000, "digits": 1797}
+MEMORY_COLUMNS = (
     "ZeRO",
     "EP",
     "State",
@@ -30,64 +29,111 @@ COLUMNS = (
     "All-to-all",
     "Fits",
 )
+TIME_COLUMNS = (
+    "",
+    "Micro-batch",
+    "Recomputes",
+    "GiB",
+    "ZeRO GiB sent",
+    "Arithmetic",
+    "Traffic",
+    "Host",
+    "Step",
+)
 
 
-def plan_report(name: str, overrides: Sequence[str], nodes: int, gpus: int, gpu_gib: float) -> list[str]:
-    """For `nodes` nodes with `gpus` GPUs each. A layout that training would refuse is an answer too."""
-    ranks = nodes * gpus
-    if ranks > MAX_RANKS:
-        raise UserError(f"--nodes × --gpus is {ranks:,}, and a plan takes at most {MAX_RANKS:,} GPUs.")
-    asked = validate(PretrainConfig, resolve(PretrainConfig, read_settings(name).without_data(), overrides))
-    if asked.model.depth > MAX_DEPTH:
-        raise UserError(f"model.depth is {asked.model.depth:,}, and a plan takes at most {MAX_DEPTH:,}.")
-    config, problems, changes = nearest_workable(asked, nodes, gpus)
-    model, layout = meta_model(config.model), layout_of(config, ranks)
+def plan_report(
+    name: str, overrides: Sequence[str], hardware: Hardware, samples: int | None = None
+) -> list[str]:
+    """`samples` is the size of the data. A layout that training would refuse is an answer too."""
+    if hardware.ranks > MAX_RANKS:
+        raise UserError(
+            f"--nodes × --gpus is {hardware.ranks:,}, and a plan takes at most {MAX_RANKS:,} GPUs."
+        )
+    asked = read_config(name, overrides)
+    workload = outline(asked)
+    config, problems, changes = nearest_workable(workload, asked, hardware.nodes, hardware.gpus)
+    own = option_for(workload, config, hardware)
+    others = list(fastest_per_layout(workload, config, hardware))
+    samples = samples or KNOWN_SIZES.get(config.data.kind.removeprefix("captioned_"))
+    steps = Timetable(config, samples or 0).steps or None
 
-    flops = training_flops_per_sample(config.model)
+    network = f", {hardware.network_gbits:g} Gbit/s from each node" if hardware.nodes > 1 else ""
+    gpus = f"{hardware.gpus} {hardware.card_name} of {hardware.card.gib:g} GiB"
     lines = [
-        f"Model: {Network.of(model).describe()}",
-        f"Parameters: {model.num_parameters():,} in all, {active_parameters(model):,} active for a token",
-        f"Cluster: {nodes} node(s) × {gpus} GPU(s) of {gpu_gib:g} GiB, {gpu_precision(config)}",
+        f"Model: {workload.network.describe()}",
+        _parameters(workload),
+        f"Cluster: {hardware.nodes} node(s) × {gpus}, {own.setup.precision}{network}",
         "",
     ]
     if problems:
         lines += ["This config is not a valid layout for this cluster.", *problems]
         lines += [f"The rest of this plan is for {' '.join(changes)}", ""]
-    return [
-        *lines,
+    flops, layout = workload.flops(config)[1], own.setup.layout
+    lines += [
         f"Batch: {layout.describe()}",
         f"FLOPs, forward and backward, without recomputing: {flops:.3g} a sample, "
         f"{flops * layout.global_batch:.3g} a step",
+        _disk(workload, config, steps),
         "",
         "Estimates in GiB for one GPU, for every valid ZeRO stage and EP size (* is the config's):",
-        *_table(config, model, layout, gpus, USABLE_SHARE * gpu_gib * GIB),
+        *_memory_table(workload, config, hardware),
+        "",
+        "Estimates in ms for a step, for the config and at the best micro-batch of each layout that fits:",
+        *_time_table(own, others, steps),
+        "",
+    ]
+    if (best := recommended(own, others)) is None:
+        return [
+            *lines,
+            "None fits. Use more GPUs, a smaller train.routing_group_size for smaller micro-batches,",
+            "or at ZeRO-3 parallel.deepspeed_config=zero3_offload.",
+        ]
+    keys = dict(override.split("=") for override in (*changes, *best.overrides(asked)))
+    return [
+        *lines,
+        f"Recommended, at about {1000 * best.time.step:,.0f} ms a step, bound by the {best.time.bound_by}:",
+        " ".join(map("=".join, keys.items())),
     ]
 
 
-def _table(config: PretrainConfig, model: DiT, layout: Layout, gpus: int, usable: float) -> Iterator[str]:
-    rows: list[tuple[str, ...]] = [COLUMNS]
-    any_fits = False
-    for option in alternatives(config, layout.ranks):
+def _parameters(workload: Workload) -> str:
+    line = f"Parameters: {sum(each.numel() for each in workload.model.parameters()):,} in all"
+    if workload.has_adapters:
+        return f"{line}, {workload.trained(1).whole:,} trained"
+    if isinstance(workload.model, DiT):
+        line += f", {active_parameters(workload.model):,} active for a token"
+    return line + (", and as many in the teacher and in the target" if workload.companions else "")
+
+
+def _disk(workload: Workload, config: Any, steps: int | None) -> str:
+    """A new checkpoint is whole before the oldest is deleted."""
+    size, saves = checkpoint_bytes(workload, config) / GIB, config.checkpoint
+    count = saves.keep + 1 + (steps // saves.keep_every if steps and saves.keep_every else 0)
+    line = f"Disk: {size:,.2f} GiB for a checkpoint, and {count * size:,.2f} GiB for {count:,} at once"
+    return line + (", without those of checkpoint.keep_every" if saves.keep_every and not steps else "")
+
+
+def _memory_table(workload: Workload, config: Any, hardware: Hardware) -> Iterator[str]:
+    rows: list[tuple[str, ...]] = [("", *MEMORY_COLUMNS)]
+    for other in alternatives(workload, config, hardware.ranks):
         plain, recomputing = (
-            estimate(changed(option, "train", activation_checkpointing=recompute), model, layout)
+            option_for(workload, changed(other, "train", activation_checkpointing=recompute), hardware)
             for recompute in (False, True)
         )
-        traffic = (recomputing if config.train.activation_checkpointing else plain).all_to_all
-        sizes = (plain.state, plain.gradients, plain.activations, plain.total, recomputing.total, traffic)
-        any_fits |= min(plain.total, recomputing.total) <= usable
-        verdict = (
-            "yes" if plain.total <= usable else "if recomputing" if recomputing.total <= usable else "no"
-        )
-        if gpus % option.parallel.expert_parallel or gpus % layout.sequence:
+        memory, sent = plain.memory, (recomputing if config.train.activation_checkpointing else plain).sent
+        sizes = memory.state, memory.gradients, memory.activations, memory.total, recomputing.memory.total
+        verdict = "yes" if plain.fits else "if recomputing" if recomputing.fits else "no"
+        if hardware.gpus % other.parallel.expert_parallel or hardware.gpus % plain.setup.layout.sequence:
             verdict += "; all-to-all crosses nodes"
-        if plain.offloaded:
-            verdict += f"; {plain.offloaded / GIB:,.2f} more on the host"
+        if memory.offloaded:
+            verdict += f"; {memory.offloaded / GIB:,.2f} more on the host"
         rows.append(
             (
-                "*" if option.parallel == config.parallel else "",
-                str(option.parallel.zero_stage),
-                str(option.parallel.expert_parallel),
-                *(f"{size / GIB:,.2f}" for size in sizes),
+                "*" if other.parallel == config.parallel else "",
+                str(other.parallel.zero_stage),
+                str(other.parallel.expert_parallel),
+                *(f"{size / GIB:,.2f}" for size in (*sizes, sent.all_to_all)),
                 verdict,
             )
         )
@@ -95,10 +141,32 @@ def _table(config: PretrainConfig, model: DiT, layout: Layout, gpus: int, usable
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for *cells, verdict in rows:
         yield "  ".join([*map(str.rjust, cells, widths), verdict])
+    usable = USABLE_SHARE * hardware.card.gib
     yield ""
     yield "State is weights, optimizer and EMA. Gradients include ZeRO's buckets and gathered weights."
     yield "Recomputing is the total with train.activation_checkpointing=true. All-to-all is sent in a step."
-    yield f"A layout fits if it needs at most {USABLE_SHARE:.0%} of the GPU: {usable / GIB:,.1f} GiB."
-    if not any_fits:
-        yield "None fits. Use more GPUs, a smaller train.micro_batch_size (and routing group), or at ZeRO-3"
-        yield "parallel.deepspeed_config=zero3_offload."
+    yield f"A layout fits if it needs at most {USABLE_SHARE:.0%} of the GPU: {usable:,.1f} GiB."
+
+
+def _time_table(own: Option, others: Sequence[Option], steps: int | None) -> Iterator[str]:
+    rows = [[*TIME_COLUMNS, "Hours" if steps else "Hours per million samples"]]
+    for option in own, *others:
+        config, layout, time = option.setup.config, option.setup.layout, option.time
+        name = f"ZeRO-{config.parallel.zero_stage}, EP {config.parallel.expert_parallel}"
+        hours = time.step / 3600 * (steps or 1e6 / layout.global_batch)
+        rows.append(
+            [
+                f"The config: {name}{'' if own.fits else ', too large'}" if option is own else name,
+                str(layout.micro_batch),
+                "yes" if config.train.activation_checkpointing else "no",
+                *(f"{size / GIB:,.2f}" for size in (option.memory.total, option.sent.zero)),
+                *(f"{1000 * seconds:,.0f}" for seconds in (*time, time.step)),
+                f"{hours:,.2f}" if hours < 1 else f"{hours:,.1f}",
+            ]
+        )
+    yield from markdown_table(rows)
+    yield ""
+    yield "A step takes the longest of arithmetic, traffic and host time. Loading data is not counted."
+    yield (
+        f"Hours are for {steps:,} steps." if steps else "The run is in epochs. For its hours, give --samples."
+    )

@@ -95,7 +95,7 @@ def table(measurement: Measurement) -> str:
         ["Collectives", *(f"{each.collectives.total():,}" for each in counts)],
     ]
     for kind in sorted({kind for each in counts for kind in each.collectives}):
-        cells = (f"{each.collectives[kind]} of {each.collective_bytes[kind]:,} bytes" for each in counts)
+        cells = (f"{each.collectives[kind]} ({each.collective_bytes[kind]:,} bytes)" for each in counts)
         lines.append([f"  {kind}", *cells])
     lines.append(["Waits for the device", *(str(each.waits.total()) for each in counts)])
     for place in sorted({place for each in counts for place in each.waits}):
