@@ -218,7 +218,8 @@ class _Gather:
     def __init__(
         self, flats: dict[nn.Parameter, FlatWeights], device: torch.device, parameters: list[Any], **_: Any
     ) -> None:
-        self.parameters, self.transfers = sorted(parameters, key=lambda each: each.ds_id), []
+        self.parameters = sorted(parameters, key=lambda each: each.ds_id)
+        self.transfers: list[dist.Work] = []
         self.joined: list[tuple[list[Any], Tensor]] = []
         together: dict[tuple[dist.ProcessGroup, torch.dtype], list[Any]] = {}
         for parameter in self.parameters:

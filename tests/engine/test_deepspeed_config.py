@@ -42,6 +42,12 @@ def test_batch_and_clipping_come_from_the_yaml_alone(tmp_path, caplog):
     assert "sets gradient_clipping" in caplog.text
 
 
+def test_a_key_that_would_spoil_the_gathers_is_set_aside_with_a_warning(tmp_path, caplog):
+    settings = settings_from(tmp_path, '{"zero_optimization": {"stage3_module_granularity_threshold": 9}}')
+    assert "stage3_module_granularity_threshold" not in settings["zero_optimization"]
+    assert "sets stage3_module_granularity_threshold, which is not used" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [

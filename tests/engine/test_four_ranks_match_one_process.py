@@ -28,6 +28,7 @@ from tests.support.runs import (
 )
 
 RANKS, BATCH, TOLERANCE, MAX_NORM = 4, 16, 1e-4, 0.5
+KEPT = ("parallel.keep_gathered=true",)
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ CASES = dict(covering_cases()) | {
     "momentum-and-decay": Case(
         "diffmoe", 2, 2, overrides=("optimizer.momentum=0.9", "optimizer.weight_decay=0.1")
     ),
+    "kept-gathered": Case("promoe_tc", 3, 2, micro=2, clip=True, overrides=KEPT),
+    "kept-gathered-recomputing": Case("diffmoe", 3, 4, recompute=True, overrides=KEPT),
+    "kept-gathered-with-previews": Case("promoe_ec", 3, 1, overrides=(*KEPT, "log.preview_every=1")),
     "offload-zero2": Case(
         "promoe_tc", 2, 2, micro=2, clip=True, overrides=("parallel.deepspeed_config=zero2_offload",)
     ),
@@ -108,6 +112,7 @@ FAULTY = Case("promoe_tc", 3, 2)
 QUICK = [
     *(name for number, (name, _) in enumerate(covering_cases()) if number % 3 == number // 6 % 3),
     *("empty-expert", "rank-with-no-tokens", "null-on-one-rank", "null-on-all-ranks", "offload-zero3"),
+    "kept-gathered",
 ]
 
 

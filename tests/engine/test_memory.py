@@ -32,7 +32,20 @@ CASES = {
     "zero3-ep2-bf16": ["parallel.expert_parallel=2", "train.precision=bf16"],
     "zero0-ep4": ["parallel.expert_parallel=4", "parallel.zero_stage=0"],
     "keep-gathered": ["parallel.deepspeed_config={folder}/keep-gathered.json"],
+    "kept-by-setting": ["parallel.keep_gathered=true"],
 }
+
+
+class PeakWithGathered(PeakMemory):
+    """Flat weights are gathered into storage that is resized in place, which no operation shows."""
+
+    def __init__(self, flats):
+        super().__init__()
+        self.flats = flats
+
+    def __torch_dispatch__(self, *arguments, **options):
+        self.alive["gathered"] = sum(flat.buffer.untyped_storage().nbytes() for flat in self.flats)
+        return super().__torch_dispatch__(*arguments, **options)
 
 
 def measure(recipe, cluster, run):
@@ -61,7 +74,7 @@ def measure(recipe, cluster, run):
         output.tokens.register_hook(note_gathered)
 
     def watched_losses(*arguments):
-        with PeakMemory() as forward:
+        with PeakWithGathered(trainer.model.flats) as forward:
             result = losses(*arguments)
         sizes["forward"] = forward.peak
         return result
@@ -78,15 +91,16 @@ def measure(recipe, cluster, run):
     with PeakMemory() as loading:
         restore(trainer, Checkpoint(find_checkpoint(run)))
 
-    stacks = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    stacks = [placed for placed in trainer.model.placements if ".experts." in placed.name]
     return sizes | {
         "building": building.peak,
         "gathered": max(gathered),
+        "left gathered": sum(flat.buffer.untyped_storage().nbytes() for flat in trainer.model.flats),
         "saving": saving.peak,
         "loading": loading.peak,
         "state": state_bytes(trainer),
         "ema": sum(values.nbytes for values in trainer.ema.values),
-        "experts": sorted({getattr(weight, "ds_shape", weight.shape)[0] for weight in stacks}),
+        "experts": sorted({stack.size // stack.whole_shape[1:].numel() for stack in stacks}),
     }
 
 
@@ -138,9 +152,11 @@ def test_saving_and_loading_touch_only_a_ranks_own_part(ranks):
         assert share(sizes, "loading") / 2 < 0.3  # Adam's two moments are made anew.
 
 
-def test_the_measurement_sees_deepspeeds_defaults_keep_everything(ranks):
-    assert share(ranks[0]["keep-gathered"], "gathered") > 0.9
-    assert growth(ranks[0]["keep-gathered"], "forward") > 0.9
+@pytest.mark.parametrize("name", ["keep-gathered", "kept-by-setting"])
+def test_the_measurement_sees_weights_that_are_kept_until_backward(ranks, name):
+    assert share(ranks[0][name], "gathered") > 0.9
+    assert growth(ranks[0][name], "forward") > 0.9
+    assert ranks[0][name][-1]["left gathered"] == 0
 
 
 def test_a_rank_holds_only_its_own_experts(ranks):

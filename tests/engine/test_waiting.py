@@ -34,23 +34,16 @@ def order_of_work(trainer):
 
         return patch.object(owner, name, noted)
 
-    def experts(*arguments):
-        return (
-            "unconditional"
-            if len(next(a for a in arguments[::-1] if isinstance(a, list))[0]) == 1
-            else "routed"
-        )
-
-    def is_tokens(rows):
-        return rows.dim() == 2 and rows.is_floating_point()
+    def mlp(*arguments):
+        return "shared" if arguments[-1][0].dim() == 2 else "unconditional"
 
     with (
-        noting(collectives._Route, "start", lambda _, rows, *__: is_tokens(rows) and "send"),
-        noting(collectives._Route, "finish", lambda route: is_tokens(route.received) and "wait"),
-        noting(operators, "mlp_forward", lambda *a: len(a[-1][0]) == 40 and "shared"),
-        noting(operators, "mlp_backward", lambda *a: len(a[-1][0]) == 40 and "shared"),
-        noting(operators, "experts_forward", experts),
-        noting(operators, "experts_backward", experts),
+        noting(collectives._Route, "start", lambda *_: "send"),
+        noting(collectives._Route, "finish", lambda _: "wait"),
+        noting(operators, "mlp_forward", lambda *a: a[-1][0].shape[-2] == 40 and mlp(*a)),
+        noting(operators, "mlp_backward", lambda *a: a[-1][0].shape[-2] == 40 and mlp(*a)),
+        noting(operators, "experts_forward", lambda *_: "routed"),
+        noting(operators, "experts_backward", lambda *_: "routed"),
     ):
         trainer.step(trainer.batches())
     return [event for event in events if event]
@@ -84,7 +77,6 @@ def reads_by_file(cluster, family, *overrides):
         counting("__bool__"),
     ):
         trainer.step(batches)
-    del files["dit.py"]  # It checks labels on CPUs only.
     return files
 
 

@@ -106,7 +106,9 @@ def check_frozen_weights(cluster, recipe):
     for model in (trainer.model, *trainer.companions):
         for placement in model.placements:
             assert placement.parameter.numel() == 0, f"{placement.name} stays gathered"
-            assert len(internals.local_range(placement)[1]) <= (placement.whole_shape.numel() + 1) // 2
+            assert (
+                len(internals.local_weights(placement.parameter)) <= (placement.parameter.ds_numel + 1) // 2
+            )
     teacher = trainer.frozen.get("teacher", trainer.model)
     assert len(teacher.frozen) == len(recipe.base.shapes)
     for placement in teacher.frozen:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from moediff import build_model
 from moediff.cli.main import main
 from moediff.config.loading import load_config
+from moediff.distributed.cards import CARDS
+from moediff.engine.deepspeed_config import read_deepspeed_file
 from moediff.engine.plan import plan_run
 from moediff.engine.reporting import state_bytes
 from moediff.errors import UserError
@@ -17,8 +19,11 @@ from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes
 from moediff.tools.plan.activations import Activations
-from moediff.tools.plan.estimate import estimate
-from moediff.tools.plan.report import plan_report
+from moediff.tools.plan import report
+from moediff.tools.plan.advice import workload_of
+from moediff.tools.plan.estimate import Setup, estimate
+from moediff.tools.plan.timing import Hardware
+from moediff.tools.plan.traffic import traffic
 from tests.support.ranks import ROOT, run_on_ranks
 from tests.support.runs import make_trainer, tiny_config
 
@@ -54,10 +59,11 @@ def measure(config, cluster):
 
     with patch.object(dist, "all_to_all_single", counting):
         trainer.step(trainer.batches())
-    planned = estimate(config, meta_model(config.model), trainer.layout)
+    workload, setup = workload_of(trainer.recipe), Setup(config, trainer.layout, read_deepspeed_file(config))
+    planned = estimate(workload, setup)
     return {
         "state": (planned.state + planned.offloaded, max(cluster.gather(state_bytes(trainer)))),
-        "all_to_all": (planned.all_to_all, sum(cluster.gather(sum(sent))) / RANKS),
+        "all_to_all": (traffic(workload, setup).all_to_all, sum(cluster.gather(sum(sent))) / RANKS),
     }
 
 
@@ -144,6 +150,10 @@ def test_activations_are_within_5_percent_of_what_autograd_saves(name, kernel, i
 def test_parameter_counts_are_those_of_upstreams_models(preset, total, active):
     model = meta_model(load_config(PretrainConfig, preset).model)
     assert (model.num_parameters(), active_parameters(model)) == (total, active)
+
+
+def plan_report(name, overrides, nodes, gpus, gib):
+    return report.plan_report(name, overrides, Hardware(nodes, gpus, "h100", CARDS["h100"]._replace(gib=gib)))
 
 
 def table(lines):

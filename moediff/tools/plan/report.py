@@ -55,7 +55,7 @@ def plan_report(
     config, problems, changes = nearest_workable(workload, asked, hardware.nodes, hardware.gpus)
     own = option_for(workload, config, hardware)
     others = list(fastest_per_layout(workload, config, hardware))
-    samples = samples or KNOWN_SIZES.get(config.data.kind.removeprefix("captioned_"))
+    samples = samples or KNOWN_SIZES.get(asked.data.kind.removeprefix("captioned_"))
     steps = Timetable(config, samples or 0).steps or None
 
     network = f", {hardware.network_gbits:g} Gbit/s from each node" if hardware.nodes > 1 else ""

@@ -11,7 +11,7 @@ from torch import nn
 
 from moediff.config.loading import dump_config
 from moediff.data.stream import ExampleStream
-from moediff.engine.placement import place_model
+from moediff.engine.placement import Placer
 from moediff.errors import UserError
 from moediff.recipes.custom.components import load_component
 from moediff.recipes.custom.config import PipelineConfig
@@ -115,7 +115,7 @@ def test_a_shared_buffer_moves_for_all_its_owners():
     model, table = nn.Sequential(nn.Identity(), nn.Identity()), torch.ones(2)
     for layer in model:
         layer.register_buffer("table", table)
-    place_model(model, {}, None, torch.device("meta"), torch.float32, None)
+    Placer(model, {}, None, torch.device("meta"), torch.float32, None).place_buffers()
     assert model[0].table.is_meta
     assert model[1].table is model[0].table
 

@@ -10,6 +10,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import Cluster
 from moediff.engine.plan import DTYPES, plan_run
+from moediff.engine.recipe import Recipe
 from moediff.engine.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
 from moediff.kernels.selection import select_backend, use_kernel
@@ -62,7 +63,7 @@ class ThinRun:
         return select_backend(self.kernel, device, DTYPES[self.precision]).name
 
 
-def random_weights(recipe: PretrainRecipe) -> RangeReader:
+def random_weights(recipe: Recipe) -> RangeReader:
     """Unlike the initial weights, these have no zeroed layer, so every gradient is a real one."""
     sizes = {name: tensor.numel() for name, tensor in recipe.build_model().state_dict().items()}
 
