@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+KIT := offline-kit
+KIT_PYTHON ?= 3.12
+KIT_PLATFORM ?= manylinux2014_x86_64
+KIT_OPTIONS := --quiet --no-deps --constraint $(KIT)/versions.txt
 
-.PHONY: install demo test test-thorough lint docs megablocks gpu-build gpu-check
+.PHONY: install demo test test-thorough lint docs megablocks gpu-build gpu-check offline-kit
 
 install: $(INSTALLED)
 
@@ -38,5 +42,21 @@ megablocks: $(INSTALLED)
 gpu-build: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2 -m gpu_build tests/kernels
 
+# As in `make gpu-check CHECK='--parts kernels step'`. Where there is a kit and no .venv, it uses the kit.
+ifeq ($(wildcard $(INSTALLED) $(KIT)),$(KIT))
+gpu-check:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(KIT)/site $(KIT)/*.whl
+	PYTHONPATH="$$PWD:$$PWD/$(KIT)/site" $(PYTHON) -m moediff bench check $(CHECK)
+else
 gpu-check: $(INSTALLED)
-	$(BIN)/moediff bench check
+	$(BIN)/moediff bench check $(CHECK)
+endif
+
+# Wheels for a GPU node with no network. Only pydantic-core depends on that node's Python.
+offline-kit: $(INSTALLED)
+	rm -rf $(KIT) && mkdir $(KIT)
+	$(BIN)/python -m pip list --format freeze --exclude-editable > $(KIT)/versions.txt
+	$(BIN)/python -m pip wheel $(KIT_OPTIONS) --wheel-dir $(KIT) --requirement launch/offline-kit.txt
+	$(BIN)/python -m pip download $(KIT_OPTIONS) --dest $(KIT) --only-binary :all: \
+		--python-version $(KIT_PYTHON) --platform $(KIT_PLATFORM) pydantic-core
+	du -sh $(KIT)

@@ -12,6 +12,7 @@ from moediff.kernels.names import BACKEND_NAMES
 from moediff.models.presets import PRESETS
 from moediff.moe.config import MoEConfig
 from moediff.tools.bench.cases import PEERS, Sweep
+from moediff.tools.bench.check.parts import PARTS
 
 ROUTERS = [config.model_fields["router"].default for config in get_args(get_args(MoEConfig)[0])]
 MAX_SKEW = 10
@@ -50,9 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     step.set_defaults(skew=[])
 
     _add_host(add_target("host", "Measure what a training step costs the CPU, beside a plain DDP loop."))
-    add_target(
-        "check", "Hold every back end to the reference on this GPU, run the benchmarks, and write a report."
+    check = add_target(
+        "check", "Check kernels, training and sampling on this node's GPUs, and write a report."
     )
+    check.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
+    check.add_argument(
+        "--timeout", type=at_least(1), metavar="SECONDS", help="for each part; default: the part's own"
+    )
+    check.add_argument("--rehearse", action="store_true", help="on two CPU ranks, with small models")
 
 
 def _add_host(parser: argparse.ArgumentParser) -> None:
@@ -178,18 +184,13 @@ def _sweep(arguments: argparse.Namespace, ranks: int) -> None:
 def _check(arguments: argparse.Namespace, ranks: int) -> None:
     from moediff.distributed.device import uses_gpu
 
-    if not uses_gpu():
-        raise UserError(
-            "The check needs a GPU, and torch sees none. `moediff bench experts` runs on a CPU too."
-        )
+    if not (uses_gpu() or arguments.rehearse):
+        raise UserError("The check needs a GPU, and torch sees none. With --rehearse it runs on a CPU.")
     if ranks > 1:
-        raise UserError("The check is for one GPU. Run `moediff bench check` without a launcher.")
+        raise UserError("The check starts its own ranks. Run `moediff bench check` without a launcher.")
 
-    from moediff.engine.cluster import join_cluster
-    from moediff.tools.bench.check import run_check
+    from moediff.tools.bench.check.runner import Check
 
-    with join_cluster() as cluster:
-        if failed := run_check(cluster, arguments.out):
-            raise TrainingError(
-                f"Wrong results on this card from: {', '.join(failed)}. The report has each fault."
-            )
+    names = [name for name in PARTS if name in arguments.parts]
+    if failed := Check(arguments.out, arguments.rehearse, arguments.timeout).run(names):
+        raise TrainingError(f"These parts fail: {', '.join(failed)}. The report has each fault.")

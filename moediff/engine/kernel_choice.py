@@ -127,7 +127,8 @@ def is_approved_everywhere(name: str, cluster: Cluster, dtype: torch.dtype) -> b
         faults |= cluster.gather([card, _check(name, card, cluster.device, dtype)] if is_checker else None)
     for failed_card in filter(faults.get, faults):
         logger.warning(
-            "Not trying %s, which failed its check on the %s: %s. `moediff bench check` checks it again.",
+            "Not trying %s, which failed its check on the %s: %s. "
+            "`moediff bench check --parts kernels` checks it again.",
             *(name, failed_card, faults[failed_card]),
         )
     return not any(faults.values())

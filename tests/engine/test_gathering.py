@@ -21,8 +21,8 @@ def check_reduce_scatter(cluster):
         for got, want, whole in zip(
             internals.reduce_scatter(gradients, world), wanted, gradients, strict=True
         ):
-            used = max(0, min(len(want), whole.numel() - cluster.rank * len(want)))  # The rest is padding.
-            assert len(got) == len(want)
+            used = max(0, min(len(got), whole.numel() - cluster.rank * len(got)))  # The rest is padding.
+            assert not got[used:].any()
             torch.testing.assert_close(got[:used], want[:used])
 
 

@@ -116,7 +116,7 @@ def test_each_kind_of_card_checks_our_gpu_kernels_once_in_a_child_process(tmp_pa
     run_on_ranks(approvals, 2, tmp_path, timeout=120)
     log = (tmp_path / "rank-0.log").read_text()
     assert "Not trying fused_cuda: it runs on cuda, not on cpu." in log
-    assert "failed its check on the A100: it was stopped after 0 s. `moediff bench check`" in log
+    assert "failed its check on the A100: it was stopped after 0 s. `moediff bench check" in log
 
 
 def test_the_childs_check_finds_a_wrong_result(monkeypatch):

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from tests.support.commands import BIN, run, succeed
-from tests.support.ranks import ROOT, free_port
-from tests.support.runs import ADAM, FAMILIES, TINY, finish, logged_metrics, stored_tensors
+from tests.support.ranks import ROOT, free_port, start_training
+from tests.support.runs import ADAM, FAMILIES, TINY, logged_metrics, stored_tensors
 
 pytestmark = pytest.mark.thorough
 
 RELEASE = "e0c0dbe"
 SETTINGS = [
-    f"model.moe={FAMILIES['promoe_tc']}",
+    *ADAM,
+    "model.depth=2",
     "model.kernel=grouped_mm",  # The release would first have to compile its own C++.
     "optimizer.weight_decay=0.1",
     "train.steps=5",
@@ -22,8 +23,9 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def released_run(tmp_path_factory):
+@pytest.fixture(scope="module", params=["promoe_tc", "diffmoe"])
+def released(request, tmp_path_factory):
+    """A run, and the arguments that it was trained with."""
     folder = tmp_path_factory.mktemp("release")
     if run("git", "archive", "--output", folder / "tree.tar", RELEASE).returncode:
         pytest.skip(f"this copy has no commit {RELEASE}")
@@ -31,15 +33,19 @@ def released_run(tmp_path_factory):
     in_release = {"cwd": folder, "PYTHONPATH": folder}
     assert str(folder) in succeed(sys.executable, "-c", "import moediff; print(moediff)", **in_release)
     launch = BIN / "deepspeed", "--master_port", free_port(), "--num_gpus", 2, "launch/train.py"
-    layout = "model.depth=2", "parallel.zero_stage=3", "parallel.expert_parallel=2"
-    succeed(*launch, "--config", ROOT / TINY, "output_dir=run", *ADAM, *layout, *SETTINGS, **in_release)
-    return folder / "run"
+    arguments = ["--config", str(TINY), f"model.moe={FAMILIES[request.param]}", *SETTINGS]
+    succeed(*launch, *arguments, "output_dir=run", "parallel.expert_parallel=2", **in_release)
+    return folder / "run", arguments
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(2, 3), (4, 3), (2, 1), (1, 0)])
-def test_a_resume_gives_the_releases_own_losses_and_weights(released_run, tmp_path, ranks, stage):
+@pytest.mark.parametrize(("ranks", "stage"), [(2, 3), (4, 3), (1, 1)])
+def test_a_resume_gives_the_releases_own_losses_and_weights(released, tmp_path, ranks, stage):
+    released_run, arguments = released
     resumed = shutil.copytree(released_run, tmp_path / "run")
-    finish(resumed, *SETTINGS, "checkpoint.resume_step=2", f"parallel.zero_stage={stage}", ranks=ranks)
+    layout = f"parallel.zero_stage={stage}", f"parallel.expert_parallel={ranks}"
+    arguments = [*arguments, *layout, f"output_dir={resumed}", "checkpoint.resume_step=2"]
+    with start_training(ranks, tmp_path, arguments) as started:
+        started.expect(*[0] * ranks)
 
     assert [row["step"] for row in logged_metrics(resumed)] == [1, 2, 3, 4, 5]
     assert logged_metrics(resumed) == [pytest.approx(row, rel=1e-4) for row in logged_metrics(released_run)]

@@ -19,7 +19,7 @@ class PlainLoop:
 
     def __init__(self, recipe: Recipe, read: RangeReader, cluster: Cluster, precision: str) -> None:
         self.recipe, self.device, self.dtype = recipe, cluster.device, DTYPES[precision]
-        self.model = _filled(recipe.build_model(), read, cluster.device).train()
+        self.model = filled(recipe.build_model(), read, cluster.device).train()
         use_kernel(self.model, "reference")
         parallel = DistributedDataParallel(self.model, init_sync=False)
         if dist.get_backend() == dist.Backend.FAKE:
@@ -55,7 +55,7 @@ def _simulated_all_reduce(_: object, bucket: dist.GradBucket) -> torch.futures.F
     return result
 
 
-def _filled(model: nn.Module, read: RangeReader, device: torch.device) -> nn.Module:
+def filled(model: nn.Module, read: RangeReader, device: torch.device) -> nn.Module:
     model.to_empty(device=device)
     for name, tensor in model.state_dict().items():
         tensor.copy_(read(name, 0, tensor.numel()).view(tensor.shape))

@@ -9,7 +9,7 @@ import torch
 from moediff.checkpoint.reader import RangeReader
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import Cluster
-from moediff.engine.plan import DTYPES, plan_run
+from moediff.engine.plan import DTYPES, RunPlan, plan_run
 from moediff.engine.recipe import Recipe
 from moediff.engine.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
@@ -27,6 +27,7 @@ THIN_MODEL = [
     "model.input_size=4",
     f"model.num_classes={CLASSES}",
 ]
+SYNTHETIC = ["data.kind=synthetic", "data.path=null", "data.workers=0", "validation.samples=0"]
 WEIGHT_STD = 0.05
 
 
@@ -42,7 +43,7 @@ class ThinRun:
         group = batch // ROUTING_GROUPS if ranks % ROUTING_GROUPS == 0 else SAMPLES_PER_RANK
         overrides = [
             *THIN_MODEL,
-            *("data.kind=synthetic", "data.path=null", "data.workers=0", "validation.samples=0"),
+            *SYNTHETIC,
             f"train.global_batch_size={batch}",
             f"train.routing_group_size={group}",
             f"train.precision={self.precision}",
@@ -52,15 +53,21 @@ class ThinRun:
 
     def trainer(self, cluster: Cluster) -> Trainer:
         recipe = self.recipe(cluster.ranks)
-        trainer = Trainer(recipe, plan_run(recipe.config, recipe.config.model.moe, cluster.ranks), cluster)
-        use_kernel(trainer.model.module, self.backend_name(cluster.device))
-        load_unsaved(trainer)
-        initialize(trainer, random_weights(recipe))
-        trainer.publish()
-        return trainer
+        plan = plan_run(recipe.config, recipe.config.model.moe, cluster.ranks)
+        return ready_trainer(recipe, plan, cluster, self.backend_name(cluster.device), random_weights(recipe))
 
     def backend_name(self, device: torch.device) -> str:
         return select_backend(self.kernel, device, DTYPES[self.precision]).name
+
+
+def ready_trainer(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str, read: RangeReader) -> Trainer:
+    """With the weights that `read` gives, and no run folder."""
+    trainer = Trainer(recipe, plan, cluster)
+    use_kernel(trainer.model.module, kernel)
+    load_unsaved(trainer)
+    initialize(trainer, read)
+    trainer.publish()
+    return trainer
 
 
 def random_weights(recipe: Recipe) -> RangeReader:

@@ -1,0 +1,1 @@
+"""`moediff bench check`: the whole product on a GPU, part by part."""
