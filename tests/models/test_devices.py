@@ -10,8 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moediff.data.stream import ExampleStream
-from moediff.distributed.sequence import SequenceGroup
-from moediff.engine.internals import DistributedAttention
+from moediff.engine import sequence
 from moediff.engine.recipe import Models
 from moediff.kernels.selection import use_kernel
 from moediff.moe.context import RoutingContext
@@ -100,14 +99,10 @@ def test_each_family_with_split_experts_and_a_routing_group_over_ranks(world, fa
 
 
 def test_a_sequence_group(world):
+    with patch.object(sequence, "neighbours", lambda size: world):
+        group = sequence.sequence_group(RANKS)
     recipe = dit_recipe("promoe_tc", "model.num_heads=4")
-    assert (
-        take_step(
-            recipe,
-            lambda model: model.configure_sequence_parallel(SequenceGroup(world, DistributedAttention)),
-        )
-        > 0
-    )
+    assert take_step(recipe, lambda model: model.configure_sequence_parallel(group)) > 0
 
 
 @pytest.mark.parametrize("objective", ["{kind: ddpm}", "{kind: edm}"])

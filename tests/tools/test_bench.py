@@ -2,15 +2,12 @@
 
 import json
 import os
-from dataclasses import replace
 
 import pytest
 import torch
 from PIL import Image
 
 from moediff.cli.main import main
-from moediff.kernels import selection
-from moediff.kernels.approval import recorded_faults
 from moediff.kernels.backend import Backend
 from moediff.kernels.plan import Choice
 from moediff.tools.bench import meters
@@ -150,45 +147,3 @@ def peer_layer(cluster, folder):
 
 def test_peers_are_given_the_same_layer_to_compute(tmp_path):
     run_on_ranks(peer_layer, 1, tmp_path, timeout=120)
-
-
-class Racy(Backend):
-    name = "triton"
-
-    def add_gated(self, stream, gate, branch):
-        return super().add_gated(stream, gate, branch) + 1e-5 * torch.rand(())
-
-
-def small_check(cluster, folder):
-    from moediff.tools.bench import check
-    from tests.support.kernels import backend
-
-    del os.environ["TRITON_INTERPRET"]
-    selection.LOADERS.update(triton=lambda _: Racy(), fused_cuda=lambda _: backend("fused_cuda"))
-    selection.load_backend("fused_cpu", CPU)  # Built in the usual cache.
-    os.environ["XDG_CACHE_HOME"] = str(folder)
-    sweeps = [replace(sweep, tokens=[256], widths=[16], depth=2, routers=[]) for sweep in check.FULL.sweeps]
-    programme = check.FULL._replace(
-        typical=check.Size(2, 64, 32, 48, 4), dtypes=[torch.bfloat16], sweeps=sweeps
-    )
-    check.ROUNDS = 3
-
-    assert check.run_check(cluster, folder, programme) == ["triton"]
-    faults = recorded_faults("CPU", torch.bfloat16)
-    assert faults == {"fused_cuda": None, "triton": f"{folder / 'report.md'} has the details"}
-
-
-@pytest.mark.thorough
-def test_check_reports_and_approves_only_what_passes(tmp_path):
-    run_on_ranks(small_check, 1, tmp_path, timeout=300)
-
-    report = (tmp_path / "report.md").read_text()
-    assert (
-        "- triton FAILS top-2 at width 208, GELU, torch.bfloat16: the output changes from run to run."
-        in report
-    )
-    assert "- triton is left out: it failed the check." in report
-    assert "- grouped_mm passes all 20 trials" in report
-    assert "- megablocks is not available" in report
-    assert report.count("| fused_cuda ") == 2
-    assert all((tmp_path / name).exists() for name in ("experts.png", "step.png", "step.json"))

@@ -103,5 +103,5 @@ def _split(context: Context) -> list[str]:
 
 
 def _path(key: str, path: Path) -> str:
-    """An override is read as YAML, in which a path needs quotes."""
-    return f"{key}={json.dumps(as_literal(str(path)), ensure_ascii=False)}"
+    """A `${` in the path would otherwise be read as a reference to another key."""
+    return f"{key}={as_literal({key: str(path)})[key]}"
