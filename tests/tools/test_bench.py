@@ -78,6 +78,23 @@ def test_steps_against_the_dense_twin(tmp_path):
 
 
 @pytest.mark.thorough
+def test_host_work_on_real_and_simulated_ranks(tmp_path):
+    arguments = ["bench", "host", "--out", str(tmp_path), "--preset", "promoe_s", "--rounds", "3"]
+    with Ranks(2, tmp_path, without_interpreter, [*arguments, "--simulate", "8", "64"]) as ranks:
+        output = ranks.expect(0, 0, timeout=240)
+
+    real, eight, many = found = cases(tmp_path / "host.json")
+    assert [(case["ranks"], case["is_simulated"]) for case in found] == [(2, False), (8, True), (64, True)]
+    for case in found:
+        engine, plain = case["rows"].values()
+        assert engine["milliseconds"] > 0 < plain["milliseconds"]
+        assert engine["collectives"].keys() == engine["collective_bytes"].keys() > plain["collectives"].keys()
+        assert f"{engine['operations']:,}" in output
+    operations = [next(iter(case["rows"].values()))["operations"] for case in (real, eight, many)]
+    assert operations[0] < operations[1] == pytest.approx(operations[2], rel=0.02)
+
+
+@pytest.mark.thorough
 def test_split_experts_under_the_launcher(tmp_path):
     launcher = [
         BIN / "deepspeed",
