@@ -58,7 +58,7 @@ def adopt_process_group() -> None:
 
 
 def set_timeout(seconds: float) -> None:
-    """For every process group. Those that DeepSpeed makes would otherwise wait half an hour."""
+    """For every process group. Subgroups would otherwise keep torch's default, whatever the world's."""
     for group in dist.distributed_c10d._world.pg_map:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 

@@ -115,13 +115,14 @@ def test_torchrun(tmp_path):
 def test_the_slurm_script_requeues_only_an_unfinished_run(tmp_path, override, exit_status, requeued):
     """Slurm's two commands are stand-ins here; the script and the rank are real."""
     stand_ins = {
-        "srun": 'shift; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
+        "srun": '[ $2 = --cpus-per-task=6 ] || exit 9; shift 2; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
         "scontrol": f'[ $1 = show ] && printf "127.0.0.1\\nother\\n" || echo "$@" > {tmp_path}/asked',
     }
     for name, script in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     slurm = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "nodes", "MASTER_PORT": free_port()}
+    slurm["SLURM_CPUS_PER_TASK"] = 6
 
     arguments = TINY, tmp_path / "my run", override
     result = run(

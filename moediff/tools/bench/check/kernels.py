@@ -67,7 +67,7 @@ def time_layers(context: Context) -> None:
         bench, sweep = replace(bench, rounds=3), replace(sweep, tokens=[256], widths=[16])
     for result in run_sweep(bench, sweep, context.out):
         context.say(output.table(result))
-        for name in sorted(result.faulty & set(BACKEND_NAMES)):
+        for name in sorted(set(result.faulty) & set(BACKEND_NAMES)):
             context.judge(name, False, result.left_out[name])
             record_faults(card, dtype, {**recorded_faults(card, dtype), name: result.left_out[name]})
     context.say("![](experts.png)")

@@ -18,7 +18,7 @@ EXPERTS = 12
 SETTINGS = (
     *("model.depth=4", "model.hidden_size=64", "model.input_size=8"),
     f"train.routing_group_size={SAMPLES_PER_RANK}",
-    *("optimizer.name=sgd", "optimizer.lr=0.05", "optimizer.max_grad_norm=0.5"),  # Adam would hide a scale.
+    *("optimizer.name=sgd", "optimizer.lr=0.5", "optimizer.max_grad_norm=0.5"),  # Adam would hide a scale.
 )
 # In bf16, rounding would move tokens between experts, unless every expert takes every token.
 EVERY_EXPERT = f"model.moe.experts_per_token={EXPERTS}"

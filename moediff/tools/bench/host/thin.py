@@ -28,7 +28,7 @@ THIN_MODEL = [
     f"model.num_classes={CLASSES}",
 ]
 SYNTHETIC = ["data.kind=synthetic", "data.path=null", "data.workers=0", "validation.samples=0"]
-WEIGHT_STD = 0.05
+WEIGHT_STD = 0.1  # With less, an expert's update would be lost in the rounding of its weights.
 
 
 @dataclass(frozen=True)
