@@ -1,7 +1,7 @@
 """The host time of this tree beside another's: `python tests/tools/compare_host_time.py OTHER_TREE`.
 
 Make the other with `git archive COMMIT | tar -x -C OTHER_TREE`. It needs no `bench host` of its own.
-Every case keeps its processes, and the cases take turns step by step. docs/benchmarks.md has the figures.
+Every case keeps its processes, and the cases of a group take turns step by step. docs/benchmarks.md has the figures.
 """
 
 import argparse
@@ -30,11 +30,11 @@ class Case(NamedTuple):
         return self.ranks > 2
 
 
-CASES = [
-    Case(8, "grouped_mm", "bf16", 3, 4),
-    Case(64, "grouped_mm", "bf16", 3, 4),
-    Case(2, "auto", "fp32", 3, 2),
-    Case(2, "auto", "fp32", 1, 1),
+# Cases that are compared with each other run together. All at once would need too much memory.
+GROUPS = [
+    [Case(8, "grouped_mm", "bf16", 3, 4), Case(64, "grouped_mm", "bf16", 3, 4)],
+    [Case(2, "auto", "fp32", 3, 2)],
+    [Case(2, "auto", "fp32", 1, 1)],
 ]
 
 
@@ -86,14 +86,9 @@ def ask(pipes, name):
     return [pipe.recv() for pipe in pipes][0]  # noqa: RUF015
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("other", type=Path)
-    parser.add_argument("overrides", nargs="*", help="config keys for this tree")
-    parser.add_argument("--rounds", type=int, default=31)
-    arguments = parser.parse_args()
+def compare(cases, arguments):
     turns = {}
-    for case in CASES:
+    for case in cases:
         # A real run's `auto` finds room on the cards that the presets are meant for.
         ours = start(THIS_TREE, case, ["parallel.keep_gathered=true", *arguments.overrides])
         turns[case, "this"], turns[case, "plain"] = (ours, "engine"), (ours, "plain")
@@ -107,12 +102,23 @@ def main():
             pipe.send(None)
     for process in multiprocessing.active_children():
         process.join(60)
-    for case in CASES:
+    for case in cases:
         this, other, plain = (
             statistics.median(times[case, name][WARMUP_STEPS:]) for name in ("this", "other", "plain")
         )
         print(f"{case}: {this:.0f} ms; other {other:.0f} ms ({this / other:.2f}), ", end="")
-        print(f"plain loop {plain:.0f} ms ({this / plain:.2f})")
+        print(f"plain loop {plain:.0f} ms ({this / plain:.2f})", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("other", type=Path)
+    parser.add_argument("overrides", nargs="*", help="config keys for this tree")
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--groups", type=int, nargs="+", default=range(len(GROUPS)), help="by position")
+    arguments = parser.parse_args()
+    for position in arguments.groups:
+        compare(GROUPS[position], arguments)
 
 
 if __name__ == "__main__":
