@@ -52,11 +52,10 @@ def observed_dtypes(trainer):
         trainer.step(trainer.batches())
 
     for name, arguments in operations.seen:
-        if name in ("mm", "addmm", "_grouped_mm") and any(
-            EXPERT_WIDTH in shape[-2:] and shape[0] != EXPERT_WIDTH for _, shape in arguments
-        ):
-            dtypes["expert matmuls"].update(dtype for dtype, _ in arguments if dtype.is_floating_point)
-        elif name == "experts_forward":  # fused_cpu's products are inside this one.
+        if (
+            name in ("mm", "addmm", "_grouped_mm")
+            and any(EXPERT_WIDTH in shape[-2:] and shape[0] != EXPERT_WIDTH for _, shape in arguments)
+        ) or name == "experts_forward":
             dtypes["expert matmuls"].update(dtype for dtype, _ in arguments if dtype.is_floating_point)
         elif name == "alltoall_base_" and arguments[0][0].is_floating_point:
             dtypes["exchanged tokens" if len(arguments[0][1]) == 2 else "scores"].add(arguments[0][0])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.commands import BIN, run, succeed
-from tests.support.ranks import ROOT, free_port, start_training
+from tests.support.ranks import free_port, start_training
 from tests.support.runs import ADAM, FAMILIES, TINY, logged_metrics, stored_tensors
 
 pytestmark = pytest.mark.thorough

@@ -18,8 +18,8 @@ from moediff.models.dit import meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes
-from moediff.tools.plan.activations import Activations
 from moediff.tools.plan import report
+from moediff.tools.plan.activations import Activations
 from moediff.tools.plan.advice import workload_of
 from moediff.tools.plan.estimate import Setup, estimate
 from moediff.tools.plan.timing import Hardware
