@@ -1,4 +1,4 @@
-"""One part of `moediff bench check`, which starts this module with the part's name and the report's folder."""
+"""One part of `moediff bench check`, which runs this module with the part's name and a folder."""
 
 import sys
 from pathlib import Path

@@ -115,7 +115,8 @@ def test_torchrun(tmp_path):
 def test_the_slurm_script_requeues_only_an_unfinished_run(tmp_path, override, exit_status, requeued):
     """Slurm's two commands are stand-ins here; the script and the rank are real."""
     stand_ins = {
-        "srun": '[ $2 = --cpus-per-task=6 ] || exit 9; shift 2; SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
+        "srun": "[ $2 = --cpus-per-task=6 ] || exit 9; shift 2; "
+        'SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=1 exec "$@"',
         "scontrol": f'[ $1 = show ] && printf "127.0.0.1\\nother\\n" || echo "$@" > {tmp_path}/asked',
     }
     for name, script in stand_ins.items():

@@ -128,7 +128,8 @@ def test_the_models_that_read_captions(tmp_path, save):
     recipe = lora.lora_recipe(tmp_path / "run", tmp_path / "base", *lora.captioned(tmp_path / "images"))
     with torch.no_grad():  # The text encoder is no part of the model, and reads its tokens on the host.
         condition = recipe.condition(ExampleStream(recipe.examples, 0).batch(range(SAMPLES)))
-    recipe.condition = lambda _, moved={name: values.to("meta") for name, values in condition.items()}: moved
+    moved = {name: values.to("meta") for name, values in condition.items()}
+    recipe.condition = lambda _: moved
     assert take_step(recipe) == 0
 
 

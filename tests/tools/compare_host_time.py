@@ -1,7 +1,7 @@
 """The host time of this tree beside another's: `python tests/tools/compare_host_time.py OTHER_TREE`.
 
 Make the other with `git archive COMMIT | tar -x -C OTHER_TREE`. It needs no `bench host` of its own.
-Every case keeps its processes, and the cases of a group take turns step by step. docs/benchmarks.md has the figures.
+The cases of a group take turns step by step. docs/benchmarks.md has the figures.
 """
 
 import argparse

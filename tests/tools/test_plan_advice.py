@@ -114,7 +114,7 @@ def test_an_unknown_card_and_an_unknown_recipe_are_refused_by_name(capsys):
 
 @pytest.mark.parametrize("name", ["pixart", "pixel"])
 def test_a_trace_counts_the_bytes_that_a_real_pass_saves_and_its_flops(name):
-    overrides = ["model.input_size=32", "data.path=unread"] if name == "pixart" else []
+    overrides = ["model.input_size=32", "data.path=unread"] if name == "pixart" else ["output_dir=unused"]
     network = outline(read_config(str(TINY_PIXART if name == "pixart" else TINY_PIXEL), overrides)).network
     model = network.build().to_empty(device="cpu")
     conditioning, condition = conditioning_of(network, None, {}), {}

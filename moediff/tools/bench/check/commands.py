@@ -54,7 +54,8 @@ def check_recipes(context: Context) -> None:
         with context.attempting(recipe):
             losses = _train(context, config, recipe, 4, *settings)
             has_preview = all(context.cluster.gather(any((scratch / recipe).glob("previews/*.png"))))
-            finding = f"losses {', '.join(f'{loss:.3g}' for loss in losses)}; {'a' if has_preview else 'no'} preview"
+            listed = ", ".join(f"{loss:.3g}" for loss in losses)
+            finding = f"losses {listed}; {'a' if has_preview else 'no'} preview"
             context.judge(recipe, has_preview and all(map(math.isfinite, losses)), finding)
 
 
