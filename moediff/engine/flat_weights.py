@@ -27,12 +27,12 @@ class FlatWeights:
         self, block: nn.Module, parameter: nn.Parameter, members: Sequence[Member], dtype: torch.dtype
     ) -> None:
         self.block, self.parameter, self.members, self.dtype = block, parameter, members, dtype
-        self.sizes = [member.shape.numel() for member in members]
         self.buffer = parameter.new_empty(0, dtype=dtype)
         self.is_buffered = False
-        for module, attribute, shape in members:
+        self.outlines = [torch.empty(each.shape, dtype=parameter.dtype, device="meta") for each in members]
+        for (module, attribute, _shape), outline in zip(members, self.outlines, strict=True):
             delattr(module, attribute)
-            setattr(module, attribute, torch.empty(shape, dtype=parameter.dtype, device="meta"))
+            setattr(module, attribute, outline)
 
     def allocate(self, size: int) -> Tensor:
         """The buffer, with room for `size` elements: the weights and ZeRO-3's padding."""
@@ -59,10 +59,7 @@ class _Views(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, flat: FlatWeights) -> tuple[Tensor, ...]:
         # `.data` has a version counter of its own, so refilling the buffer does not invalidate the views.
         values = (flat.buffer[: len(parameter)] if flat.is_buffered else parameter).data
-        return tuple(
-            part if len(member.shape) == 1 else part.view(member.shape)
-            for part, member in zip(values.split_with_sizes(flat.sizes), flat.members, strict=True)
-        )
+        return tuple(torch._utils._unflatten_dense_tensors(values, flat.outlines))
 
     @staticmethod
     @first_order

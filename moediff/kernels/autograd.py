@@ -1,7 +1,7 @@
 """What each fused operation saves, and which operator gives its gradients.
 
-These functions save the parameters themselves, which are cast again in backward. A saved view or cast
-would keep the weights that ZeRO-3 gathered alive until then.
+These functions save the weights as they are given, and cast them again in backward. A saved cast would
+outlive ZeRO-3's release of the weights that it gathered.
 """
 
 from collections.abc import Callable

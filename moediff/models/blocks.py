@@ -21,14 +21,14 @@ from moediff.moe.layer import LayerOutput, MoELayer
 def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[Tensor, ...]:
     """`count` tensors [B, D] in the condition's dtype: in bf16, `1 + scale` would lose a small scale."""
     terms = linear(F.silu(condition).to(matmul_dtype(linear.weight)))
-    terms = terms.view(len(terms), count, -1).transpose(0, 1)
+    terms = terms.view(terms.shape[0], count, -1).transpose(0, 1)
     return terms.to(condition.dtype, memory_format=torch.contiguous_format, copy=True).unbind()
 
 
 class Attention(nn.Module):
     def __init__(self, config: DiTConfig) -> None:
         super().__init__()
-        self.num_heads = config.num_heads
+        self.num_heads, self.has_norms = config.num_heads, config.qk_norm
         head_dim = config.head_dim or config.hidden_size // config.num_heads
         self.qkv = nn.Linear(config.hidden_size, 3 * config.num_heads * head_dim)
         self.q_norm = nn.LayerNorm(head_dim) if config.qk_norm else nn.Identity()
@@ -40,7 +40,8 @@ class Attention(nn.Module):
         query, key, value = (
             part.transpose(1, 2) for part in qkv.view(*qkv.shape[:2], 3, self.num_heads, -1).unbind(2)
         )
-        query, key = self.q_norm(query), self.k_norm(key)
+        if self.has_norms:
+            query, key = self.q_norm(query), self.k_norm(key)
         if sequence is None:
             mixed = F.scaled_dot_product_attention(query, key, value)
         else:  # Autocast may have widened the norms' outputs, which would double what travels.

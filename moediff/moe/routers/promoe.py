@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.kernels.autograd import first_order
@@ -21,12 +20,16 @@ from moediff.moe.routers.base import (
 from moediff.moe.routers.losses import balance_loss, balance_terms, contrastive_loss, membership
 
 
+def _length(vectors: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(vectors, dim=1, keepdim=True).clamp(min=1e-12)
+
+
 class _Cosine(torch.autograd.Function):
     """Of tokens [N, D] with unit prototypes [E, D]. Autograd's backward takes more passes over them."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, prototypes: Tensor) -> Tensor:
-        length = tokens.norm(dim=1, keepdim=True).clamp(min=1e-12)
+        length = _length(tokens)
         cosine = tokens.mm(prototypes.t()).div_(length)
         ctx.save_for_backward(tokens, prototypes, length, cosine)
         return cosine
@@ -50,7 +53,8 @@ class PrototypeRouter(Router):
         self.config = config
 
     def unit_prototypes(self) -> Tensor:
-        return F.normalize(self.weight.float(), dim=-1)
+        weight = self.weight.float()
+        return weight / _length(weight)
 
     def cosines(self, tokens: Tensor, prototypes: Tensor) -> Tensor:
         return _Cosine.apply(tokens.flatten(0, 1), prototypes).unflatten(0, tokens.shape[:2])
