@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +14,19 @@ from moediff.engine.internals import ExpertGroups, mark_split_expert
 from moediff.engine.shards import Placement
 
 ALIGNMENT = 8  # Matmuls are fastest, and grouped_mm only works, on weights that start at 16 bytes.
+
+
+class _Joined(NamedTuple):
+    """Weights that are to become one parameter of `block`."""
+
+    block: nn.Module
+    attribute: str
+    metas: dict[str, nn.Parameter]
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return sum(meta.numel() for meta in self.metas.values())
 
 
 @dataclass
@@ -49,6 +63,7 @@ class Placer:
     ) -> None:
         """Join the weights of each block that share an optimizer group, a process group and a dtype."""
         uses = Counter(meta for _, meta in self.model.named_parameters(remove_duplicate=False))
+        joined: list[_Joined] = []
         for prefix, block in list(self.model.named_modules()):
             if block not in blocks or any(uses[meta] > 1 for meta in block.parameters()):
                 continue  # A tied weight must stay one parameter.
@@ -62,7 +77,11 @@ class Placer:
                 )
                 kinds.setdefault(kind, {})[name] = meta
             for number, ((*_, dtype), metas) in enumerate(kinds.items()):
-                self._place_flat(block, f"flat_weights_{number}", metas, dtype)
+                aligned_first = sorted(metas.items(), key=lambda item: item[1].numel() % ALIGNMENT > 0)
+                joined.append(_Joined(block, f"flat_weights_{number}", dict(aligned_first), dtype))
+        # Each is whole until it is partitioned, so the peak is lowest if the largest come first.
+        for each in sorted(joined, key=lambda each: -each.size):
+            self._place_flat(each)
 
     def place_parameters(self) -> None:
         """Those that `flatten` has left."""
@@ -75,14 +94,11 @@ class Placer:
         order = {name: index for index, name in enumerate(self.whole_shapes)}
         self.placements.sort(key=lambda placement: order[placement.name])
 
-    def _place_flat(
-        self, block: nn.Module, attribute: str, metas: dict[str, nn.Parameter], dtype: torch.dtype
-    ) -> None:
-        metas = dict(sorted(metas.items(), key=lambda item: item[1].numel() % ALIGNMENT > 0))
-        parameter = self._new_parameter(torch.Size([sum(meta.numel() for meta in metas.values())]), metas)
-        members = [Member(*_owner(self.model, name), meta.shape) for name, meta in metas.items()]
-        self.flats.append(FlatWeights(block, parameter, members, dtype))
-        block.register_parameter(attribute, parameter)
+    def _place_flat(self, joined: _Joined) -> None:
+        parameter = self._new_parameter(torch.Size([joined.size]), joined.metas)
+        members = [Member(*_owner(self.model, name), meta.shape) for name, meta in joined.metas.items()]
+        self.flats.append(FlatWeights(joined.block, parameter, members, joined.dtype))
+        joined.block.register_parameter(joined.attribute, parameter)
 
     def _new_parameter(self, shape: torch.Size, metas: Mapping[str, nn.Parameter]) -> nn.Parameter:
         name, meta = next(iter(metas.items()))

@@ -1,5 +1,7 @@
 """Teachers, EMA targets and frozen parameters, at every stage and with split experts."""
 
+from collections import Counter
+
 import pytest
 
 from moediff.engine import internals
@@ -56,9 +58,12 @@ def train_all(cluster, folder):
         batches = trainer.batches()
         assert all(trainer.step(batches).applied for _ in range(3))
         for model in (trainer.model, *trainer.companions):
+            held, whole = Counter(), Counter()  # By parameter, since a flat one has many tensors.
             for placement in model.placements:
                 assert placement.parameter.numel() == 0, f"{placement.name} stays gathered"
-                assert len(internals.local_range(placement)[1]) <= (placement.whole_shape.numel() + 1) // 2
+                held[placement.parameter] += len(internals.local_range(placement)[1])
+                whole[placement.parameter] += placement.whole_shape.numel()
+            assert all(held[parameter] <= (size + 1) // 2 for parameter, size in whole.items())
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moediff.data.stream import ExampleStream
-from moediff.engine import sequence
+from moediff.engine import internals, sequence
 from moediff.engine.recipe import Models
 from moediff.kernels.selection import use_kernel
 from moediff.moe.context import RoutingContext
@@ -47,6 +47,8 @@ def made_up_values(tensor, read=torch.Tensor.tolist):
 
 @pytest.fixture
 def world():
+    if dist.is_initialized():  # A command that an earlier test made fail has left its group.
+        dist.destroy_process_group()
     dist.init_process_group("cpu:fake,meta:fake", store=FakeStore(), rank=0, world_size=RANKS)
     yield dist.group.WORLD
     dist.destroy_process_group()
@@ -99,6 +101,7 @@ def test_each_family_with_split_experts_and_a_routing_group_over_ranks(world, fa
 
 
 def test_a_sequence_group(world):
+    internals.adopt_process_group()
     with patch.object(sequence, "neighbours", lambda size: world):
         group = sequence.sequence_group(RANKS)
     recipe = dit_recipe("promoe_tc", "model.num_heads=4")
