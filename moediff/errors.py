@@ -32,6 +32,25 @@ def explain_os_errors(action: str) -> Iterator[None]:
         raise UserError(f"Cannot {action}: {error.strerror or error}.") from error
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On the host or on a GPU. This module imports no torch, so it knows the latter by its name."""
+    is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return is_named or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
+
+
+@contextmanager
+def explain_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"Out of memory. {summary(error)[:300]}.\n"
+            "Use a smaller model or batch, or more ranks. For training, `moediff plan` shows what fits."
+        ) from error
+
+
 def summary(error: Exception) -> str:
     """An unforeseen error in one line."""
     first_line, _, _ = str(error).strip().partition("\n")

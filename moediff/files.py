@@ -13,6 +13,17 @@ from typing import Any
 from moediff.errors import UserError, explain_os_errors, summary
 
 MAX_SETTINGS_BYTES = 2**20
+MAX_NESTING = 32
+STRAY_NAMES = (
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "lost+found",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "Thumbs.db",
+    "desktop.ini",
+)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -30,6 +41,11 @@ def require_utf8(path: Path) -> None:
     spelt = os.fsencode(path.resolve()).decode(errors="backslashreplace")
     if spelt != str(path.resolve()):
         raise UserError(f"The path {spelt} is not UTF-8, as that of a checkpoint must be. Rename the folder.")
+
+
+def is_stray(name: str) -> bool:
+    """Whether a system or an editor left this file or folder among a user's own."""
+    return name.startswith(".") or name in STRAY_NAMES
 
 
 def cache_home() -> Path:
@@ -75,9 +91,27 @@ def decode_text(raw: bytes, path: Path) -> str:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(read_settings_text(path)))
-    except (json.JSONDecodeError, TypeError, RecursionError) as error:
+        content = json.loads(read_settings_text(path))
+    except UserError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}. {summary(error)}.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"Cannot read {path}. It should hold one JSON object.")
+    check_nesting(content, path)
+    return content
+
+
+def check_nesting(values: Any, origin: object, depth: int = 0) -> None:
+    if isinstance(values, dict | list):
+        if depth == MAX_NESTING:
+            raise too_deep(origin)
+        for value in values.values() if isinstance(values, dict) else values:
+            check_nesting(value, origin, depth + 1)
+
+
+def too_deep(origin: object) -> UserError:
+    return UserError(f"{origin} is nested more than {MAX_NESTING} levels deep, which is the limit.")
 
 
 def flush_to_disk(path: Path) -> None:

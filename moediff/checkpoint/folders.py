@@ -1,14 +1,22 @@
 """Where a run keeps its checkpoints."""
 
+import logging
+import os
 import re
 import shutil
+import zlib
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 from moediff.checkpoint.manifest import MANIFEST_FILE
 from moediff.errors import UserError, explain_os_errors
+from moediff.files import is_stray
+
+logger = logging.getLogger(__name__)
 
 UNFINISHED_SUFFIX = ".partial"
+OWN_FILE = re.compile(r"manifest\.json|rank-\d+\.safetensors")
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -51,30 +59,81 @@ def find_checkpoint(path: Path) -> Path:
     raise UserError(f"{path} is neither a checkpoint nor a run that has saved one in checkpoints/.")
 
 
+def keep_for(base: Path, run: Path) -> None:
+    """If `base` is a checkpoint, leave a note in it that `run` needs it, so that it is never pruned."""
+    if not base.exists():
+        raise UserError(f"The base {base} has been deleted meanwhile. Repeat the command.")
+    if not (base / MANIFEST_FILE).exists():
+        return
+    name = os.fsencode(run.resolve())
+    note = base / f"base-of-{zlib.crc32(name):08x}.txt"
+    try:
+        if not note.exists():
+            note.write_bytes(
+                b"This run needs this checkpoint, which is not pruned while this file exists:\n"
+                + name
+                + b"\n"
+            )
+    except OSError as error:
+        logger.warning(
+            "Cannot mark %s as this run's base (%s). Make sure that its own run does not prune it.",
+            base,
+            error.strerror,
+        )
+
+
 def prune_checkpoints(run: Path, keep: int, keep_every: int | None) -> None:
-    """Delete all but the newest `keep` and those at multiples of `keep_every` steps."""
+    """Delete all but the newest `keep` and those at multiples of `keep_every` steps.
+
+    One that the user has moved away and linked back stays, and so does one with further files in it.
+    """
     with explain_os_errors(f"delete old checkpoints in {run}"):
         for folder in list_checkpoints(run)[:-keep]:
-            if keep_every is None or step_of(folder) % keep_every:
+            if folder.is_symlink() or (keep_every and step_of(folder) % keep_every == 0):
+                continue
+            names = (entry.name for entry in folder.iterdir())
+            if others := [name for name in names if not (is_stray(name) or OWN_FILE.fullmatch(name))]:
+                _tell_kept(folder, min(others))
+            else:
                 # Renamed first, so that a half-deleted folder never passes for a checkpoint.
                 shutil.rmtree(folder.rename(folder.with_suffix(UNFINISHED_SUFFIX)))
+
+
+@cache
+def _tell_kept(folder: Path, name: str) -> None:
+    logger.info("%s is not pruned, because it holds %s.", folder, name)
 
 
 def delete_unfinished(run: Path) -> None:
     """Only while no rank is saving."""
     for kind in "checkpoints", "snapshots":
         for folder in run.glob(f"{kind}/step-*{UNFINISHED_SUFFIX}"):
-            shutil.rmtree(folder)
+            if not re.fullmatch(r"step-\d+", folder.stem):
+                continue
+            if folder.is_symlink():  # The first release renamed a link when it tried to prune it.
+                folder.unlink()
+            else:
+                shutil.rmtree(folder)
 
 
-def set_aside(run: Path, folders: list[Path]) -> Path:
-    """Move checkpoints and snapshots, with a copy of the metrics, to where nothing resumes or prunes them."""
+def previews_after(run: Path, step: int) -> list[Path]:
+    files = (file for file in run.glob("previews/step-*.png") if re.fullmatch(r"step-\d+", file.stem))
+    return [file for file in files if step_of(file.with_suffix("")) > step]
+
+
+def set_aside(run: Path, paths: list[Path]) -> Path:
+    """Move checkpoints, snapshots and previews, with a copy of the metrics, to where nothing touches them."""
     place = next(path for number in count(1) if not (path := run / "set-aside" / str(number)).exists())
     with explain_os_errors(f"move checkpoints to {place}"):
         (place / "checkpoints").mkdir(parents=True)
         if (run / "metrics.jsonl").exists():
             shutil.copy(run / "metrics.jsonl", place)
-        for folder in folders:
-            (place / folder.parent.name).mkdir(exist_ok=True)
-            folder.rename(place / folder.parent.name / folder.name)
+        for path in paths:
+            new = place / path.parent.name / path.name
+            new.parent.mkdir(exist_ok=True)
+            if path.is_symlink():  # A relative link would lead elsewhere from its new place.
+                new.symlink_to(os.path.realpath(path))
+                path.unlink()
+            else:
+                shutil.move(path, new)  # checkpoints/ may lie on another disk.
     return place

@@ -1,24 +1,24 @@
 """The manifest: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
 
-import hashlib
 import json
-import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
-from torch import Tensor
 
 from moediff.errors import DamagedCheckpointError, UserError
 from moediff.files import json_checksum
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
+IMPORTED = "imported"  # As a data fingerprint it matches no data, so nothing resumes without optimizer state.
+NO_LATENT_STATISTICS: dict[str, Any] = {"latents_mean": [], "latents_std": []}
 
 
 def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
+    if not folder.exists():
+        fate = "is a link that leads nowhere" if folder.is_symlink() else "has been deleted, as old ones are"
+        return DamagedCheckpointError(f"The checkpoint {folder} {fate}.")
     return DamagedCheckpointError(f"The checkpoint {folder} is damaged: {cause}.")
 
 
@@ -70,7 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
         version, stored_checksum = content["format_version"], content.pop("crc32", None)
     except OSError as error:
         raise damaged(folder, f"cannot read {MANIFEST_FILE} ({error.strerror})") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST_FILE} is cut short, or is no moediff manifest") from error
     if version != FORMAT_VERSION:
         raise UserError(
@@ -80,18 +80,16 @@ def read_manifest(folder: Path) -> Manifest:
     if stored_checksum != json_checksum(content):
         raise damaged(folder, f"{MANIFEST_FILE} does not match its checksum")
     try:
-        return Manifest.model_validate(content)
+        manifest = Manifest.model_validate(content)
     except ValidationError as error:
         raise damaged(folder, f"{MANIFEST_FILE} has invalid entries") from error
+    _fill_in_later_keys(manifest.run.config)
+    return manifest
 
 
-def tensor_checksum(values: Tensor) -> int:
-    return zlib.crc32(values.view(torch.uint8).numpy().data)
-
-
-def weights_checksum(tensors: Iterable[Tensor]) -> str:
-    """Of a whole model in fp32, so that it survives a move and an export."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.float().cpu().contiguous().numpy().data)
-    return digest.hexdigest()[:16]
+def _fill_in_later_keys(config: dict[str, Any]) -> None:
+    """The first release did not write these, and their present defaults are not what it did."""
+    if isinstance(config.get("data"), dict):
+        config["data"].setdefault("reading", 1)
+    if isinstance(config.get("vae"), dict):
+        config["vae"] = NO_LATENT_STATISTICS | config["vae"]

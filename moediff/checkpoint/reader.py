@@ -1,7 +1,8 @@
 """Reading any range of any tensor from a checkpoint, whatever layout wrote it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moediff.checkpoint.checksums import tensor_checksum
 from moediff.checkpoint.folders import list_checkpoints
-from moediff.checkpoint.manifest import StoredRange, damaged, read_manifest, tensor_checksum
-from moediff.errors import DamagedCheckpointError
+from moediff.checkpoint.manifest import IMPORTED, StoredRange, damaged, read_manifest
+from moediff.errors import DamagedCheckpointError, UserError
 from moediff.files import require_utf8
 
 # (name, start, stop) → those elements of the whole, flattened tensor of that name.
@@ -23,10 +25,14 @@ def reader_of(tensors: Mapping[str, Tensor]) -> RangeReader:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, names_alternative: bool = True) -> None:
+        """With `names_alternative`, an error on damage also names the newest older one that is whole."""
         require_utf8(folder)
-        self.folder = folder
-        manifest = read_manifest(folder)
+        self.folder, self._names_alternative = folder, names_alternative
+        try:
+            manifest = read_manifest(folder)
+        except DamagedCheckpointError as error:
+            raise self._with_alternative(error) from error
         self.run, self.tensors = manifest.run, manifest.tensors
         self._open_files: dict[str, Any] = {}
 
@@ -39,12 +45,12 @@ class Checkpoint:
                 parts.append(self._load(key, stored)[position - stored.start : stop - stored.start])
                 position += len(parts[-1])
         if position != stop:
-            raise damaged(self.folder, f"it lacks {key} from element {position} on")
+            raise self._damaged(f"it lacks {key} from element {position} on")
         return torch.cat(parts)
 
     def read_whole(self, key: str) -> Tensor:
         if key not in self.tensors:
-            raise damaged(self.folder, f"it lacks {key}")
+            raise self._damaged(f"it lacks {key}")
         shape = self.tensors[key].shape
         return self.read(key, 0, math.prod(shape)).view(shape)
 
@@ -54,23 +60,64 @@ class Checkpoint:
         keys = (key for key in self.tensors if key.startswith(wanted))
         return {key.removeprefix("constants/"): self.read_whole(key) for key in keys}
 
+    def require_tensors(self, shapes: Mapping[str, Sequence[int]], averaged: Iterable[str] = ()) -> None:
+        """Refuse weights other than those with these `shapes`. An EMA must cover the names in `averaged`."""
+        stored = {
+            key: each.shape for key, each in self.tensors.items() if key.startswith(("weights/", "ema/"))
+        }
+        # Reading reports a missing weight, but would take it in place of a missing average.
+        # An import has only the averages that its file had.
+        has_ema = self.run.data_fingerprint != IMPORTED and any(key.startswith("ema/") for key in stored)
+        if has_ema and (missing := [name for name in averaged if f"ema/{name}" not in stored]):
+            raise self._damaged(f"it lacks ema/{missing[0]}")
+        for key, shape in stored.items():
+            if (wanted := shapes.get(key.partition("/")[2])) is None or list(wanted) != shape:
+                has = "no such tensor" if wanted is None else list(wanted)
+                raise UserError(
+                    f"{self.folder} does not fit the model that it describes: it holds {key} of shape "
+                    f"{shape}, and the model has {has}.\nOpen it with the code that trained it."
+                )
+
+    def _damaged(self, cause: str) -> DamagedCheckpointError:
+        return self._with_alternative(damaged(self.folder, cause))
+
+    def _with_alternative(self, error: DamagedCheckpointError) -> DamagedCheckpointError:
+        siblings = list_checkpoints(self.folder.parent.parent) if self._names_alternative else []
+        older = siblings[: siblings.index(self.folder)] if self.folder in siblings else []
+        if whole := next(filter(_has_whole_weights, reversed(older)), None):
+            return DamagedCheckpointError(
+                f"{error}\nAn older one is whole. Name it in place of the run: {shlex.quote(str(whole))}"
+            )
+        return error
+
     def _load(self, key: str, stored: StoredRange) -> Tensor:
         try:
             if stored.file not in self._open_files:
                 self._open_files[stored.file] = safe_open(self.folder / stored.file, "pt")
             values = self._open_files[stored.file].get_tensor(key)
         except (OSError, SafetensorError) as error:
-            raise damaged(self.folder, f"cannot read {stored.file} ({error})") from error
+            raise self._damaged(f"cannot read {stored.file} ({error})") from error
         if tensor_checksum(values) != stored.crc32:
-            raise damaged(self.folder, f"{key} in {stored.file} does not match its checksum")
+            raise self._damaged(f"{key} in {stored.file} does not match its checksum")
         return values
+
+
+def _has_whole_weights(folder: Path) -> bool:
+    try:
+        checkpoint = Checkpoint(folder, names_alternative=False)
+        for key in checkpoint.tensors:
+            if key.startswith(("weights/", "ema/", "constants/")):
+                checkpoint.read_whole(key)
+    except UserError:
+        return False
+    return True
 
 
 def readable_checkpoints(run: Path) -> Iterator[Checkpoint]:
     """Newest first. Those with a damaged manifest are passed over: resuming reports them."""
     for folder in reversed(list_checkpoints(run)):
         try:
-            checkpoint = Checkpoint(folder)
+            checkpoint = Checkpoint(folder, names_alternative=False)
         except DamagedCheckpointError:
             continue
         yield checkpoint

@@ -11,15 +11,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moediff.checkpoint.checksums import tensor_checksum
 from moediff.checkpoint.folders import UNFINISHED_SUFFIX
-from moediff.checkpoint.manifest import (
-    MANIFEST_FILE,
-    Manifest,
-    RunState,
-    StoredRange,
-    StoredTensor,
-    tensor_checksum,
-)
+from moediff.checkpoint.manifest import MANIFEST_FILE, Manifest, RunState, StoredRange, StoredTensor
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import flush_to_disk, replacing
 

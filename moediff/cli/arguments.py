@@ -3,13 +3,16 @@
 import argparse
 from collections.abc import Callable
 
+from moediff.config.limits import MAX_BATCH
 from moediff.files import user_path
 
 
-def at_least(minimum: int) -> Callable[[str], int]:
+def at_least(minimum: int, maximum: int = MAX_BATCH) -> Callable[[str], int]:
     def integer(text: str) -> int:
         if int(text) < minimum:
             raise argparse.ArgumentTypeError(f"must be at least {minimum}, not {text}")
+        if int(text) > maximum:
+            raise argparse.ArgumentTypeError(f"must be at most {maximum:,}, not {text}")
         return int(text)
 
     return integer

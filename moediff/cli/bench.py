@@ -2,9 +2,11 @@
 
 import argparse
 import os
+from contextlib import nullcontext
 from typing import get_args
 
 from moediff.cli.arguments import add_local_rank, at_least
+from moediff.config.limits import MAX_INTEGER
 from moediff.console import console
 from moediff.errors import TrainingError, UserError
 from moediff.files import user_path
@@ -13,6 +15,7 @@ from moediff.models.presets import PRESETS
 from moediff.moe.config import MoEConfig
 from moediff.tools.bench.cases import PEERS, Sweep
 from moediff.tools.bench.check.parts import PARTS
+from moediff.tools.bench.results_folder import holding_results
 
 ROUTERS = [config.model_fields["router"].default for config in get_args(get_args(MoEConfig)[0])]
 MAX_SKEW = 10
@@ -114,7 +117,9 @@ def _add_sweep(parser: argparse.ArgumentParser, contenders: list[str]) -> argpar
         ("--tokens", [4096], "on each rank, 256 to a sample; default: 4096"),
         ("--expert-parallel", [1], "needs that many ranks from a launcher; default: 1"),
     ]:
-        swept.add_argument(flag, nargs="+", type=at_least(1), default=default, metavar="N", help=text)
+        swept.add_argument(
+            flag, nargs="+", type=at_least(1, MAX_INTEGER), default=default, metavar="N", help=text
+        )
     return swept
 
 
@@ -129,7 +134,9 @@ def _skew(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> None:
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    {"check": _check, "host": _host}.get(arguments.target, _sweep)(arguments, ranks)
+    is_main = os.environ.get("RANK", "0") == "0"
+    with holding_results(arguments.out, arguments.target) if is_main else nullcontext():
+        {"check": _check, "host": _host}.get(arguments.target, _sweep)(arguments, ranks)
 
 
 def _host(arguments: argparse.Namespace, _ranks: int) -> None:

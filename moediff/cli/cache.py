@@ -6,7 +6,7 @@ import logging
 from moediff.cli.arguments import add_local_rank
 from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.recipes.registry import RECIPES, load_recipe_config
+from moediff.recipes.registry import load_recipe_config
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_recipe_config(arguments.config, arguments.overrides, logger.warning)
-    if config.recipe not in RECIPES:
-        raise UserError(f"`moediff cache` reads the data of moediff's own recipes, not of {config.recipe}.")
+    config = load_recipe_config(arguments.config, arguments.overrides, logger.warning, is_for_training=False)
     kind = config.data.kind
     if kind in ("cache", "captioned_cache", "synthetic"):
         raise UserError(
@@ -40,5 +38,5 @@ def run(arguments: argparse.Namespace) -> None:
 
     with join_cluster() as cluster:
         with cluster.together():
-            maker = cache_maker(config, cluster.device)
+            maker = cache_maker(config, arguments.out, cluster.device)
         make_cache(maker, arguments.out, cluster)

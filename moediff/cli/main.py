@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from moediff import __version__
 from moediff.cli import bench, cache, evaluate, export, importing, plan, probe, report, sample, train
 from moediff.console import ConsoleHandler
-from moediff.errors import TrainingError, UserError
+from moediff.errors import TrainingError, UserError, explain_lack_of_memory
 
 COMMANDS = {
     "train": train,
@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.handlers = [ConsoleHandler() if os.environ.get("RANK", "0") == "0" else logging.NullHandler()]
     try:
-        COMMANDS[name].run(arguments)
+        with explain_lack_of_memory():
+            COMMANDS[name].run(arguments)
     except (UserError, TrainingError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # Most errors strike every rank. The launcher ends this one as soon as the first has spoken.

@@ -19,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--network", type=positive, default=400, metavar="GBIT", help="Gbit/s from each node; default: 400"
     )
     parser.add_argument(
-        "--samples", type=at_least(1), metavar="N", help="the size of the data, for a run in train.epochs"
+        "--samples",
+        type=at_least(1, 10**12),
+        metavar="N",
+        help="the size of the data, for a run in train.epochs",
     )
 
 

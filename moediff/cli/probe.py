@@ -4,6 +4,7 @@ import argparse
 import math
 
 from moediff.cli.arguments import add_local_rank, at_least
+from moediff.config.limits import MAX_INTEGER
 from moediff.files import user_path
 
 LR_PER_PICTURE = 1e-3 / 128  # Of a batch, as DDAE scales it.
@@ -39,13 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     data.add_argument("--data-path", metavar="PATH")
     data.add_argument("--test-path", metavar="PATH", help="the test split of a folder or webdataset")
-    data.add_argument("--train-samples", type=at_least(1), metavar="N", help="use only so many; default: all")
+    data.add_argument(
+        "--train-samples", type=at_least(1, MAX_INTEGER), metavar="N", help="use only so many; default: all"
+    )
 
     training = parser.add_argument_group("training")
     training.add_argument("--epochs", type=at_least(1), default=15, help="default: 15")
     training.add_argument("--batch-size", type=at_least(1), default=512, help="over all ranks; default: 512")
     training.add_argument("--lr", type=rate, help="default: 0.001 for every 128 of the batch")
-    training.add_argument("--seed", type=at_least(0), default=0, help="default: 0")
+    training.add_argument("--seed", type=at_least(0, MAX_INTEGER), default=0, help="default: 0")
 
 
 def rate(text: str) -> float:

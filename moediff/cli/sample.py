@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from moediff.cli.arguments import add_local_rank, add_trained_model, at_least
+from moediff.config.limits import MAX_INTEGER
 from moediff.diffusion.config import SamplePrecision, Solver
 from moediff.errors import UserError
 from moediff.files import user_path
@@ -26,7 +27,7 @@ RUN_SETTINGS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trained_model(parser)
     add_local_rank(parser)
-    parser.add_argument("--seed", type=at_least(0), default=0, help="default: 0")
+    parser.add_argument("--seed", type=at_least(0, MAX_INTEGER), default=0, help="default: 0")
     parser.add_argument(
         "--precision",
         choices=get_args(SamplePrecision),
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a sweep over these steps, or `all`",
     )
     settings = parser.add_argument_group("settings whose defaults are the run's `sample` section")
-    settings.add_argument("--num", type=at_least(1), metavar="N", help="how many images")
+    settings.add_argument("--num", type=at_least(1, MAX_INTEGER), metavar="N", help="how many images")
     settings.add_argument(
         "--prompt", action="append", dest="prompts", metavar="TEXT", help="repeat it, and images take turns"
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from typing import Any
 from moediff.cli.arguments import add_local_rank
 from moediff.config.dotted import is_dotted
 from moediff.recipes.registry import load_recipe_config, recipe_class
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
 
     if is_dotted(config.recipe):
-        return _run_users_recipe(config)
+        return _run_users_recipe(config, notes)
 
     with _lasting_imports():
         from moediff.engine.plan import plan_run
@@ -37,10 +40,11 @@ def run(arguments: argparse.Namespace) -> None:
     plan = plan_run(config, make_recipe.experts_of(config), ranks=int(os.environ.get("WORLD_SIZE", "1")))
 
     from moediff.engine.cluster import join_cluster
+    from moediff.engine.log import keeping_warnings
     from moediff.engine.loop import train
     from moediff.tools.plan.advice import advised
 
-    with join_cluster(config.parallel.timeout_seconds) as cluster:
+    with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
         with cluster.together():  # One host may lack the data.
             recipe = make_recipe(config, notes)
         return train(recipe, advised(recipe, plan, cluster), cluster)
@@ -57,9 +61,12 @@ def _lasting_imports() -> Iterator[None]:
         gc.enable()
 
 
-def _run_users_recipe(config: Any) -> None:
+def _run_users_recipe(config: Any, notes: list[str]) -> None:
     from moediff.engine.cluster import join_cluster
+    from moediff.engine.log import keeping_warnings
     from moediff.recipes.custom.recipe import train_users_recipe
 
-    with join_cluster(config.parallel.timeout_seconds) as cluster:
+    with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
+        for note in notes:
+            logger.warning("%s", note)
         train_users_recipe(config, cluster)

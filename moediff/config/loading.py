@@ -1,10 +1,12 @@
 """From a YAML file and `key=value` overrides to a validated config, and back."""
 
 import json
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -12,8 +14,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from moediff.config.schema import ALTERNATIVES
 from moediff.config.section import Section, SectionT, schema_keys, validate
+from moediff.config.yaml_reading import check_references, filled_in, load_yaml
 from moediff.errors import UserError
-from moediff.files import find_settings_file, read_settings_text
+from moediff.files import MAX_NESTING, check_nesting, find_settings_file, read_settings_text, too_deep
 
 PATH_NAMES = ("path", "subfolder", "init_from", "init_name")  # Also in sections that users name.
 
@@ -27,22 +30,40 @@ def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()
 def read_yaml(name: str) -> tuple[Path, dict[str, Any]]:
     """Where the file, or bundled config, `name` lies, and its values as they are written."""
     path = find_settings_file(name, "configs", ".yaml")
-    with _explain_omegaconf_errors(path):
-        return path, cast(dict[str, Any], OmegaConf.to_container(_parse(path)))
+    return path, _parse(path)
 
 
 def resolve(schema: type[Section], values: dict[str, Any], overrides: Sequence[str] = ()) -> dict[str, Any]:
     """Apply the overrides, and then fill in each `${a.b}`."""
     with _explain_omegaconf_errors("The config"):
+        check_references([values, overrides])
         config = OmegaConf.create(values)
         for override in overrides:
             _apply(config, override, schema)
-        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+        return filled_in(config)
 
 
-def as_literal(values: dict[str, Any]) -> dict[str, Any]:
+def as_literal(values: Any) -> Any:
     """Values that `resolve` gives back as they are."""
-    return json.loads(json.dumps(values).replace("${", r"\\${"))
+    if isinstance(values, dict):
+        return {key: as_literal(value) for key, value in values.items()}
+    if isinstance(values, list | tuple):
+        return list(map(as_literal, values))
+    if not isinstance(values, str):
+        return values
+    if re.fullmatch(r"\\*\?\?\?", values):  # OmegaConf's mark for a missing value.
+        return f"\\{values}"
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", values)
+
+
+def as_override(key: str, value: object) -> str:
+    """For a hint: a word that sets `key` to `value` when it is pasted into a shell."""
+    literal = as_literal(str(value) if isinstance(value, Path) else value)
+    if isinstance(literal, str):  # Keys that hold text take it as it is.
+        return shlex.quote(f"{key}={literal}")
+    written = json.dumps(literal, ensure_ascii=False)
+    text = "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in written)
+    return shlex.quote(f"{key}={text}")
 
 
 def dump_config(config: Section) -> str:
@@ -56,6 +77,8 @@ def _explain_omegaconf_errors(source: object) -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key or source}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise too_deep(source) from None
 
 
 def _space_hint(text: str) -> str:
@@ -65,25 +88,31 @@ def _space_hint(text: str) -> str:
     return f" Line {line} has a no-break space; replace it with a plain one." if found else ""
 
 
-def _parse(path: Path) -> DictConfig:
+def _parse(path: Path) -> dict[str, Any]:
     text = read_settings_text(path)
     try:
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
-            raise UserError(
-                f"{path} should hold `key: value` lines, as the bundled configs do.{_space_hint(text)}"
-            )
-        return cast(DictConfig, OmegaConf.create(text))
+        values = load_yaml(text, path)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_space_hint(text)}") from None
-    except yaml.YAMLError as error:
+    except UserError:
+        raise
+    except (yaml.YAMLError, ValueError) as error:  # The latter for a number of thousands of digits.
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if not isinstance(values, dict):
+        raise UserError(
+            f"{path} should hold `key: value` lines, as the bundled configs do.{_space_hint(text)}"
+        )
+    check_nesting(values, path)  # Aliases nest what the text does not.
+    return values
 
 
 def _apply(config: DictConfig, override: str, schema: type[Section]) -> None:
     key, equals, text = override.partition("=")
     if not (key and equals):
         raise UserError(f"Cannot read the override {override!r}. Write key=value, such as train.steps=100.")
+    if key.count(".") >= MAX_NESTING:
+        raise too_deep(f"The override {key[:40]}…")
     for pair in ALTERNATIVES:
         if key in pair and text != "null":
             section, _, other = pair[1 - pair.index(key)].partition(".")
@@ -95,8 +124,10 @@ def _apply(config: DictConfig, override: str, schema: type[Section]) -> None:
         OmegaConf.update(config, key, text)
         return
     try:
-        config.merge_with_dotlist([override])
+        OmegaConf.update(config, key, load_yaml(text, f"The override of {key}"))
+    except UserError:
+        raise
     except (yaml.YAMLError, ValueError, TypeError):
         raise UserError(
-            f"Cannot apply the override {override!r}. Check its key, brackets and quotes."
+            f"Cannot apply the override {override[:200]!r}. Check its key, brackets and quotes."
         ) from None

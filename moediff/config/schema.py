@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.limits import BatchSize, Workers
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.section import Fraction, Section
 
@@ -18,15 +19,15 @@ ALTERNATIVES = (
 
 
 class TrainConfig(Section):
-    steps: PositiveInt | None = None
+    steps: Annotated[int, Field(gt=0, le=10**10)] | None = None
     """The run's length in updates. Default: required, unless `epochs` is given."""
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
     """The run's length in epochs, in place of `steps`."""
-    global_batch_size: PositiveInt = 256
+    global_batch_size: BatchSize = 256
     """Samples in one update, over all ranks."""
-    routing_group_size: PositiveInt | Literal["auto"] = "auto"
+    routing_group_size: BatchSize | Literal["auto"] = "auto"
     """Samples that share router statistics. `auto` is the batch's largest divisor up to 64."""
-    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    micro_batch_size: BatchSize | Literal["auto"] = "auto"
     """Samples in one pass on one rank; accumulation follows.
     `auto` is the greatest common divisor of a rank's share and the routing group.
     """
@@ -65,6 +66,17 @@ class TrainConfig(Section):
         return max(
             size for size in range(1, UPSTREAM_ROUTING_GROUP + 1) if self.global_batch_size % size == 0
         )
+
+
+class BaseDataConfig(Section):
+    """What the `data` sections of all recipes share."""
+
+    workers: Workers = 0
+    """Loader processes for each rank."""
+    reading: Annotated[int, Field(ge=1, le=2)] = 2
+    """The [rules](checkpoints.md#runs-of-the-first-release) by which files are read; 1 is the first
+    release's. Default: 2, or that of the run or the cache that is resumed.
+    """
 
 
 class EmaConfig(Section):

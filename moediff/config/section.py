@@ -1,12 +1,14 @@
 """The base of every config section, and validation errors in plain words."""
 
 import difflib
+import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, InitErrorDetails
 
+from moediff.config.limits import MAX_INTEGER
 from moediff.errors import UserError, either
 
 QUOTE = "'"
@@ -20,13 +22,16 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _keep_booleans_apart(cls, values: Any) -> Any:
-        # pydantic would read `steps: yes` as 1.
+    def _check_plain_values(cls, values: Any) -> Any:
         for name, field in cls.model_fields.items():
-            value = values.get(name) if isinstance(values, Mapping) else None
+            value, fault = values.get(name) if isinstance(values, Mapping) else None, None
+            # pydantic would read `steps: yes` as 1.
             if isinstance(value, bool) and not {bool, Any} & {field.annotation, *get_args(field.annotation)}:
-                context = {"error": f"it is not a switch, so it cannot be {str(value).lower()}"}
-                problem = InitErrorDetails(type="value_error", loc=(name,), input=value, ctx=context)
+                fault = f"it is not a switch, so it cannot be {str(value).lower()}"
+            elif isinstance(value, int | float) and MAX_INTEGER < abs(value) < math.inf:
+                fault = "no number may be larger than 2^128"
+            if fault:
+                problem = InitErrorDetails(type="value_error", loc=(name,), input=value, ctx={"error": fault})
                 raise ValidationError.from_exception_data(cls.__name__, [problem])
         return values
 
@@ -102,6 +107,8 @@ def _describe(key: str, problems: list[ErrorDetails], keys: list[str]) -> str:
             return f"{key}.{name.strip(QUOTE)} should be {either(tags.split(', '))}, but is {tag!r}."
         case "value_error":
             return f"{key}{': ' if key else ''}{first['ctx']['error']}."
+        case "string_type" if isinstance(first["input"], int | float):
+            return f"{key} should be text, but YAML reads it as {first['input']!r}. Put it in quotes."
         case "model_type" | "model_attributes_type":
             return f"{key} is a section and takes keys, not the value {first['input']!r}."
     wanted = dict.fromkeys(

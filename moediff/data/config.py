@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
+from moediff.config.schema import BaseDataConfig
 from moediff.config.section import Fraction, Section
 
 
@@ -13,12 +14,18 @@ class VaeConfig(Section):
     subfolder: str | None = None
     """Its folder inside that path."""
     scaling: PositiveFloat | None = None
-    """The model sees scaling × (latent − the VAE's shift). Default: the VAE's own."""
+    """The model sees scaling × (latent − the VAE's shift − mean) / std. Default: the VAE's own."""
+    latents_mean: tuple[float, ...] | None = None
+    """That mean, for each channel; `[]` for none.
+    Default: the VAE's own; none with a first release's cache.
+    """
+    latents_std: tuple[PositiveFloat, ...] | None = None
+    """That std, likewise. Default: the VAE's own; none with a first release's cache."""
     fingerprint: str | None = None
-    """Of its weights. Another VAE is refused. Default: filled in."""
+    """Checksum of the VAE's weights. A different VAE is refused. Default: filled in."""
 
 
-class DataConfig(Section):
+class DataConfig(BaseDataConfig):
     kind: Literal[
         "cache",
         "cifar10",
@@ -36,8 +43,6 @@ class DataConfig(Section):
     """Where the data lie. Default: required, but for `digits` and `synthetic`."""
     flip: bool = False
     """Mirror half of the samples."""
-    workers: NonNegativeInt = 0
-    """Loader processes for each rank."""
     max_unreadable: Fraction = 0.01
     """The share of unreadable files that may be replaced before the run stops."""
 

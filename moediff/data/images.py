@@ -7,15 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
+from moediff.data.image_formats import COMMON_FORMATS, image_formats
 from moediff.data.source import Shape
 from moediff.errors import either
 
 MAX_PIXELS = 2**26  # 8192×8192, which takes 256 MiB in each worker that decodes it.
-IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-# Content decides, whatever the suffix. Some of Pillow's other formats would start outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 
 
 def center_crop(image: Image.Image, size: int) -> Image.Image:
@@ -57,10 +55,11 @@ def cover_crop(
 
 def upright(image: Image.Image, channels: int) -> Image.Image:
     """The picture as a viewer shows it, in 8-bit grey or colour."""
+    is_16_bit = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
     image = ImageOps.exif_transpose(image)
-    if image.mode in ("F", "I"):
+    if not is_16_bit and image.mode in ("F", "I"):
         raise ValueError("its 32-bit values have no fixed range. Save it with 8 or 16 bits.")
-    if image.mode.startswith("I;16"):  # `convert` would clip at 255.
+    if is_16_bit:  # `convert` would clip at 255.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -86,16 +85,21 @@ def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) ->
 
 
 @contextmanager
-def open_image(file: Path | bytes) -> Iterator[Image.Image]:
+def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
     """Too large a picture is refused from its header."""
     limit = f"the limit is {MAX_PIXELS:,} pixels"
+    known = image_formats(reading)
+    PngImagePlugin.MAX_TEXT_CHUNK = known.max_png_chunk  # Pillow has no argument for it.
     # Pillow's warnings, on size and on odd metadata, name no file.
     with warnings.catch_warnings(action="ignore"):
         try:
-            image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
+            image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=known.formats)
         except Image.UnidentifiedImageError:
             size = len(file) if isinstance(file, bytes) else file.stat().st_size
-            raise ValueError(f"it is no {either(FORMATS)} picture" if size else "it is empty") from None
+            unknown = f"it is no {either(COMMON_FORMATS)} picture" + ", nor any that Pillow reads" * (
+                reading > 1
+            )
+            raise ValueError(unknown if size else "it is empty") from None
         except Image.DecompressionBombError:
             raise ValueError(f"it is far too large, and {limit}") from None
         with image:
@@ -104,9 +108,9 @@ def open_image(file: Path | bytes) -> Iterator[Image.Image]:
             yield image
 
 
-def decode_image(content: bytes, shape: Shape, mirrored: bool) -> np.ndarray:
+def decode_image(content: bytes, shape: Shape, mirrored: bool, reading: int = 2) -> np.ndarray:
     """`image_to_sample` for a file's bytes."""
-    with open_image(content) as image:
+    with open_image(content, reading) as image:
         width, height = image.size
         if shape[1] ** 2 * max(width, height) > MAX_PIXELS * min(width, height):
             raise ValueError(

@@ -18,18 +18,12 @@ from moediff.data.workers import warn
 from moediff.errors import UserError
 from moediff.files import cache_home, replacing
 
-INDEX_VERSION = 1  # Raise it whenever a listing would come out differently.
+INDEX_VERSION = 2  # Raise it whenever a listing would come out differently.
 SECONDS_TO_SETTLE = 2  # The coarsest file times. A change within the same tick would leave no trace.
 DAYS_KEPT_UNUSED = 30
-STRAY_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information")
 
 # Arrays, because a forked worker gets its own copy of every Python object that it touches.
 Index = dict[str, np.ndarray]
-
-
-def is_stray(name: str) -> bool:
-    """Whether a system or an editor left this file or folder among the data."""
-    return name.startswith(".") or name in STRAY_NAMES
 
 
 def stored_index(kind: str, parts: Sequence[Path], build: Callable[[], Index]) -> Index:

@@ -8,23 +8,30 @@ from pathlib import Path
 
 import numpy as np
 
-from moediff.data.index import Index, is_stray, name_at, pack_names, stored_index
+from moediff.data.index import Index, name_at, pack_names, stored_index
+from moediff.data.passed_over import PassedOver
 from moediff.data.unreadable import FileSource, read_file
-from moediff.data.workers import warn
 from moediff.errors import UserError, explain_os_errors
+from moediff.files import is_stray
 
 
 class ClassFolders(FileSource):
     """A class's label is the rank of its folder's name among the sorted names."""
 
-    suffixes: tuple[str, ...]
     noun: str
+    usual_suffix: str
 
-    def __init__(self, root: Path, max_unreadable: float) -> None:
-        self.root = root
+    def __init__(self, root: Path, suffixes: tuple[str, ...], max_unreadable: float) -> None:
+        self.root, self.suffixes = root, suffixes
         with explain_os_errors(f"list {root}"):
-            self.folders = _class_folders(root)
+            entries = visible_entries(root)
+            self.folders = _class_folders(root, entries)
             self.index = stored_index(" ".join(self.suffixes), self.folders, self._list)
+        passed_over = PassedOver(self.index)
+        for entry in entries:
+            if not entry.is_dir():
+                passed_over.add("lie in no class folder", entry.path)
+        passed_over.report(root)
         self.num_classes = len(self.folders)
         self.class_names = [_printable(folder.name) for folder in self.folders]
         self.fingerprint = self.index["fingerprint"].tobytes().hex()
@@ -36,13 +43,11 @@ class ClassFolders(FileSource):
         return path, read_file(path)
 
     def _list(self) -> Index:
-        digest, nested = hashlib.sha256(), list[str]()
+        digest, passed_over = hashlib.sha256(), PassedOver()
 
         def classes() -> Iterator[list[str]]:
             for label, folder in enumerate(self.folders):
-                entries = visible_entries(folder)
-                nested.extend(entry.path for entry in entries if entry.is_dir())
-                names = [e.name for e in entries if e.name.lower().endswith(self.suffixes) and not e.is_dir()]
+                names = files_in(folder, self.suffixes, passed_over, self.noun)
                 paths = "\0" * (label > 0) + "\0".join(f"{folder.name}/{name}" for name in names)
                 digest.update(os.fsencode(_composed(paths)))
                 yield names
@@ -51,22 +56,38 @@ class ClassFolders(FileSource):
         if not index["counts"].any():
             raise UserError(
                 f"{self.root} has no {self.noun}s in class folders. "
-                f"Expected {self.root / '<class>' / f'<{self.noun}>'}, ending in {' '.join(self.suffixes)}."
+                f"Expected {self.root / '<class>' / f'<{self.noun}>'}, such as a {self.usual_suffix} file."
             )
         if not index["counts"].all():  # Passing over it would shift the labels of the classes after it.
             empty = self.folders[index["counts"].argmin()]
             raise UserError(f"The class folder {empty} has no {self.noun}s. Fill it or remove it.")
-        if nested:
-            warn(f"{len(nested):,} folder(s) inside class folders are not read, such as {nested[0]}.")
-        return {**index, "fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8)}
+        return {
+            **index,
+            **passed_over.packed(),
+            "fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8),
+        }
 
 
-def _class_folders(root: Path) -> list[Path]:
-    entries = visible_entries(root)
+def _class_folders(root: Path, entries: list[os.DirEntry[str]]) -> list[Path]:
     for entry in entries:
         if entry.is_symlink() and not Path(entry.path).exists():  # It may well have been a class.
             raise UserError(f"{entry.path} is a link that leads nowhere. Mend it or remove it.")
     return [root / entry.name for entry in entries if entry.is_dir()]
+
+
+def files_in(
+    folder: Path, suffixes: tuple[str, ...], passed_over: PassedOver, noun: str = "image"
+) -> list[str]:
+    """The sorted names of those that lie directly in `folder` and have one of the `suffixes`."""
+    names = []
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            passed_over.add_folder("lie in a folder further down, which is not read", Path(entry.path))
+        elif entry.name.lower().endswith(suffixes):
+            names.append(entry.name)
+        else:
+            passed_over.add_by_suffix(entry.path, noun)
+    return names
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:

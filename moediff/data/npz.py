@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
 
 from moediff.data.listing import ClassFolders
@@ -19,11 +20,11 @@ LOG_VARIANCE_RANGE = (-30, 20)  # As diffusers clamps it.
 
 
 class NpzSource(ClassFolders):
-    suffixes, noun = (".npz",), "latent"
+    noun, usual_suffix = "latent", ".npz"
 
     def __init__(self, root: Path, shape: Shape, vae: Vae, max_unreadable: float) -> None:
-        super().__init__(root, max_unreadable)
-        self.shape, self.scaling, self.shift = shape, vae.scaling, vae.shift
+        super().__init__(root, (".npz",), max_unreadable)
+        self.shape, self.vae = shape, vae
 
     def read_exactly(self, index: int, mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
         path, content = self.file_at(index)
@@ -33,7 +34,7 @@ class NpzSource(ClassFolders):
                 raise ValueError("some of its values are not finite")
         if values.shape == self.shape:
             # DiffMoE hands these to its model as they are, so they are drawn and scaled already.
-            return values / self.scaling + self.shift, np.zeros_like(values)
+            return self.vae.unscaled(torch.tensor(values)).numpy(), np.zeros_like(values)
         mean, log_variance = np.split(values, 2)
         return mean, np.exp(0.5 * log_variance.clip(*LOG_VARIANCE_RANGE))
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from moediff.data.arrays import digits_source
+from moediff.data.cache.manifest import continuing_cache
 from moediff.data.cache.source import CacheSource
 from moediff.data.cifar import cifar_source
 from moediff.data.config import DataConfig, VaeConfig
@@ -28,12 +29,19 @@ def open_source(config: DataConfig, shape: Shape, synthetic_classes: int, vae: V
     return _open_pictures(config, shape if vae is None else vae.image_shape(shape))
 
 
+def vae_for(data: DataConfig | TextDataConfig, vae: VaeConfig | None) -> VaeConfig | None:
+    """A cache of the first release keeps the scaling that it was made for."""
+    if vae is None or data.kind not in ("cache", "captioned_cache"):
+        return vae
+    return continuing_cache(user_path(str(data.path)), data, vae)[1]
+
+
 def open_test_source(config: DataConfig, shape: Shape) -> Source | None:
     """The test split, for the kinds that have one. No picture stands in for an unreadable one."""
     if config.kind in ("cifar10", "cifar100"):
         return cifar_source(config.kind, existing_path(config), shape, is_test=True)
     if config.kind == "tiny_imagenet":
-        return TinyImageNetSource(existing_path(config), shape, max_unreadable=0, is_test=True)
+        return TinyImageNetSource(existing_path(config), shape, 0, is_test=True, reading=config.reading)
     return idx_test_source(existing_path(config), shape) if config.kind == "idx" else None
 
 
@@ -59,13 +67,13 @@ def _open_pictures(config: DataConfig, shape: Shape) -> Source:
     if config.kind == "digits":
         return digits_source(shape)
     if config.kind == "webdataset":  # Its path may be a pattern.
-        return WebDatasetSource(user_path(str(config.path)), shape, config.max_unreadable)
+        return WebDatasetSource(user_path(str(config.path)), shape, config.max_unreadable, config.reading)
     if config.kind == "folder":
-        return FolderSource(existing_path(config), shape, config.max_unreadable)
+        return FolderSource(existing_path(config), shape, config.max_unreadable, config.reading)
     if config.kind in ("cifar10", "cifar100"):
         return cifar_source(config.kind, existing_path(config), shape, is_test=False)
     if config.kind == "tiny_imagenet":
-        return TinyImageNetSource(existing_path(config), shape, config.max_unreadable, is_test=False)
+        return TinyImageNetSource(existing_path(config), shape, config.max_unreadable, False, config.reading)
     return idx_source(existing_path(config), shape)
 
 

@@ -6,9 +6,11 @@ import tarfile
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO, NamedTuple
 
-from moediff.data.images import IMAGE_SUFFIXES
-from moediff.data.index import is_stray
+from moediff.config.loading import as_override
+from moediff.data.image_formats import COMMON_SUFFIXES, image_formats
+from moediff.data.passed_over import PassedOver
 from moediff.errors import UserError
+from moediff.files import is_stray
 
 MAX_SHARDS = 100_000
 MAX_CLASSES = 1_000_000
@@ -41,12 +43,12 @@ def find_shards(path: Path) -> list[Path]:
     if path.is_dir() and len({tuple(SPLIT_NAME.findall(shard.name.lower())) for shard in shards}) > 1:
         raise UserError(
             f"{path} holds more than one split, from {shards[0].name} to {shards[-1].name}. "
-            f"Choose one, as in 'data.path={path / '*train*.tar'}'."
+            f"Choose one, as in {as_override('data.path', path / '*train*.tar')}."
         )
     return shards
 
 
-def list_pictures(shard: Path) -> list[Picture]:
+def list_pictures(shard: Path, passed_over: PassedOver, reading: int) -> list[Picture]:
     with shard.open("rb") as file:
         start = file.read(8)
         for magic, unpacker in UNPACKERS.items():
@@ -55,8 +57,18 @@ def list_pictures(shard: Path) -> list[Picture]:
                     f"{shard} is compressed, so its samples cannot be read in a shuffled order. "
                     f"Unpack the shards to plain .tar files with {unpacker}."
                 )
-        samples = _samples(shard, file)
-        return [picture for sample in samples if (picture := _picture(shard, file, sample))]
+        pictures = []
+        for sample in _samples(shard, file):
+            picture = _picture(shard, file, sample, image_formats(reading).suffixes)
+            pictures += [picture] if picture else []
+            for ending, member in sample.items():
+                if picture is None:
+                    passed_over.add_by_suffix(f"{shard.name}/{member.name}")
+                elif ending not in (".cls", ".json") and member.offset_data != picture.offset:
+                    passed_over.add(
+                        "are neither the image nor the label of their sample", f"{shard.name}/{member.name}"
+                    )
+        return pictures
 
 
 def _numbered(path: Path, span: re.Match[str]) -> list[Path]:
@@ -98,10 +110,16 @@ def _samples(shard: Path, file: BinaryIO) -> list[dict[str, tarfile.TarInfo]]:
     return samples
 
 
-def _picture(shard: Path, file: BinaryIO, sample: dict[str, tarfile.TarInfo]) -> Picture | None:
-    images = [member for ending, member in sample.items() if ending in IMAGE_SUFFIXES] or [
-        member for ending, member in sample.items() if ending.endswith(IMAGE_SUFFIXES)
-    ]
+def _picture(
+    shard: Path, file: BinaryIO, sample: dict[str, tarfile.TarInfo], suffixes: tuple[str, ...]
+) -> Picture | None:
+    # Beside an image, a sample may hold a mask or a depth map under a longer ending or in a rarer format.
+    for known in COMMON_SUFFIXES, suffixes:
+        images = [member for ending, member in sample.items() if ending in known] or [
+            member for ending, member in sample.items() if ending.endswith(known)
+        ]
+        if images:
+            break
     label = sample.get(".cls") or sample.get(".json")
     if not images and ".cls" not in sample:
         return None

@@ -1,16 +1,22 @@
 """The frozen autoencoder between pictures and the latents that a model sees."""
 
+import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.checkpoint.manifest import weights_checksum
+from moediff.checkpoint.checksums import weights_checksum
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors
 from moediff.data.config import VaeConfig
 from moediff.data.source import Shape
 from moediff.errors import UserError, summary
 from moediff.files import located
+
+logger = logging.getLogger(__name__)
 
 PIXELS_AT_ONCE = 2**21  # 32 pictures of 256×256, whose activations take a few GiB.
 
@@ -18,16 +24,27 @@ PIXELS_AT_ONCE = 2**21  # 32 pictures of 256×256, whose activations take a few 
 class Vae:
     """A diffusers `AutoencoderKL` or `AutoencoderTiny`. It computes in fp32, on the device of its input."""
 
-    def __init__(self, module: Any, scaling: float | None = None) -> None:
+    def __init__(
+        self,
+        module: Any,
+        scaling: float | None = None,
+        latents_mean: Sequence[float] | None = None,
+        latents_std: Sequence[float] | None = None,
+    ) -> None:
+        """What is not given is the module's own."""
         self.module = module.eval().requires_grad_(False)
         self.scaling = float(scaling or module.config.scaling_factor)
         self.shift = float(module.config.shift_factor or 0)
+        self.latents_mean = _statistic(module, "latents_mean", latents_mean)
+        self.latents_std = _statistic(module, "latents_std", latents_std)
+        self.has_statistics = bool(self.latents_mean or self.latents_std)
         self.is_tiny = type(module).__name__ == "AutoencoderTiny"
         levels = (
             module.config.encoder_block_out_channels if self.is_tiny else module.config.block_out_channels
         )
         self.downscale = 2 ** (len(levels) - 1)
         self._fingerprint: str | None = None
+        self._statistics: dict[torch.device, Tensor] = {}
 
     def image_shape(self, latent_shape: Shape) -> Shape:
         channels, height, width = latent_shape
@@ -49,10 +66,22 @@ class Vae:
 
     def latents(self, mean: Tensor, deviation: Tensor, noise: Tensor) -> Tensor:
         """A draw from these moments, scaled as the model sees it."""
-        return self.scaling * (mean + deviation * noise - self.shift)
+        drawn = mean + deviation * noise - self.shift
+        if self.has_statistics:
+            centre, spread = self._statistics_on(drawn.device)
+            drawn = (drawn - centre) / spread
+        return self.scaling * drawn
+
+    def unscaled(self, latents: Tensor) -> Tensor:
+        """From the model's latents back to the VAE's."""
+        latents = latents / self.scaling
+        if self.has_statistics:
+            centre, spread = self._statistics_on(latents.device)
+            latents = latents * spread + centre
+        return latents + self.shift
 
     def decode(self, latents: Tensor) -> Tensor:
-        parts = (latents / self.scaling + self.shift).split(self._batch_size(latents.shape, self.downscale))
+        parts = self.unscaled(latents).split(self._batch_size(latents.shape, self.downscale))
         return torch.cat([self._on(part, "decode").sample for part in parts])
 
     def fingerprint(self) -> str:
@@ -63,8 +92,33 @@ class Vae:
             )
         return self._fingerprint
 
+    def module_for_export(self) -> Any:
+        """With the scaling in its config that the model was trained under."""
+        self.module.register_to_config(scaling_factor=self.scaling)
+        if (
+            self.has_statistics
+            or self.module.config.get("latents_mean")
+            or self.module.config.get("latents_std")
+        ):
+            mean, std = self._both_statistics()
+            applied = self.has_statistics  # diffusers takes both or neither.
+            self.module.register_to_config(
+                latents_mean=mean if applied else None, latents_std=std if applied else None
+            )
+        return self.module
+
     def _batch_size(self, shape: torch.Size, zoom: int = 1) -> int:
         return max(1, PIXELS_AT_ONCE // (shape[2] * shape[3] * zoom**2))
+
+    def _statistics_on(self, device: torch.device) -> Tensor:
+        """The mean and the std, [2, C, 1, 1]. They are kept, because an upload makes the host wait."""
+        if device not in self._statistics:
+            self._statistics[device] = torch.tensor(self._both_statistics(), device=device)[..., None, None]
+        return self._statistics[device]
+
+    def _both_statistics(self) -> tuple[list[float], list[float]]:
+        channels = self.module.config.latent_channels
+        return list(self.latents_mean or [0.0] * channels), list(self.latents_std or [1.0] * channels)
 
     @torch.no_grad()
     def _on(self, values: Tensor, method: str) -> Any:
@@ -72,6 +126,29 @@ class Vae:
             self.module.to(values.device)
         with torch.autocast(values.device.type, enabled=False):
             return getattr(self.module, method)(values.to(self.module.dtype))
+
+
+def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[float, ...]:
+    """One value for each channel, or none."""
+    own = module.config.get(name) or ()
+    try:
+        values = np.array(own if given is None else given, dtype=float).flatten()
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    channels, lowest = module.config.latent_channels, 0 if name == "latents_std" else -np.inf
+    if len(values) not in (0, channels) or not (np.isfinite(values) & (values > lowest)).all():
+        raise UserError(
+            f"The VAE's {name} should be {channels} {'positive' if lowest == 0 else 'finite'} numbers, "
+            f"one for each channel, but is {own if given is None else list(given)}. Set vae.{name}."
+        )
+    if own and not len(values):
+        logger.warning(
+            "The VAE's %s is not applied: vae.%s is [], as it is for all that an earlier moediff or "
+            "upstream's code has made.",
+            name,
+            name,
+        )
+    return tuple(values.tolist())
 
 
 def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
@@ -85,12 +162,11 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
         class_name = (
             "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"
         )
-        module, report = getattr(diffusers, class_name).from_pretrained(
-            source,
-            subfolder=config.subfolder,
-            low_cpu_mem_usage=False,
-            output_loading_info=True,
-        )
+        with limiting_tensors():
+            module, report = getattr(diffusers, class_name).from_pretrained(
+                source, subfolder=config.subfolder, low_cpu_mem_usage=False, output_loading_info=True
+            )
+        check_spare_tensors(sorted(report["unexpected_keys"]), config.path, bool(config.fingerprint))
     except Exception as error:  # diffusers and the hub report a missing model in many ways.
         raise UserError(
             f"Cannot load the VAE {config.path}. {summary(error)}.\n"
@@ -99,11 +175,12 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
     if report["missing_keys"]:
         raise UserError(f"{config.path} is no whole {class_name}: it lacks {report['missing_keys'][0]}.")
 
-    vae = Vae(module, config.scaling)
+    vae = Vae(module, config.scaling, config.latents_mean, config.latents_std)
     fingerprint = vae.fingerprint()
     if config.fingerprint not in (None, fingerprint):
         raise UserError(
             f"{config.path} is not the VAE that this run was made with: its weights have the fingerprint "
             f"{fingerprint}, and vae.fingerprint is {config.fingerprint}.\nGive the path of the right one."
         )
-    return vae, config.model_copy(update={"scaling": vae.scaling, "fingerprint": fingerprint})
+    filled = {key: getattr(vae, key) for key in ("scaling", "latents_mean", "latents_std")}
+    return vae, config.model_copy(update={**filled, "fingerprint": fingerprint})

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from moediff.data.image_formats import image_formats
 from moediff.data.images import decode_image
 from moediff.data.index import Index, name_at, pack_names, stored_index
+from moediff.data.passed_over import PassedOver, files_below
 from moediff.data.source import Shape
 from moediff.data.tars import find_shards, list_pictures
 from moediff.data.unreadable import FileSource, check_file_size, decoding
@@ -18,11 +20,17 @@ logger = logging.getLogger(__name__)
 
 
 class WebDatasetSource(FileSource):
-    def __init__(self, path: Path, shape: Shape, max_unreadable: float) -> None:
-        self.path, self.shape = path, shape
+    def __init__(self, path: Path, shape: Shape, max_unreadable: float, reading: int = 2) -> None:
+        self.path, self.shape, self.reading = path, shape, reading
         with explain_os_errors(f"read {path}"):
             self.shards = find_shards(path)
-            self.index = stored_index("webdataset", self.shards, self._list)
+            self.index = stored_index(
+                f"webdataset {image_formats(reading).suffixes}", self.shards, self._list
+            )
+            passed_over = PassedOver(self.index)
+            for file in sorted(set(files_below(path)) - set(self.shards)):
+                passed_over.add("are no .tar files that lie directly in that folder", file)
+        passed_over.report(path)
         self.shard_ends = self.index["counts"].cumsum()
         self.num_classes, self.class_names = int(self.index["labels"].max()) + 1, None
         self.fingerprint = self.index["fingerprint"].tobytes().hex()
@@ -39,16 +47,16 @@ class WebDatasetSource(FileSource):
         if len(content) != size:
             raise UserError(f"{shard} has been cut short since this job began. Restore it.")
         with decoding(name):
-            return decode_image(content, self.shape, mirrored)
+            return decode_image(content, self.shape, mirrored, self.reading)
 
     def _list(self) -> Index:
         logger.info("Indexing %d shard(s) at %s.", len(self.shards), self.path)
-        rows = []
+        rows, passed_over = [], PassedOver()
 
         def names() -> Iterator[list[str]]:
             for shard in self.shards:
                 with explain_os_errors(f"read {shard}"):
-                    pictures = list_pictures(shard)
+                    pictures = list_pictures(shard, passed_over, self.reading)
                 rows.append(np.array([picture[1:] for picture in pictures], dtype=np.int64).reshape(-1, 3))
                 yield [picture.name for picture in pictures]
 
@@ -59,4 +67,10 @@ class WebDatasetSource(FileSource):
         labels = table[:, 2].astype("<i4")
         digest = hashlib.sha256(index["names"].tobytes() + labels.tobytes()).digest()
         places, fingerprint = table[:, :2].copy(), np.frombuffer(digest, dtype=np.uint8)
-        return {**index, "places": places, "labels": labels, "fingerprint": fingerprint}
+        return {
+            **index,
+            **passed_over.packed(),
+            "places": places,
+            "labels": labels,
+            "fingerprint": fingerprint,
+        }

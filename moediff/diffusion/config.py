@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.limits import BatchSize
 from moediff.config.section import Section, section_defaults
 from moediff.errors import UserError, either
 
@@ -143,7 +144,7 @@ class SampleConfig(Section):
     """For text models: what previews show, and the default of `--prompt`."""
     num: PositiveInt | None = None
     """The default of `--num`."""
-    batch_size: PositiveInt = 128
+    batch_size: BatchSize = 128
     """Images in one pass of `moediff sample`."""
 
     def require_fit(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:

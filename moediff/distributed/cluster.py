@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ START_UP_TIMEOUT = timedelta(minutes=30)
 SHARED_ERRORS = (DamagedCheckpointError, UserError, TrainingError)
 
 ErrorReport = tuple[int, str, str]  # The index among `SHARED_ERRORS`, the message and who saw it.
+
+_MEETINGS: list[tuple[dist.Store, int, int]] = []
+_RUNS = count()
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,10 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
     try:
         if is_ours:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            # A lone rank needs no port, so any number of them can share a machine.
-            alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-            dist.init_process_group(backend, timeout=timeout, **{} if "WORLD_SIZE" in os.environ else alone)
+            store, rank, ranks = _meeting_place(timeout)
+            # The store keeps the addresses of an earlier run's groups, which have the same names.
+            store = dist.PrefixStore(f"run-{next(_RUNS)}", store)
+            dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
         yield Cluster(dist.get_rank(), dist.get_world_size(), device, _host_group(timeout))
         # Not after an error: the others may be waiting in a collective, and the launcher ends them.
         dist.barrier()
@@ -95,6 +100,17 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
         ) from error
     if is_ours:
         dist.destroy_process_group()
+
+
+def _meeting_place(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The launcher's store with this rank's number and the count of ranks, kept for the whole process."""
+    # A lone rank needs no port, so any number of them can share a machine.
+    if "WORLD_SIZE" not in os.environ:
+        return dist.HashStore(), 0, 1
+    if not _MEETINGS:
+        _MEETINGS.append(next(dist.rendezvous("env://", timeout=timeout)))
+        _MEETINGS[0][0].set_timeout(timeout)
+    return _MEETINGS[0]
 
 
 def _host_group(timeout: timedelta) -> dist.ProcessGroup | None:
@@ -114,11 +130,14 @@ def is_lost_contact(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
 
 
-@cache
 def neighbours(size: int, stride: int = 1) -> dist.ProcessGroup | None:
     """The group of `size` ranks, `stride` apart, that this one is in. All ranks must ask together."""
-    if size == 1:
-        return None
+    return None if size == 1 else _subgroup(dist.group.WORLD, size, stride)
+
+
+@cache
+def _subgroup(_world: dist.ProcessGroup | None, size: int, stride: int) -> dist.ProcessGroup:
+    """Kept for each world, since a process may join one after another."""
     ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.flatten(0, 1)
     return dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 

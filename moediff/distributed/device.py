@@ -55,14 +55,16 @@ def free_memory(device: torch.device, local_ranks: int) -> int:
     return psutil.virtual_memory().available // local_ranks
 
 
+def total_memory(device: torch.device) -> int:
+    """The most bytes that a rank could have: all of its host's and of its GPU's."""
+    on_gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    return psutil.virtual_memory().total + on_gpu
+
+
 def peak_memory(device: torch.device) -> dict[str, int]:
     """The most bytes that this process has held: on the `host`, and on its `gpu` if it has one."""
     peaks = {"host": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}
     return peaks | {"gpu": torch.cuda.max_memory_allocated(device)} if device.type == "cuda" else peaks
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def keep_freed_memory() -> None:

@@ -54,7 +54,19 @@ def adopt_process_group() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     nvtx.enable_nvtx = False  # It would mark thousands of DeepSpeed's calls in every step.
     stage3.reduce_scatter_coalesced = reduce_scatter
+    _forget_destroyed_groups()
     deepspeed.init_distributed(verbose=False)
+
+
+def _forget_destroyed_groups() -> None:
+    """DeepSpeed keeps its process groups in globals, which outlive the run that made them."""
+    alive = dist.distributed_c10d._world.pg_map
+    if groups._WORLD_GROUP not in alive:
+        groups._WORLD_GROUP = None
+    if not all(group in alive for group in groups._EXPERT_PARALLEL_GROUP.values()):
+        for name, table in vars(groups).items():
+            if name.startswith("_EXPERT_") and isinstance(table, dict):
+                table.clear()
 
 
 def set_timeout(seconds: float) -> None:

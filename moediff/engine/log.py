@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,6 +34,26 @@ class _LogFile(logging.FileHandler):
             logger.warning("Cannot write to %s: %s", self.baseFilename, sys.exception())
 
 
+class _EarlyWarnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.records: deque[logging.LogRecord] = deque(maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+
+
+@contextmanager
+def keeping_warnings() -> Iterator[None]:
+    """The data and the models are opened before the run folder is. Their warnings belong in its log too."""
+    package, handler = logging.getLogger("moediff"), _EarlyWarnings()
+    package.addHandler(handler)
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+
+
 @contextmanager
 def logging_to(run: Path) -> Iterator[None]:
     """Copy the package's log to the run's train.log."""
@@ -41,6 +62,9 @@ def logging_to(run: Path) -> Iterator[None]:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     package = logging.getLogger("moediff")
     package.setLevel(logging.INFO)
+    for early in (each for each in package.handlers if isinstance(each, _EarlyWarnings)):
+        for record in early.records:
+            handler.handle(record)
     package.addHandler(handler)
     try:
         yield

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from moediff.checkpoint.folders import keep_for
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
 from moediff.engine import internals
@@ -47,6 +48,8 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         with cluster.together():
             if cluster.is_main:
                 stack.enter_context(logging_to(run))
+                if recipe.base_folder:
+                    keep_for(recipe.base_folder, run)
         kernel = choose_kernel(training_job(recipe, plan), cluster, run / RECORD_FILE)
         report_setup(recipe, plan, cluster, kernel)
 
@@ -223,7 +226,7 @@ class _Loop:
         with never_fatal(f"make the preview of step {step}"):
             preview = self.trainer.preview()
             if self.tracker and preview:
-                self.tracker.record_preview(step, preview)
+                self.tracker.record_preview(step, preview, self.trainer.previewed_weights)
 
     def _save_and_wait(self) -> None:
         self.saver.save()

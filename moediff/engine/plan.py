@@ -8,7 +8,7 @@ from moediff.config.layout import Layout, plan_layout
 from moediff.config.schema import RunConfig
 from moediff.distributed.device import uses_gpu
 from moediff.engine.dashboards import check_installed
-from moediff.engine.deepspeed_config import DeepSpeedFile, read_deepspeed_file
+from moediff.engine.deepspeed_file import DeepSpeedFile, read_deepspeed_file
 from moediff.engine.optimizer_trial import check_optimizer
 from moediff.errors import UserError
 from moediff.kernels.extension import cpu_compiler

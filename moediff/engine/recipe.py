@@ -80,6 +80,7 @@ class Recipe(ABC):
     kernel: KernelName = "auto"
     tokens_per_sample: int = 0
     flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.
+    base_folder: Path | None = None  # A stored model that the run reads at every start.
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = {}  # Saved with every checkpoint, such as the null caption.
     saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.

@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
-from moediff.checkpoint.folders import list_checkpoints, saved_after, set_aside, step_of
+from moediff.checkpoint.folders import list_checkpoints, previews_after, saved_after, set_aside, step_of
 from moediff.checkpoint.reader import Checkpoint, readable_checkpoints
 from moediff.config.optimizer import CURVES
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.engine.placement import stored_buffers
-from moediff.engine.state import initialize, load_unsaved, restore
+from moediff.engine.state import check_published, initialize, load_unsaved, restore
 from moediff.engine.trainer import Trainer
 from moediff.errors import DamagedCheckpointError, UserError, either
 
@@ -38,16 +38,28 @@ def load_starting_state(trainer: Trainer, run: Path) -> None:
     if candidates:
         _resume(trainer, candidates)
     else:
-        if (run / "metrics.jsonl").exists():
-            logger.warning("%s has no checkpoint, so its run starts again from step 0.", run)
         with cluster.together():
             initialize(trainer, trainer.recipe.initial_weights())
     trainer.publish()
+    with cluster.together():
+        check_published(trainer)
 
     with cluster.together():
-        if cluster.is_main and (later := saved_after(run, trainer.progress.step)):
-            steps = len(set(map(step_of, later)))
-            logger.info("Moved %d later checkpoint(s) to %s.", steps, set_aside(run, later))
+        if cluster.is_main:
+            _set_aside_later_steps(run, trainer.progress.step, is_restart=not candidates)
+
+
+def _set_aside_later_steps(run: Path, step: int, is_restart: bool) -> None:
+    later, metrics = saved_after(run, step), run / "metrics.jsonl"
+    if is_restart and (later or previews_after(run, step) or (metrics.exists() and metrics.stat().st_size)):
+        logger.warning(
+            "%s has no checkpoint, so its run starts again from step 0. What it had logged is kept in %s.",
+            run,
+            set_aside(run, [*later, *previews_after(run, step)]),
+        )
+    elif later:
+        place = set_aside(run, [*later, *previews_after(run, step)])
+        logger.info("Moved %d later checkpoint(s) to %s.", len(set(map(step_of, later))), place)
 
 
 def _candidates(config: RunConfig, run: Path) -> list[Path]:
@@ -79,7 +91,7 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
     for folder in candidates:
         try:
             with trainer.cluster.together():
-                checkpoint = Checkpoint(folder)
+                checkpoint = Checkpoint(folder, names_alternative=False)
                 changes = _describe_changes(trainer, checkpoint)
                 _check_shapes(trainer, checkpoint)
                 restore(trainer, checkpoint)

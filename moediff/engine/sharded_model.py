@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.distributed.cluster import Cluster
+from moediff.distributed.device import total_memory
 from moediff.engine import internals
 from moediff.engine.deepspeed_config import complete_settings
 from moediff.engine.optimizer import Treatment, build_optimizer, treatments
@@ -40,6 +41,7 @@ class PlacedModel:
         treated: Mapping[str, Treatment],
         flattens: bool,
     ) -> None:
+        _check_size(model, cluster)
         self.module: nn.Module = model
         self.treated, self.keeps_gathered = treated, plan.keeps_gathered
         self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
@@ -192,6 +194,19 @@ class FrozenModel(PlacedModel):
             sums.append(dist.all_reduce(weights, group=group, async_op=True))
         for work in sums:
             work.wait()
+
+
+def _check_size(model: nn.Module, cluster: Cluster) -> None:
+    """Refuse what no layout could fit. The system would grant the memory, and then kill the job."""
+    weights = list(model.parameters())
+    # The least that any precision and optimizer need: 16 bits, and for training a master and a gradient.
+    needed = sum(each.numel() * (8 if each.requires_grad else 2) for each in weights) / cluster.ranks
+    if needed > (memory := total_memory(cluster.device)):
+        raise UserError(
+            f"The model's {sum(each.numel() for each in weights):,} weights need at least "
+            f"{needed / 2**30:,.0f} GiB on each rank, and a rank has {memory / 2**30:,.0f}.\n"
+            "Make it smaller, or use more ranks. `moediff plan` shows what fits."
+        )
 
 
 def _apply_options(model: Any, config: RunConfig) -> None:

@@ -8,6 +8,7 @@ from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, sna
 from moediff.engine.trainer import Trainer
 from moediff.errors import TrainingError, UserError, summary
 from moediff.files import flush_to_disk
+from moediff.output_folders import finish_files
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,4 @@ def _write(trainer: Trainer, checkpoint: Path, draft: Path) -> None:
     if trainer.config.ema.enabled:
         (draft / f"{component}_ema").mkdir()
         trainer.recipe.write_snapshot(checkpoint, "ema", draft / f"{component}_ema")
-    for path in (*draft.rglob("*"), draft):
-        if path.is_file():
-            path.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask.
-        flush_to_disk(path)
+    finish_files(draft)

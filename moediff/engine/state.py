@@ -3,14 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
+import torch
+
 from moediff.checkpoint.manifest import RunState
 from moediff.checkpoint.reader import Checkpoint, RangeReader
 from moediff.checkpoint.writer import Piece
+from moediff.engine import internals
 from moediff.engine.loss_scale import LossScale
 from moediff.engine.optimizer_state import optimizer_pieces, restore_optimizer
 from moediff.engine.placement import stored_buffers
 from moediff.engine.trainer import Trainer
 from moediff.engine.window import Window
+from moediff.errors import UserError
 
 
 def load_unsaved(trainer: Trainer) -> None:
@@ -54,6 +58,20 @@ def _load_weights(trainer: Trainer, read: RangeReader) -> None:
         shard.weights.copy_(read(shard.name, shard.start, shard.stop))
     if trainer.recipe.saves_buffers:
         trainer.model.load_buffers(read)
+
+
+def check_published(trainer: Trainer) -> None:
+    """The model must compute with the weights that were loaded, wherever DeepSpeed has put their masters."""
+    placements = {placement.name: placement for placement in trainer.model.placements}
+    for shard in trainer.model.stage.held:
+        start, weights = internals.local_range(placements[shard.name])
+        used = weights[shard.start - start : shard.stop - start]
+        if not torch.allclose(used, shard.weights.to(used), rtol=0, atol=0, equal_nan=True):
+            raise UserError(
+                f"The model would not compute with the {shard.name} that was loaded: DeepSpeed has laid out "
+                "its shards in a way that moediff does not know.\nNothing was trained. Leave out "
+                "parallel.deepspeed_config, and check DeepSpeed's version against moediff's requirements."
+            )
 
 
 def state_pieces(trainer: Trainer) -> Iterator[Piece]:

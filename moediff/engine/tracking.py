@@ -8,6 +8,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 
+from PIL.PngImagePlugin import PngInfo
+
 from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
 from moediff.config.timetable import Timetable
@@ -22,6 +24,7 @@ from moediff.files import replacing
 logger = logging.getLogger(__name__)
 
 ON_THE_BAR = {"shown_by_progress_bar": True}
+DISCARDED_METRICS = "metrics-discarded.jsonl"
 CONFIG_HEADER = b"# Written by moediff, and replaced at every start.\n"
 
 
@@ -88,12 +91,14 @@ class Tracker:
         if "held_out/loss" in metrics:
             logger.info("Held-out loss at step %d: %.4f", step, metrics["held_out/loss"])
 
-    def record_preview(self, step: int, preview: Preview) -> None:
+    def record_preview(self, step: int, preview: Preview, weights: str) -> None:
         path = self.run / "previews" / f"step-{step:08d}.png"
+        metadata = PngInfo()
+        metadata.add_text("weights", weights)
         with replacing(path) as draft:
             draft.parent.mkdir(exist_ok=True)
-            preview.grid.save(draft)
-        logger.info("Preview: %s", path)
+            preview.grid.save(draft, pnginfo=metadata)
+        logger.info("Preview: %s (%s weights)", path, weights)
         self._tell_dashboards(lambda dashboard: dashboard.preview(step, preview))
 
     def _tell_dashboards(self, tell: Callable[[Dashboard], None]) -> None:
@@ -102,8 +107,11 @@ class Tracker:
                 tell(dashboard)
 
     def _forget_metrics_after(self, step: int) -> None:
-        """Those steps are about to be trained again. A crash may also have cut the last line short."""
+        """Those steps are about to be trained again, perhaps with other settings. Their lines are kept."""
         lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
+        if dropped := [line for line in lines if not _is_up_to(line, step)]:
+            with explain_os_errors(f"write in {self.run}"), (self.run / DISCARDED_METRICS).open("ab") as file:
+                file.writelines(line + b"\n" for line in dropped)
         with replacing(self.metrics_file) as draft:
             draft.write_bytes(b"".join(line + b"\n" for line in lines if _is_up_to(line, step)))
 

@@ -1,7 +1,7 @@
 """The state of a run on one rank, and one step of training."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple, cast
 
 import torch
@@ -12,6 +12,7 @@ from moediff.checkpoint.manifest import Progress
 from moediff.config.timetable import Timetable
 from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
+from moediff.distributed.device import tf32_matmuls
 from moediff.engine.ema import ShardedEma
 from moediff.engine.loss_scale import LossScale
 from moediff.engine.placement import stored_buffers
@@ -24,6 +25,8 @@ from moediff.engine.window import Window
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
 from moediff.seeding import random_stream
+
+_PRECISION_OF_RUN = ExitStack()  # TF32 is a switch of the whole process, which its next run must not inherit.
 
 
 class StepResult(NamedTuple):
@@ -52,8 +55,9 @@ class Trainer:
         self.recipe, self.config, self.layout, self.cluster = recipe, recipe.config, plan.layout, cluster
         self.timetable = Timetable(self.config, len(recipe.examples))
         self.schedule = Schedule(self.config, self.timetable)
+        _PRECISION_OF_RUN.close()
         if self.config.train.tf32:
-            torch.backends.cuda.matmul.allow_tf32 = True
+            _PRECISION_OF_RUN.enter_context(tf32_matmuls())
         self.model = ShardedModel(recipe, plan, cluster)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
         self.frozen_sources = recipe.frozen_models()
@@ -75,6 +79,10 @@ class Trainer:
     @property
     def companions(self) -> list[FrozenModel]:
         return [*self.frozen.values(), *([self.average] if self.average else [])]
+
+    @property
+    def previewed_weights(self) -> str:
+        return "EMA" if self.recipe.previews_average and self.config.ema.enabled else "live"
 
     def publish(self) -> None:
         """Make the models use the state that all ranks have loaded."""

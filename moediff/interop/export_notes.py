@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section, validate
 from moediff.errors import UserError
@@ -56,12 +57,14 @@ def noted_model(folder: Path, origin: str, network: Network, read: RangeReader) 
         raise UserError(
             f"{path} has format {version!r}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
         )
+    if isinstance(usage := values.get("usage"), dict) and isinstance(usage.get("vae"), dict):
+        usage["vae"] = NO_LATENT_STATISTICS | usage["vae"]  # The first release applied none.
     try:
         notes = validate(ExportNotes, values)
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
-    usage = _with_own_encoders(notes.usage, folder, origin)
-    stored = StoredModel(origin, network, read, usage, notes.weights, notes.step, notes.class_names)
+    own = _with_own_encoders(notes.usage, folder, origin)
+    stored = StoredModel(origin, network, read, own, notes.weights, notes.step, notes.class_names)
     try:
         return (
             replace(stored, constants=load_file(folder / CONSTANTS_FILE)) if notes.has_constants else stored

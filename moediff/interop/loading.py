@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.dotted import is_dotted
 from moediff.config.section import validate
@@ -147,10 +151,21 @@ def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved:
     if config.get("lora"):
         from moediff.interop.lora import merged_model  # peft is slow to import.
 
-        return merged_model(open_base(checkpoint, moved), stored, config["lora"])
+        return merged_model(open_base(checkpoint, moved), stored, checkpoint)
     if moved.base is not None:
         raise UserError(f"{checkpoint.folder} holds a whole model, and needs no base. Leave out --base.")
+    model = stored.network.build()
+    checkpoint.require_tensors(
+        {name: each.shape for name, each in model.state_dict().items()}, _averaged(model)
+    )
     return stored
+
+
+def _averaged(model: nn.Module) -> Iterator[str]:
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if parameter.requires_grad and name.rpartition(".")[2] not in getattr(module, "fixed_tables", ()):
+                yield name
 
 
 def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
@@ -171,6 +186,8 @@ def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
 def _open_own_pipeline(folder: Path, index: dict[str, Any]) -> StoredModel:
     check_export_version(index.get("format_version"))
     vae = {"path": str(folder / "vae")} if index["vae"][0] else None
+    if vae and not index.get("uses_latent_statistics"):
+        vae |= NO_LATENT_STATISTICS
     names = index["id2label"]
     return StoredModel(
         str(folder),

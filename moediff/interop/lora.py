@@ -1,6 +1,6 @@
 """A LoRA run's adapter: merged into its base, or as a folder for peft."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,27 @@ from moediff.config.section import validate
 from moediff.errors import UserError
 from moediff.interop.loading import Moved, checkpoint_model, is_export, open_base
 from moediff.interop.stored import StoredModel, WeightsName
-from moediff.models.lora.layers import peft_config
+from moediff.models.lora.layers import add_adapters, peft_config
 from moediff.models.lora.settings import LoraSettings
 from moediff.models.lora.targets import Target, find_targets
 from moediff.models.lora.weights import merged_weights, read_adapter
+from moediff.models.network import Network
 
 
-def merged_model(base: StoredModel, adapter: StoredModel, settings: Mapping[str, Any]) -> StoredModel:
-    """`adapter` is what a checkpoint holds, and `settings` are its `lora` section."""
-    lora = validate(LoraSettings, settings)
-    targets = find_targets(base.network.build(), lora.targets)
+def merged_model(base: StoredModel, adapter: StoredModel, checkpoint: Checkpoint) -> StoredModel:
+    """`adapter` is what `checkpoint` holds."""
+    lora, targets = _checked_settings(checkpoint, base.network)
     return replace(adapter, read=merged_weights(base.read, adapter.read, targets, lora))
+
+
+def _checked_settings(checkpoint: Checkpoint, network: Network) -> tuple[LoraSettings, Sequence[Target]]:
+    """The checkpoint must hold the adapters that its `lora` section describes, and no others."""
+    lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), network.build()
+    targets = find_targets(model, lora.targets)
+    parameters = add_adapters(model, targets, lora).named_parameters()
+    shapes = {name: parameter.shape for name, parameter in parameters if parameter.requires_grad}
+    checkpoint.require_tensors(shapes, averaged=shapes)
+    return lora, targets
 
 
 def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
@@ -41,8 +51,8 @@ def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, fold
     if checkpoint is None or not checkpoint.run.config.get("lora"):
         raise UserError(f"{run} is no LoRA run, so it has no adapter for peft. Leave out --format.")
     adapter, base = checkpoint_model(checkpoint, weights), checkpoint.run.config["base"]
-    lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), adapter.network.build()
-    targets = {target.name: target for target in find_targets(model, lora.targets)}
+    (lora, found), model = _checked_settings(checkpoint, adapter.network), adapter.network.build()
+    targets = {target.name: target for target in found}
     if not fits_peft(targets.values(), lora):
         raise UserError(
             f"{run} has DoRA on stacked experts, and peft has only plain LoRA for those.\n"

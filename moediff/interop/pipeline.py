@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from diffusers.utils.torch_utils import randn_tensor
 from PIL import Image
 from torch import Tensor
 
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.config.section import validate
 from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError
 from moediff.interop.conditioning import LabelConditioning
+from moediff.interop.diffusers_folder import WEIGHTS_FILE, open_component
 from moediff.interop.generation import ImageMaker, with_overrides
 from moediff.interop.loading import EXPORT_FORMAT_VERSION, check_export_version
 from moediff.interop.stored import StoredModel, Usage
@@ -43,8 +46,12 @@ class MoEDiffPipeline(DiffusionPipeline):
         weights: str = "ema",
         step: int = 0,
         format_version: int = EXPORT_FORMAT_VERSION,
+        uses_latent_statistics: bool = False,
     ) -> None:
-        """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin."""
+        """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin.
+
+        With `uses_latent_statistics`, it was trained under the VAE's `latents_mean` and `latents_std`.
+        """
         super().__init__()
         check_export_version(format_version)
         self.register_modules(transformer=transformer, vae=vae)
@@ -55,11 +62,15 @@ class MoEDiffPipeline(DiffusionPipeline):
             weights=weights,
             step=step,
             format_version=format_version,
+            uses_latent_statistics=uses_latent_statistics,
         )
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> "MoEDiffPipeline":
         options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Or diffusers would warn.
+        folder = Path(pretrained_model_name_or_path, "transformer")
+        if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
+            open_component(folder)  # diffusers would only warn of tensors that are missing or unknown.
         return super().from_pretrained(pretrained_model_name_or_path, **options)
 
     def __call__(
@@ -117,30 +128,29 @@ class MoEDiffPipeline(DiffusionPipeline):
 
 
 def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
-    usage, autoencoder = stored.usage, None
-    if usage.vae:
-        vae, _ = load_vae(usage.vae)
-        autoencoder = vae.module
-        autoencoder.register_to_config(scaling_factor=vae.scaling)
+    usage = stored.usage
+    vae = load_vae(usage.vae)[0] if usage.vae else None
     return MoEDiffPipeline(
         stored.load(),
-        autoencoder,
+        vae.module_for_export() if vae else None,
         objective=usage.objective.model_dump(mode="json"),
         sample=usage.sample.model_dump(mode="json"),
         id2label={str(label): name for label, name in enumerate(stored.class_names or [])},
         weights=stored.weights,
         step=stored.step,
+        uses_latent_statistics=bool(vae and vae.has_statistics),
     )
 
 
 def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMaker:
     usage = validate(Usage, {"objective": pipeline.config.objective, "sample": pipeline.config.sample})
     model = pipeline.transformer.settings
+    statistics = {} if pipeline.config.uses_latent_statistics else NO_LATENT_STATISTICS
     return ImageMaker(
         pipeline.transformer,
         LabelConditioning(model),
         model.sample_shape,
-        None if pipeline.vae is None else Vae(pipeline.vae),
+        None if pipeline.vae is None else Vae(pipeline.vae, **statistics),
         usage.objective,
         with_overrides(usage.sample, overrides),
         pipeline._execution_device,

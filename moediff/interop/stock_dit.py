@@ -79,6 +79,7 @@ def _misfits(config: DiTConfig, maker: ImageMaker) -> list[str]:
         "it is told t/T": getattr(maker.objective, "time_input", "index") != "index",
         "it has no VAE": maker.vae is None,
         "its VAE shifts the latents": maker.vae is not None and maker.vae.shift != 0,
+        "its VAE has a latents_mean or a latents_std": maker.vae is not None and maker.vae.has_statistics,
         "it has qk_norm": config.qk_norm,
         "its MLPs are not GELU at 4 times the hidden size": config.use_swiglu or config.mlp_ratio != 4,
         "its heads do not add up to the hidden size": config.head_dim

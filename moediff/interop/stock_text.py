@@ -34,13 +34,12 @@ def write_text_pipeline(stored: StoredModel, folder: Path) -> None:
         )
     assert vae is not None
     assert isinstance(usage.objective, DdpmConfig)
-    vae.module.register_to_config(scaling_factor=vae.scaling)
     conditioning = text_conditioning(
         stored.network, usage.text_encoder or TextEncoderConfig(), stored.constants
     )
     encoder = conditioning.encoder(torch.device("cpu"))
     scheduler = _scheduler(usage.objective, usage.sample, is_stable_diffusion=encoder.kind != "t5")
-    pipeline = _pipeline(stored, encoder, vae=vae.module, scheduler=scheduler)
+    pipeline = _pipeline(stored, encoder, vae=vae.module_for_export(), scheduler=scheduler)
     pipeline.save_pretrained(folder)
     write_notes(stored, folder)
 
@@ -60,6 +59,9 @@ def _misfits(stored: StoredModel, vae: Vae | None) -> list[str]:
     problems = {
         "it has no VAE": vae is None,
         "its VAE shifts the latents": vae is not None and vae.shift != 0,
+        "only SDXL's pipeline applies a VAE's latents_mean and latents_std": vae is not None
+        and vae.has_statistics
+        and not architecture.get("addition_embed_type"),
         "its objective is not ddpm": not isinstance(objective, DdpmConfig),
         "its timesteps are fractions": isinstance(objective, DdpmConfig) and objective.time_input != "index",
         f"it has micro-conditions at another input size than {MICRO_CONDITION_SIZE}": is_pixart

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from moediff.checkpoint.manifest import weights_checksum
+from moediff.checkpoint.checksums import weights_checksum
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.data.config import VaeConfig
@@ -47,6 +47,13 @@ class StoredModel:
     def lacks_vae(self) -> bool:
         """Whether it draws latents, and names no VAE for them."""
         return self.usage.vae is None and self.network.sample_shape[0] not in (1, 3)
+
+    def renamed_class(self, names: list[str] | None) -> str | None:
+        """In words, the first label that `names` and the model's classes call differently."""
+        for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
+            if was != now:
+                return f"class {label} was {was!r} and is now {now!r}"
+        return None
 
     def tensor(self, name: str) -> Tensor:
         return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])

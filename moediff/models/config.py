@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
+from moediff.config.limits import MAX_TOKENS, MAX_WIDTH, Depth, Side, Width
 from moediff.config.section import Section
 from moediff.errors import either
 from moediff.kernels.names import KernelName
@@ -15,21 +16,21 @@ from moediff.moe.config import MoEConfig
 class DiTConfig(Section):
     preset: str | None = None
     """A published model. Keys beside it replace its values one by one, inside `moe` too."""
-    input_size: PositiveInt = 32
+    input_size: Side = 32
     """The side of a latent, or of a picture if there is no `vae`. Pictures are resized to suit it."""
     patch_size: PositiveInt = 2
     """The side of a patch. It must divide the input size."""
-    in_channels: PositiveInt = 4
+    in_channels: Width = 4
     """The channels of a latent or a picture."""
-    hidden_size: Annotated[int, Field(gt=0, multiple_of=4)] = 1152
+    hidden_size: Annotated[int, Field(gt=0, le=MAX_WIDTH, multiple_of=4)] = 1152
     """The width of a token."""
-    depth: PositiveInt = 28
+    depth: Depth = 28
     """The number of blocks."""
-    num_heads: PositiveInt = 16
+    num_heads: Side = 16
     """Attention heads. They must divide the hidden size, unless `head_dim` is given."""
-    head_dim: PositiveInt | None = None
+    head_dim: Width | None = None
     """The width of a head. Default: hidden size / heads."""
-    mlp_ratio: PositiveFloat = 4.0
+    mlp_ratio: Annotated[float, Field(gt=0, le=1024)] = 4.0
     """A dense MLP's width over the hidden size."""
     qk_norm: bool = False
     """Layer norm on queries and keys."""
@@ -37,7 +38,7 @@ class DiTConfig(Section):
     """SwiGLU without biases in place of GELU. ProMoE keeps GELU either way, as published."""
     learn_sigma: bool = True
     """Doubles the output channels, as in the published weights. Only `ddpm` trains the second half."""
-    num_classes: PositiveInt = 1000
+    num_classes: Annotated[int, Field(gt=0, le=10**7)] = 1000
     """A value other than the data's is refused.
     Default: the data's; 1000 for synthetic data and in `build_model`.
     """
@@ -87,6 +88,8 @@ class DiTConfig(Section):
         self._require_divisor("patch_size", "input_size")
         if self.head_dim is None:
             self._require_divisor("num_heads", "hidden_size")
+        if self.tokens_per_sample > MAX_TOKENS:
+            raise ValueError(f"a sample has {self.tokens_per_sample:,} tokens; the limit is {MAX_TOKENS:,}")
         if self.mlp_width == 0:
             raise ValueError(f"mlp_ratio {self.mlp_ratio} leaves the MLPs with no units")
         if self.moe is not None and self.moe.interleave and self.depth == 1:

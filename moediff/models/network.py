@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
+from moediff.checkpoint.pretrained import limiting_tensors
 from moediff.config.section import validate
 from moediff.errors import UserError, either
 from moediff.models.config import DiTConfig
@@ -87,7 +88,7 @@ class Network:
     def build(self) -> Any:
         """The model with its parameters on the meta device. Tables that no file holds have their values."""
         model_class = getattr(import_module(self.family.module), self.class_name)
-        with torch.device("meta") if self.dit else empty_parameters():
+        with torch.device("meta") if self.dit else empty_parameters(), limiting_tensors():
             return model_class.from_config(self.architecture)
 
 

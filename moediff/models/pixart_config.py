@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.limits import MAX_TOKENS, MAX_WIDTH, Depth, Side, Width
 from moediff.config.section import Section
 from moediff.errors import either
 
@@ -27,19 +28,19 @@ class PixArtModelConfig(Section):
     """`pixart_alpha_{256,512,1024}` or `pixart_sigma_{256,512,1024,2048}`.
     It sets each key that is not given beside it, also over `init_from`.
     """
-    input_size: PositiveInt = 64
+    input_size: Side = 64
     """The side of a square latent, or of a picture if there is no `vae`."""
     patch_size: PositiveInt = 2
     """The side of a patch. It must divide the input size."""
-    in_channels: PositiveInt = 4
+    in_channels: Width = 4
     """The channels of a latent or a picture."""
-    hidden_size: Annotated[int, Field(gt=0, multiple_of=4)] = 1152
+    hidden_size: Annotated[int, Field(gt=0, le=MAX_WIDTH, multiple_of=4)] = 1152
     """The width of a token. With micro-conditions, 3 must divide it too."""
-    depth: PositiveInt = 28
+    depth: Depth = 28
     """The number of blocks."""
-    num_heads: PositiveInt = 16
+    num_heads: Side = 16
     """Attention heads. They must divide the hidden size."""
-    caption_channels: PositiveInt = 4096
+    caption_channels: Width = 4096
     """The text encoder's width."""
     learn_sigma: bool = True
     """Also predict the variance."""
@@ -94,6 +95,8 @@ class PixArtModelConfig(Section):
 
     def checked(self) -> Self:
         """Raises a `ValueError`. It is no validator, because `init_from` may bring the other keys."""
+        if (tokens := (self.input_size // self.patch_size) ** 2) > MAX_TOKENS:
+            raise ValueError(f"a sample has {tokens:,} tokens; the limit is {MAX_TOKENS:,}")
         for key, whole_key in (("patch_size", "input_size"), ("num_heads", "hidden_size")):
             part, whole = getattr(self, key), getattr(self, whole_key)
             if whole % part:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from moediff.config.limits import MAX_WIDTH, Width
 from moediff.config.section import Fraction, Section
 from moediff.errors import either
 
@@ -24,13 +25,13 @@ class UNetConfig(Section):
     """A published network. Keys beside it replace its values one by one."""
     input_size: Annotated[int, Field(ge=2, le=4096)] = 32
     """The side that pictures are resized to."""
-    in_channels: PositiveInt = 3
+    in_channels: Width = 3
     """1 for grey, or 3 for colour."""
-    stem_width: Annotated[int, Field(ge=4, multiple_of=2)] = 128
+    stem_width: Annotated[int, Field(ge=4, le=MAX_WIDTH, multiple_of=2)] = 128
     """Of the first convolution and of the time's sinusoids."""
-    widths: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (128, 256, 256, 256)
+    widths: Annotated[tuple[Width, ...], Field(min_length=1)] = (128, 256, 256, 256)
     """One for each level. Each level after the first halves the size."""
-    blocks_per_level: PositiveInt = 2
+    blocks_per_level: Annotated[int, Field(gt=0, le=64)] = 2
     """On the way down; there is one more on the way up."""
     resampling: Literal["conv", "resnet"] = "conv"
     """Change levels by a convolution, or by a residual block."""

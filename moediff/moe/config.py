@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.limits import ExpertCount, Width
 from moediff.config.section import Section
 
 
@@ -11,17 +12,17 @@ class BaseMoEConfig(Section):
     uses_routing_groups: ClassVar[bool] = True
     experts_choose: ClassVar[bool] = False
 
-    num_experts: PositiveInt = 8
+    num_experts: ExpertCount = 8
     """Routed experts in a layer."""
     experts_per_token: PositiveFloat = 1
     """The k of token choice. Where experts choose, their capacity: the mean for a token."""
-    expert_width: PositiveInt | None = None
+    expert_width: Width | None = None
     """A routed expert's hidden units. Default: the dense MLP's; 2 × hidden size in ProMoE."""
     shared_expert: bool = False
     """One more MLP that sees every token.
     It has SwiGLU with `token_choice` and `expert_choice`, and otherwise GELU.
     """
-    shared_width: PositiveInt | None = None
+    shared_width: Width | None = None
     """The shared expert's hidden units. Default: the hidden size; 2 × that in ProMoE, 8 × in DiffMoE."""
     interleave: bool = True
     """Experts in every second block, from the second on; false for all blocks."""
@@ -95,7 +96,7 @@ class DiffMoEConfig(ScheduledCapacityConfig):
 
 
 class ProMoEConfig(BaseMoEConfig):
-    num_experts: PositiveInt = 12
+    num_experts: ExpertCount = 12
     shared_expert: bool = True
     unconditional_expert: bool = True
     """Samples with the null label get an expert of their own."""

@@ -79,6 +79,19 @@ class DenoisingRecipe(Recipe):
             *self.notes,
             f"Model: {self.network.describe()}, {parameters:,} parameters",
             f"Data: {self.task.describe()}{held_out}",
+            *self._describe_repeats(),
+        ]
+
+    def _describe_repeats(self) -> list[str]:
+        batch, bucketing = self.config.train.global_batch_size, self.examples.bucketing
+        counts = np.unique(bucketing.buckets, return_counts=True)[1] if bucketing else [len(self.examples)]
+        if not (thin := [int(count) for count in counts if count < batch]):
+            return []
+        if bucketing is None:
+            return [f"The data are smaller than a batch of {batch:,}, so each batch repeats samples."]
+        return [
+            f"{len(thin)} bucket(s) with {sum(thin):,} sample(s) in all are smaller than a batch of "
+            f"{batch:,}, so their batches repeat samples. data.min_bucket_size leaves such buckets out."
         ]
 
     def defines_run(self, key: str) -> bool:

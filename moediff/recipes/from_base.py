@@ -1,7 +1,9 @@
 """Recipes that start from a trained model, which brings its architecture, objective and encoders along."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from moediff.checkpoint.reader import RangeReader
@@ -18,6 +20,8 @@ from moediff.recipes.stored_start import given_keys, open_start, under_given_key
 from moediff.recipes.tasks.classes import ClassTask
 from moediff.recipes.tasks.task import Task
 
+logger = logging.getLogger(__name__)
+
 
 class FromBaseRecipe(DenoisingRecipe):
     defining_sections: tuple[str, ...] = ("base", "objective", "vae", "text_encoder")
@@ -32,6 +36,7 @@ class FromBaseRecipe(DenoisingRecipe):
         config.sample.require_fit(config.objective, base.network.sample_shape[0], task.conditioning.has_null)
         super().__init__(config, base.network, task, config.prompt_dropout, notes)
         self.kernel, self.flops_per_sample = config.base.kernel, 0
+        self.base_folder = Path(base.origin) if Path(base.origin).is_absolute() else None
 
     def check_base(self, base: StoredModel) -> None:
         """Refuse a base that does not suit the recipe, before the data are opened."""
@@ -116,5 +121,9 @@ def _open_task(config: FromBaseConfig, base: StoredModel) -> Task:
     if (dit := network.dit) and task.source.num_classes != dit.num_classes:
         raise UserError(
             f"The base has {dit.num_classes} classes, but the data have {task.source.num_classes}."
+        )
+    if dit and (renamed := base.renamed_class(task.class_names)):
+        logger.warning(
+            "The data name their classes otherwise than the base: %s. Its label table is kept.", renamed
         )
     return task

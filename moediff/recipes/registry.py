@@ -9,6 +9,7 @@ from moediff.config.loading import read_yaml, resolve
 from moediff.config.schema import RunConfig
 from moediff.config.section import validate
 from moediff.errors import UserError, either
+from moediff.recipes.earlier_run import continuing
 from moediff.recipes.pretrain.settings import load_run_config
 
 # `recipe` → the package, whose `config` holds <stem>Config and whose `recipe` holds <stem>Recipe.
@@ -29,24 +30,41 @@ def recipe_name(name: str, overrides: Sequence[str] = ()) -> str:
     return chosen[-1] if chosen else str(read_yaml(name)[1].get("recipe", "pretrain"))
 
 
-def load_recipe_config(name: str, overrides: Sequence[str], report: Callable[[str], object]) -> Any:
-    """`report` gets the notes on a file in another project's format."""
+def load_recipe_config(
+    name: str, overrides: Sequence[str], report: Callable[[str], object], is_for_training: bool = True
+) -> Any:
+    """`report` gets notes on how the file was read. Only training imports code that a config names."""
     recipe = recipe_name(name, overrides)
-    path, values = read_yaml(name)
-    config: RunConfig
-    if is_dotted(recipe):
-        from moediff.recipes.custom.settings import load_custom_config  # It imports torch.
+    if not is_for_training:
+        if is_dotted(recipe):
+            raise UserError(f"This command takes moediff's own recipes, and {name} is for {recipe}.")
+        return _load(recipe, name, overrides, report)
 
+    path, notes = read_yaml(name)[0], list[str]()
+    if is_dotted(recipe):
         search_beside(path)
-        return load_custom_config(recipe, values, overrides)
-    if recipe == "pretrain":
-        config = load_run_config(name, overrides, report)
-    else:
-        schema = schema_class(recipe)
-        config = validate(schema, resolve(schema, values, overrides))
+
+    def load(more: Sequence[str]) -> Any:
+        notes.clear()  # The last reading is the one that counts.
+        return _load(recipe, name, [*overrides, *more], notes.append)
+
+    config = continuing(load, report)
+    for note in notes:
+        report(note)
     if is_dotted(config.optimizer.name) or is_dotted(config.optimizer.schedule):
         search_beside(path)
     return config
+
+
+def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[str], object]) -> RunConfig:
+    if is_dotted(recipe):
+        from moediff.recipes.custom.settings import load_custom_config  # It imports torch.
+
+        return load_custom_config(recipe, read_yaml(name)[1], overrides)
+    if recipe == "pretrain":
+        return load_run_config(name, overrides, report)
+    schema = schema_class(recipe)
+    return validate(schema, resolve(schema, read_yaml(name)[1], overrides))
 
 
 def schema_class(recipe: str) -> Any:

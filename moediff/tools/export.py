@@ -1,30 +1,20 @@
 """A trained model as a diffusers pipeline folder."""
 
-import os
-import shutil
 from pathlib import Path
 
-from moediff.errors import UserError, explain_os_errors
+from moediff.errors import UserError
 from moediff.interop.export_notes import write_network
 from moediff.interop.loading import Moved, open_model
 from moediff.interop.pipeline import pipeline_of
 from moediff.interop.stock_dit import to_stock_pipeline
 from moediff.interop.stored import WeightsName
+from moediff.output_folders import new_folder
 
 
 def export(run: Path, out: Path, weights: WeightsName | None, kind: str, moved: Moved) -> None:
     """`out` appears whole or not at all."""
-    target = out.resolve()
-    draft = target.with_name(f".{os.getpid()}.{target.name}")
-    with explain_os_errors(f"write {out}"):
-        if target.exists() and any(target.iterdir()):
-            raise UserError(f"{out} is not empty. Remove it, or choose another --out.")
-        try:
-            draft.mkdir(parents=True)
-            _write(run, draft, weights, kind, moved)
-            draft.rename(target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    with new_folder(out) as draft:
+        _write(run, draft, weights, kind, moved)
 
 
 def _write(run: Path, folder: Path, weights: WeightsName | None, kind: str, moved: Moved) -> None:

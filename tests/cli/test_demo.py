@@ -48,7 +48,7 @@ def test_after_half_its_steps_a_classifier_reads_the_digits_that_were_asked_for(
 
 def test_run_folder(demo):
     assert {str(path.relative_to(demo)) for path in (*demo.glob("*"), *demo.glob("*/*"))} == {
-        *("config.yaml", "train.log", "metrics.jsonl", "previews", "checkpoints", "status", ".lock"),
+        *("config.yaml", "train.log", "metrics.jsonl", "previews", "checkpoints", "status"),
         *(f"previews/step-000000{step}.png" for step in (10, 20)),
         *(f"checkpoints/step-000000{step}" for step in (10, 20)),
     }

@@ -95,7 +95,7 @@ def test_folders_sort_naturally_and_can_take_captions_from_names_or_a_prompt(tmp
     named = read(parts=["b", "a"], caption_from_name=True, caption_prefix="art of ")
     assert named == ["art of 1", "art of 2", "art of 10", "art of red fox"]
     assert read(parts=["b"], prompt="sks") == ["sks"]
-    with pytest.raises(UserError, match=r"has no pictures .* data\.parts=\[a\]"):
+    with pytest.raises(UserError, match=r"has no pictures, .* 'data\.parts=\[.a.\]"):
         read()
 
 

@@ -81,7 +81,10 @@ def test_the_messy_folder_reads_as_its_clean_twin(twins, channels, warned):
     clean, messy = (opened("folder", root, (channels, 16, 16), max_unreadable=0) for root in twins)
     assert_same_samples(messy, clean)
     assert (len(messy), messy.class_names) == (16, ["bee", "fox", "ëmu"])
-    assert warned() == [f"1 folder(s) inside class folders are not read, such as {twins[1]}/fox/album.jpg."]
+    root = twins[1]
+    assert warned() == [
+        f"Passed over 2 file(s) in {root}, such as {root}/cover.jpg. They lie in no class folder."
+    ]
 
 
 def test_the_messy_folder_trains_exactly_as_its_clean_twin(twins, tmp_path):

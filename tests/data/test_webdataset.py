@@ -97,7 +97,7 @@ def test_splits_are_never_mixed_and_a_pattern_chooses_one(tmp_path):
 
 def test_shards_are_indexed_once_and_again_after_a_change(tmp_path, monkeypatch):
     scanned, scan = [], webdataset.list_pictures
-    monkeypatch.setattr(webdataset, "list_pictures", lambda shard: scanned.append(shard) or scan(shard))
+    monkeypatch.setattr(webdataset, "list_pictures", lambda *given: scanned.append(given) or scan(*given))
     first = opened("webdataset", settle(save_shards(tmp_path)))
     assert_same_samples(opened("webdataset", tmp_path), first)
     assert len(scanned) == 3

@@ -71,7 +71,7 @@ def test_a_key_that_would_spoil_the_gathers_is_set_aside_with_a_warning(tmp_path
         ('{"bf16": {"enabled": true}}', [], "must be bf16 or auto"),
         ('{"bf16": true}', [], "bf16 should be a JSON object"),
         ('{"bf16": {}, "bf16": {}}', [], "sets bf16 twice"),
-        ('{\n"bf16": {},\n}', [], "is not valid JSON"),
+        ('{\n"bf16": {\n}', [], "is not valid JSON"),
         ("[]", [], "one JSON object"),
     ],
 )

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from moediff.engine.deepspeed_config import read_deepspeed_file
+from moediff.engine.deepspeed_file import read_deepspeed_file
 from moediff.engine.simulation import simulated_cluster
 from moediff.tools.bench.host.counts import DEEPSPEED, count_step
 from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches

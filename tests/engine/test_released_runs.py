@@ -6,13 +6,13 @@ import sys
 import pytest
 import torch
 
-from tests.support.commands import BIN, run, succeed
+from tests.support.commands import BIN, succeed
 from tests.support.ranks import free_port, start_training
+from tests.support.release import unpack_release
 from tests.support.runs import ADAM, FAMILIES, TINY, logged_metrics, stored_tensors
 
 pytestmark = pytest.mark.thorough
 
-RELEASE = "e0c0dbe"
 SETTINGS = [
     *ADAM,
     "model.depth=2",
@@ -26,10 +26,7 @@ SETTINGS = [
 @pytest.fixture(scope="module", params=["promoe_tc", "diffmoe"])
 def released(request, tmp_path_factory):
     """A run, and the arguments that it was trained with."""
-    folder = tmp_path_factory.mktemp("release")
-    if run("git", "archive", "--output", folder / "tree.tar", RELEASE).returncode:
-        pytest.skip(f"this copy has no commit {RELEASE}")
-    succeed("tar", "-xf", "tree.tar", cwd=folder)
+    folder = unpack_release(tmp_path_factory.mktemp("release"))
     in_release = {"cwd": folder, "PYTHONPATH": folder}
     assert str(folder) in succeed(sys.executable, "-c", "import moediff; print(moediff)", **in_release)
     launch = BIN / "deepspeed", "--master_port", free_port(), "--num_gpus", 2, "launch/train.py"

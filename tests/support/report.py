@@ -30,7 +30,9 @@ def save_run(run, family, *overrides):
 
 def save_recipe(run, recipe, read):
     """As training leaves it at step 3, without metrics."""
-    tensors = recipe.build_model().state_dict()
+    model = recipe.build_model()
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    tensors = model.state_dict() if recipe.saves_buffers else trained
     pieces = [
         Piece(f"weights/{name}", one.shape, 0, read(name, 0, one.numel())) for name, one in tensors.items()
     ]

@@ -160,7 +160,9 @@ def test_a_cache_takes_no_constants_from_the_run_in_output_dir(home, tmp_path):
     recipe = pixart_recipe(*settings(home), f"output_dir={tmp_path}")
     recipe.constants = {name: torch.zeros_like(one) for name, one in recipe.constants.items()}
     save_run(recipe)
-    assert cache_maker(recipe.config, torch.device("cpu")).task.constants["null_caption"].any()
+    assert (
+        cache_maker(recipe.config, tmp_path / "out", torch.device("cpu")).task.constants["null_caption"].any()
+    )
 
 
 def test_a_cache_is_not_continued_with_other_settings_or_data(home, capsys):

@@ -246,7 +246,7 @@ def test_a_controlnet_acts_as_in_diffusers_pipeline(place, tmp_path):
         (["--condition=stlye=x"], "Name struct or style"),
         (["--condition=struct=x"], "names an adapter twice"),
         (["--condition=style={place}/three"], "3 combinations"),
-        (["--condition=style={place}/base"], "has no files that end in"),
+        (["--condition=style={place}/base"], "has no images"),
         (["--condition=style={place}/two/0.txt"], "it is no JPEG"),
         (["--encoded=style={place}/two/0.png"], "give a .npy file"),
         (["--scale=style=nan"], "lora_scale should be a finite number"),

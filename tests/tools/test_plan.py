@@ -9,7 +9,7 @@ from moediff import build_model
 from moediff.cli.main import main
 from moediff.config.loading import load_config
 from moediff.distributed.cards import CARDS
-from moediff.engine.deepspeed_config import read_deepspeed_file
+from moediff.engine.deepspeed_file import read_deepspeed_file
 from moediff.engine.plan import plan_run
 from moediff.engine.reporting import state_bytes
 from moediff.errors import UserError
@@ -224,7 +224,10 @@ def test_upstreams_yaml_can_be_planned():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["--nodes", "1000000"], "at most 1,048,576 GPUs"), (["model.depth=100000"], "at most 1,000")],
+    [
+        (["--nodes", "1000000"], "at most 1,048,576 GPUs"),
+        (["model.depth=100000"], "less than or equal to 1000"),
+    ],
 )
 def test_limits(capsys, arguments, message):
     assert main(["plan", "--config", "dit_s", "--gpus", "8", *arguments]) == 2

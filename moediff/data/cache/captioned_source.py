@@ -87,7 +87,7 @@ def _mismatch(plan: CaptionedPlan, config: TextDataConfig, reader: Reader, bucke
     if plan.vae is not None and (
         mismatch := plan.vae.mismatch(reader.vae)
         if reader.vae
-        else f"holds latents. Set vae.path={plan.vae.path}"
+        else f"holds latents. Set {plan.vae.overrides}"
     ):
         return mismatch
     if (has_buckets := len(plan.bucket_sizes) > 1) != config.buckets:

@@ -4,11 +4,15 @@ import hashlib
 import json
 import math
 from abc import abstractmethod
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.config.loading import as_override
+from moediff.config.schema import BaseDataConfig
 from moediff.data.config import VaeConfig
 from moediff.data.source import Shape, spell_shape
 from moediff.data.vae import Vae
@@ -38,24 +42,35 @@ class VaeRecord(BaseModel):
     fingerprint: str
     scaling: float
     shift: float
+    latents_mean: tuple[float, ...] = ()
+    latents_std: tuple[float, ...] = ()
 
     @classmethod
     def of(cls, vae: Vae, config: VaeConfig) -> "VaeRecord":
         place = config.model_dump(include={"path", "subfolder"})
-        return cls(**place, fingerprint=vae.fingerprint(), scaling=vae.scaling, shift=vae.shift)
+        scaling = {key: getattr(vae, key) for key in ("scaling", "shift", "latents_mean", "latents_std")}
+        return cls(**place, **scaling, fingerprint=vae.fingerprint())
+
+    @property
+    def overrides(self) -> str:
+        """Those that name this VAE."""
+        return f"{as_override('vae.path', self.path)} {as_override('vae.subfolder', self.subfolder)}"
 
     def mismatch(self, vae: Vae) -> str | None:
         if self.fingerprint != vae.fingerprint():
             return (
                 f"was made with the VAE {self.path} (fingerprint {self.fingerprint}), and the one at "
-                f"vae.path has other weights ({vae.fingerprint()}). Set vae.path to the former"
+                f"vae.path has other weights ({vae.fingerprint()}). Set {self.overrides}"
             )
         if self.scaling != vae.scaling:
             return (
                 f"was made for a scaling of {self.scaling}, not {vae.scaling}. Set vae.scaling={self.scaling}"
             )
         if self.shift != vae.shift:
-            return f"was made for a shift_factor of {self.shift}, not {vae.shift}. Set vae.path={self.path}"
+            return f"was made for a shift_factor of {self.shift}, not {vae.shift}. Set {self.overrides}"
+        for key in "latents_mean", "latents_std":
+            if (made := getattr(self, key)) != getattr(vae, key):
+                return f"was made for another {key}. Set {as_override(f'vae.{key}', made)}"
         return None
 
 
@@ -65,6 +80,7 @@ class BasePlan(BaseModel):
     samples: PositiveInt
     shard_size: PositiveInt
     data_fingerprint: str
+    reading: int = 1  # The data.reading that it was made under. The first release did not write it.
     probes: list[float]  # The means of a few samples. They tell apart data sets with the same file names.
 
     @property
@@ -136,6 +152,15 @@ class Manifest(BaseManifest):
     plan: Plan
 
 
+class _Reading(BaseModel):
+    """What `continuing_cache` needs of a plan or a manifest of either kind."""
+
+    reading: int = 1
+    vae: Any = None
+    plan: "_Reading | None" = None
+
+
+DataT = TypeVar("DataT", bound=BaseDataConfig)
 Record = TypeVar("Record", bound=BaseModel)
 
 
@@ -143,6 +168,24 @@ def write_record(path: Path, record: BasePlan | BaseManifest) -> None:
     content = {"format_version": FORMAT_VERSION, **record.model_dump()}
     with replacing(path) as draft:
         draft.write_text(json.dumps({**content, "crc32": json_checksum(content)}, indent=1) + "\n")
+
+
+def continuing_cache(folder: Path, data: DataT, vae: VaeConfig | None) -> tuple[DataT, VaeConfig | None]:
+    """The sections with what they leave open as the cache in `folder` had it, if the first release began it.
+
+    Reading a cache that is damaged or missing reports that.
+    """
+    plan = None
+    with suppress(UserError):
+        has_manifest = (folder / MANIFEST_FILE).exists()
+        record = read_record(folder / (MANIFEST_FILE if has_manifest else PLAN_FILE), _Reading)
+        plan = record.plan or record
+    if plan is None or plan.reading != 1:
+        return data, vae
+    if plan.vae:
+        vae = vae or VaeConfig()  # Its other keys stay unset, and so come from the run's base.
+        vae = vae.model_copy(update={key: () for key in NO_LATENT_STATISTICS if getattr(vae, key) is None})
+    return data if "reading" in data.model_fields_set else data.model_copy(update={"reading": 1}), vae
 
 
 def read_record(path: Path, schema: type[Record]) -> Record:

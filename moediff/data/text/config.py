@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.schema import BaseDataConfig
 from moediff.config.section import Fraction, Section
 
 # The keys that say how one kind is listed. A cache has their result, and passes over them.
@@ -29,15 +30,13 @@ class TextEncoderConfig(Section):
     """
 
 
-class TextDataConfig(Section):
+class TextDataConfig(BaseDataConfig):
     kind: Literal["captioned_cache", "captioned_digits", "captioned_folder", "metadata", "pixart"]
     """The format."""
     path: str | None = None
     """Where the data lie. Default: required, but for `captioned_digits`."""
     parts: tuple[str, ...] = ()
     """Paths from `path`, to be read one after another in its place."""
-    workers: NonNegativeInt = 0
-    """Loader processes for each rank."""
     max_unreadable: Fraction = 0.01
     """The share of unreadable samples that may be replaced before the run stops."""
 

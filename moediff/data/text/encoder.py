@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.console import quiet_transformers
 from moediff.data.text.config import TextEncoderConfig
 from moediff.data.text.text_files import clean_caption
@@ -36,7 +37,7 @@ class TextEncoder:
     def __init__(self, kind: EncoderKind, config: TextEncoderConfig, device: torch.device) -> None:
         self.kind, self.device = kind, device
         dtype = torch.float32 if device.type == "cpu" else torch.float16
-        self.pipeline_settings, self.tokenizers, self.modules = _load(kind, str(config.path), dtype)
+        self.pipeline_settings, self.tokenizers, self.modules = _load(kind, config, dtype)
         self.fingerprint = _fingerprint(self.modules)
         if config.fingerprint not in (None, self.fingerprint):
             raise UserError(
@@ -100,9 +101,12 @@ def _tokenize(kind: EncoderKind, tokenizers: list[Any], length: int, text: str) 
     return np.array([found[0]["input_ids"], second], dtype=np.int64)
 
 
-def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, Any], list[Any], list[Any]]:
+def _load(
+    kind: EncoderKind, config: TextEncoderConfig, dtype: torch.dtype
+) -> tuple[dict[str, Any], list[Any], list[Any]]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a worker's fork.
 
+    path = str(config.path)
     source = located(path)
     tokenizers, modules = [], []
     try:
@@ -111,12 +115,13 @@ def _load(kind: EncoderKind, path: str, dtype: torch.dtype) -> tuple[dict[str, A
             folders = [
                 f"{part}{suffix}" if pipeline or suffix else "" for part in ("text_encoder", "tokenizer")
             ]
-            with quiet_transformers() as transformers:
+            with quiet_transformers() as transformers, limiting_tensors():
                 module, report = getattr(transformers, class_name).from_pretrained(
                     source, subfolder=folders[0], dtype=dtype, output_loading_info=True
                 )
                 if report["missing_keys"]:
                     raise ValueError(f"it is no whole {class_name}: it lacks {min(report['missing_keys'])}")
+                check_spare_tensors(spare_tensors(module, report), path, bool(config.fingerprint))
                 tokenizer_class = transformers.T5Tokenizer if kind == "t5" else transformers.CLIPTokenizer
                 tokenizer = tokenizer_class.from_pretrained(source, subfolder=folders[1])
             if len(tokenizer) - len(tokenizer.all_special_tokens) <= 1:  # transformers makes up an empty one.

@@ -1,23 +1,26 @@
 """Pictures listed in metadata.jsonl or metadata.csv, as in Hugging Face's image folders."""
 
-import csv
-import io
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from moediff.data.index import stored_index
+import numpy as np
+
+from moediff.data.image_formats import image_formats
+from moediff.data.index import Index, stored_index
+from moediff.data.listing import visible_entries
+from moediff.data.passed_over import PassedOver, files_below
 from moediff.data.text.catalog import Catalog, Record, listed_path, listed_size, pack_records
 from moediff.data.text.config import TextDataConfig
+from moediff.data.text.tables import Row, plain_name, table_rows
 from moediff.data.text.text_files import clean_caption, parse_json, read_text
+from moediff.data.workers import warn_once
 from moediff.errors import UserError, either, explain_os_errors
 from moediff.files import user_path
 
 FILE_NAMES = ("metadata.jsonl", "metadata.csv")
-DELIMITERS = ",;\t|"
-
-Row = tuple[int, dict[str, Any]]  # With its line.
 
 
 def list_metadata(path: Path, config: TextDataConfig) -> Catalog:
@@ -26,12 +29,50 @@ def list_metadata(path: Path, config: TextDataConfig) -> Catalog:
     with explain_os_errors(f"read the metadata in {root}"):
         files = [_metadata_file(part) for part in [root / user_path(part) for part in config.parts] or [path]]
         kind = repr(["metadata", root.absolute(), config.image_column, config.caption_column, config.prompt])
-        index = stored_index(
-            kind, files, lambda: pack_records(one for file in files for one in _records(root, file, config))
-        )
+        index = stored_index(f"{kind} {config.reading}", files, lambda: _pack(root, files, config))
     if not len(catalog := Catalog(root, index)):
         raise UserError(f"{files[0]} lists no pictures.")
+    if index["reads_otherwise"][0]:
+        warn_once(
+            f"{files[0]} is read as the first release did, since data.reading is 1. "
+            "A new run would read its quotes otherwise."
+        )
+    _report_unlisted(catalog, files, searches_all=path.is_dir() and not config.parts)
     return catalog
+
+
+def _pack(root: Path, files: list[Path], config: TextDataConfig) -> Index:
+    def read(settings: TextDataConfig) -> list[Record]:
+        return [record for file in files for record in _records(root, file, settings)]
+
+    records = today = read(config)
+    if config.reading == 1:
+        today = []
+        with suppress(UserError):
+            today = read(config.model_copy(update={"reading": 2}))
+    folders = json.dumps(sorted({str(Path(record.path).parent) for record in records}))
+    return pack_records(records) | {
+        "reads_otherwise": np.array([today != records]),
+        "folders": np.frombuffer(folders.encode(), dtype=np.uint8),
+    }
+
+
+def _report_unlisted(catalog: Catalog, lists: list[Path], searches_all: bool) -> None:
+    """A list that data.path names may lie in a home folder, so only its images' folders are searched."""
+    folders = [catalog.root / name for name in json.loads(catalog.index["folders"].tobytes())]
+    folders = [folder for folder in folders if os.access(folder, os.R_OK) and folder.is_dir()]
+
+    def search() -> Index:
+        listed = {os.path.normpath(catalog.root / catalog[number].path) for number in range(len(catalog))}
+        passed_over = PassedOver()
+        beside = (Path(entry.path) for folder in folders for entry in visible_entries(folder))
+        for file in files_below(catalog.root) if searches_all else beside:
+            if file.name.lower().endswith(image_formats().suffixes) and os.path.normpath(file) not in listed:
+                passed_over.add(f"are images that {lists[0].name} does not list", file)
+        return passed_over.packed()
+
+    kind = f"unlisted {catalog.root} {catalog.fingerprint} {searches_all}"
+    PassedOver(stored_index(kind, [catalog.root, *lists, *folders], search)).report(catalog.root)
 
 
 def _metadata_file(path: Path) -> Path:
@@ -49,20 +90,20 @@ def _metadata_file(path: Path) -> Path:
 def _records(root: Path, file: Path, config: TextDataConfig) -> Iterator[Record]:
     is_table = file.suffix.lower() in (".csv", ".tsv")
     name, folder = os.path.relpath(file, root), os.path.relpath(file.parent, root)
-    for line, row in _table_rows(file, config.image_column) if is_table else _json_rows(file):
-        place, cells = f"{file}, line {line}", {_plain(key): value for key, value in row.items()}
+    for line, row in table_rows(file, config) if is_table else _json_rows(file):
+        place, cells = f"{file}, line {line}", {plain_name(key): value for key, value in row.items()}
         columns = {"image_column": config.image_column}
         if config.prompt is None:
             columns["caption_column"] = config.caption_column
         for key, column in columns.items():
-            if _plain(column) not in cells:
+            if plain_name(column) not in cells:
                 raise UserError(
                     f"{place}, has no {column}, only {', '.join(list(row)[:10]) or 'empty braces'}. "
                     f"Add it, or set data.{key}."
                 )
-        captions = cells[_plain(config.caption_column)] if config.prompt is None else ""
+        captions = cells[plain_name(config.caption_column)] if config.prompt is None else ""
         yield Record(
-            os.path.normpath(Path(folder, listed_path(cells[_plain(config.image_column)], place))),
+            os.path.normpath(Path(folder, listed_path(cells[plain_name(config.image_column)], place))),
             [clean_caption(one, place) for one in (captions if isinstance(captions, list) else [captions])]
             or [""],
             f"{name}, line {line}",
@@ -77,41 +118,3 @@ def _json_rows(file: Path) -> Iterator[Row]:
         if not isinstance(row := parse_json(text, file, line), dict):
             raise UserError(f"{file}, line {line}, should hold one JSON object, for one picture.")
         yield line, row
-
-
-def _table_rows(file: Path, image_column: str) -> Iterator[Row]:
-    """The header is the first row that names `image_column`, so a title may stand above it."""
-    text = read_text(file)
-    skipped, delimiter = _find_header(text, image_column)
-    reader = csv.reader(io.StringIO(text.split("\n", skipped)[-1]), delimiter=delimiter, strict=True)
-    line, header = skipped + 1, None
-    try:
-        for cells in reader:
-            if header is None:
-                header = cells
-                names = [_plain(name) for name in header if name.strip()]
-                if len(set(names)) < len(names):
-                    raise csv.Error("two columns have the same name")
-            elif any(map(str.strip, cells)) and cells != header:
-                if any(map(str.strip, cells[len(header) :])):
-                    raise csv.Error(f"it has {len(cells)} cells, and the header has {len(header)}")
-                yield line, dict(zip(header, cells + [""] * len(header), strict=False))
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{file}, line {line}, is not valid CSV: {error}. A caption that holds {delimiter!r} or a quote "
-            "goes in double quotes, with its own doubled."
-        ) from None
-
-
-def _find_header(text: str, image_column: str) -> tuple[int, str]:
-    """The lines above it, and the delimiter."""
-    for skipped, line in enumerate(text.split("\n", 20)[:20]):
-        for delimiter in DELIMITERS:
-            if _plain(image_column) in (_plain(cell.strip(' "')) for cell in line.split(delimiter)):
-                return skipped, delimiter
-    return 0, ","  # The first row will name the columns that there are.
-
-
-def _plain(column: str) -> str:
-    return column.strip().casefold()

@@ -130,7 +130,7 @@ class CatalogSource:
     def open_picture(self, index: int) -> Iterator[Image.Image]:
         with (
             self.reading(index, self.catalog.root / self.catalog[index].path) as path,
-            open_image(path) as image,
+            open_image(path, self.config.reading) as image,
         ):
             yield image
 

@@ -9,11 +9,15 @@ from moediff.errors import UserError, explain_os_errors
 from moediff.files import decode_text
 
 MAX_CAPTION_CHARACTERS = 2**16
+MAX_CAPTION_BYTES = 2**20
+MAX_LIST_BYTES = 2**34
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES) -> str:
     """UTF-8 with or without a BOM, or UTF-16 with one. Every line ends in a line feed."""
     with explain_os_errors(f"read {path}"):
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"{path} is larger than {max_bytes >> 20:,} MiB, the limit for such a file.")
         raw = path.read_bytes()
     text = decode_text(raw, path)
     if "\0" in text:  # As in UTF-16 without a BOM.

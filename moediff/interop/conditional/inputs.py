@@ -8,15 +8,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from moediff.data.image_formats import image_formats
 from moediff.data.images import (
-    IMAGE_SUFFIXES,
     cover_crop,
     decode_image,
     open_image,
     picture_to_sample,
     upright,
 )
-from moediff.data.listing import visible_entries
+from moediff.data.listing import files_in
+from moediff.data.passed_over import PassedOver
 from moediff.data.source import Shape
 from moediff.data.text.folder import natural_order
 from moediff.data.unreadable import check_file_size, decoding
@@ -33,13 +34,15 @@ class ConditionFiles:
     def __init__(self, path: Path, steering: Steering, made_by: Encoder | None = None) -> None:
         """With `made_by`, they hold that encoder's output: arrays, or pictures of maps."""
         self.steering, self.made_by = steering, made_by
-        suffixes = (*IMAGE_SUFFIXES, ARRAY_SUFFIX) if made_by else IMAGE_SUFFIXES
+        suffixes = image_formats().suffixes + ((ARRAY_SUFFIX,) if made_by else ())
         with explain_os_errors(f"read {path}"):
             if not path.exists():
                 raise UserError(f"{path} does not exist. Give a picture, or a folder of pictures.")
             self.files = _listed(path, suffixes) if path.is_dir() else [path]
         if not self.files:
-            raise UserError(f"{path} has no files that end in {' '.join(suffixes)}. Subfolders are not read.")
+            raise UserError(
+                f"{path} has no images{' or .npy files' * bool(made_by)}. Subfolders are not read."
+            )
 
     def __len__(self) -> int:
         return len(self.files)
@@ -84,5 +87,7 @@ class ConditionFiles:
 
 
 def _listed(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    files = [Path(entry.path) for entry in visible_entries(folder) if not entry.is_dir()]
-    return sorted((file for file in files if file.suffix.lower() in suffixes), key=natural_order)
+    passed_over = PassedOver()
+    names = files_in(folder, suffixes, passed_over)
+    passed_over.report(folder)
+    return sorted((folder / name for name in names), key=natural_order)

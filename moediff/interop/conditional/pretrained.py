@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moediff.checkpoint.manifest import weights_checksum
+from moediff.checkpoint.checksums import weights_checksum
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.console import quiet_transformers
 from moediff.errors import UserError, summary
 from moediff.files import located
@@ -158,7 +159,10 @@ class _MissingWeightError(ValueError):
 
 def _whole(model_class: Any, source: str, unused: str | None = None, **options: Any) -> Any:
     """The libraries would leave a missing tensor random. The module `unused` may lack its own, and goes."""
-    module, report = model_class.from_pretrained(source, output_loading_info=True, **options)
+    with limiting_tensors():
+        module, report = model_class.from_pretrained(source, output_loading_info=True, **options)
+    # An encoder is often only a part of the stored model, and its fingerprint holds a run to what it uses.
+    check_spare_tensors(spare_tensors(module, report), source, is_expected=True)
     missing = sorted(report["missing_keys"])
     if unused and any(name.startswith(f"{unused}.") for name in missing):
         parent, _, child = unused.rpartition(".")

@@ -26,16 +26,21 @@ class Source(NamedTuple):
 
 def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, Source]:
     """Trained adapters are among a checkpoint's weights, and frozen ones among its constants."""
+    sections = checkpoint.run.config["adapters"]
     keys: dict[str, dict[str, str]] = {}
     for group in ("constants", "weights", *(["ema"] if weights == "ema" else [])):
         for key in checkpoint.tensors:
-            if key.startswith(f"{group}/") and (owner := owner_of(key.removeprefix(f"{group}/"))):
+            if not key.startswith(f"{group}/"):
+                continue
+            owner = owner_of(key.removeprefix(f"{group}/"))
+            if owner and owner[0] in sections:
                 keys.setdefault(owner[0], {})[owner[1]] = key
+            elif group != "constants":
+                raise UserError(f"{checkpoint.folder} holds {key}, which belongs to none of its adapters.")
 
     def read(adapter: str) -> dict[str, Tensor]:
         return {name: checkpoint.read_whole(key) for name, key in keys[adapter].items()}
 
-    sections = checkpoint.run.config["adapters"]
     return {name: Source(checkpoint.folder, partial(read, name), sections[name]["encoder"]) for name in keys}
 
 

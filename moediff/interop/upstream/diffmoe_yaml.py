@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, create_model
 
 from moediff.config.loading import resolve
-from moediff.config.section import Fraction, Section, validate
+from moediff.config.section import Fraction, Section, flatten, validate
+from moediff.config.yaml_reading import reads_as_first_release
 from moediff.errors import UserError, either
 from moediff.interop.upstream.arguments import ARGUMENTS
 from moediff.interop.upstream.translation import Translation, given, merged, published_settings, without_idle
@@ -17,8 +18,8 @@ FAMILIES = {
     "models.models_ECDiT.DiT": "ecdit",
     "models.models_DiffMoE.DiT": "diffmoe",
 }
+DATA_SETS = {"CachedFolder": "npz", "ImageFolder": "folder"}  # By the class that dataset_config names.
 IDLE_KEYS = (
-    "basic.dataset_config",
     "basic.epochs",
     "basic.rf_ori",
     "basic.same_t_per_batch",
@@ -36,6 +37,7 @@ class _Basic(Section):
     exp_name: str | None = None
     results_dir: str = "exps"
     data_path: str | None = None
+    dataset_config: Any = None
     vae_path: str | None = None
     global_seed: NonNegativeInt = 0
     log_every: PositiveInt | None = None
@@ -81,7 +83,7 @@ def translate_diffmoe_yaml(values: dict[str, Any], stem: str) -> Translation:
         "output_dir": str(Path(basic.results_dir, basic.exp_name or stem)),
         "seed": basic.global_seed,
         "model": file.model.params.model_section(basic.image_size),
-        "data": given(kind="folder", path=basic.data_path, flip=True, workers=basic.num_workers),
+        "data": _data(basic, notes) | {"flip": True, "workers": basic.num_workers},
         "vae": given(path=basic.vae_path),
         "train": {"global_batch_size": basic.global_batch_size * basic.accum_iter},
         "optimizer": {
@@ -95,3 +97,22 @@ def translate_diffmoe_yaml(values: dict[str, Any], stem: str) -> Translation:
         "log": given(every=basic.log_every),
     }
     return Translation(merged(published_settings(), settings), notes)
+
+
+def _data(basic: _Basic, notes: list[str]) -> dict[str, Any]:
+    """With a dataset_config, that repository's trainer never reads data_path."""
+    if not basic.dataset_config or reads_as_first_release():
+        return given(kind="folder", path=basic.data_path)
+    section = flatten(basic.dataset_config) if isinstance(basic.dataset_config, dict) else {}
+    target, root = str(section.pop("target", None)), section.pop("params.root", None)
+    kind = DATA_SETS.get(target.rpartition(".")[2])
+    if kind is None or root is None:
+        notes.append(
+            f"basic.dataset_config is not followed, as it names no {either(DATA_SETS)} with a params.root. "
+            "Check that data.kind and data.path name the same data."
+        )
+        return given(kind="folder", path=basic.data_path)
+    notes.append("The data are those of basic.dataset_config, as in DiffMoE, and not basic.data_path.")
+    if section:
+        notes.append(f"These keys of basic.dataset_config have no effect here: {', '.join(section)}.")
+    return {"kind": kind, "path": str(root)}

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-VAE_SCALING = 0.18215  # Upstream uses it whatever the VAE's own config says.
+VAE_SCALING = 0.18215  # Upstream uses this alone, whatever the VAE's own config says.
 
 
 class Translation(NamedTuple):
@@ -15,7 +15,7 @@ class Translation(NamedTuple):
 def published_settings() -> dict[str, Any]:
     """How all three repositories average and sample, where our defaults differ."""
     return {
-        "vae": {"scaling": VAE_SCALING},
+        "vae": {"scaling": VAE_SCALING, "latents_mean": [], "latents_std": []},
         "ema": {"warmup": False},
         "log": {"preview_every": 0},
         "sample": {"steps": 250, "guidance": 1.5, "labels": "random", "num": 50_000},

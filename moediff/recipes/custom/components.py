@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.errors import UserError, either, summary
 from moediff.files import located, read_json, user_path
 from moediff.interop.diffusers_folder import INDEX_FILE
@@ -41,9 +42,11 @@ def component_names(pipeline: PipelineConfig) -> list[str]:
 def _from_pretrained(model_class: Any, source: str, subfolder: str, config: dict[str, Any]) -> Any:
     if not issubclass(model_class, nn.Module):  # A scheduler or a tokenizer.
         return _checked(model_class.from_pretrained(source, subfolder=subfolder, **config), config)
-    model, report = model_class.from_pretrained(
-        source, subfolder=subfolder, use_safetensors=True, output_loading_info=True, **config
-    )
+    with limiting_tensors():
+        model, report = model_class.from_pretrained(
+            source, subfolder=subfolder, use_safetensors=True, output_loading_info=True, **config
+        )
+    check_spare_tensors(spare_tensors(model, report), source, is_expected=bool(config))
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"Its files lack {len(missing)} tensor(s), such as {missing[0]}")
     return _checked(model.float(), config)

@@ -2,19 +2,17 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field
 
-from moediff.config.schema import RunConfig
+from moediff.config.schema import BaseDataConfig, RunConfig
 from moediff.config.section import Section
 
 
-class CustomDataConfig(Section):
+class CustomDataConfig(BaseDataConfig):
     name: Annotated[str, Field(min_length=1)] | None = None
     """The path of a data set's class, for a recipe that does not write its own `dataset`."""
     arguments: dict[str, Any] = Field(default_factory=dict)
     """That class's keyword arguments."""
-    workers: NonNegativeInt = 0
-    """Loader processes for each rank."""
 
 
 class ComponentConfig(Section):

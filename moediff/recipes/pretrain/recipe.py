@@ -40,7 +40,7 @@ class PretrainRecipe(DenoisingRecipe):
         fresh = InitialWeights(self.build_model(), config.model, config.seed)
         if config.init_from is None:
             return fresh
-        return warm_start(config.init_from, config.init_weights, fresh, config.objective.kind)
+        return warm_start(config, fresh, self.class_names)
 
 
 def _with_class_count(model: DiTConfig, found: int) -> DiTConfig:

@@ -1,6 +1,7 @@
 """A run's config from a YAML file: ours, ProMoE's or DiffMoE's."""
 
 import logging
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -90,6 +91,6 @@ def _refuse_to_restart(name: str, config: PretrainConfig) -> None:
     if theirs and config.init_from is None and not any(folder.glob("step-*")):
         raise UserError(
             f"{folder} holds ProMoE's checkpoints, which cannot be resumed as they are. Run\n"
-            f"  moediff import {theirs[-1]} --config {name} --out DIR\n"
+            f"  moediff import {shlex.quote(str(theirs[-1]))} --config {shlex.quote(name)} --out DIR\n"
             "and add init_from=DIR to start from those weights, or start afresh in another output_dir."
         )

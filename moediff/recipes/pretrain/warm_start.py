@@ -5,22 +5,25 @@ import logging
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
+from moediff.config.loading import as_override
 from moediff.config.section import flatten
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.interop.loading import open_model
-from moediff.interop.stored import StoredModel, WeightsName
+from moediff.interop.stored import StoredModel
 from moediff.models.initialization import InitialWeights
 from moediff.models.upcycling import Upcycling
+from moediff.recipes.pretrain.config import PretrainConfig
 
 logger = logging.getLogger(__name__)
 
 LABEL_TABLE = "label_embedding.weight"
 
 
-def warm_start(path: str, weights: WeightsName, fresh: InitialWeights, objective: str) -> RangeReader:
-    """The weights at `path`, upcycled if only `fresh` has experts. Other classes get a new label table."""
-    stored = open_model(user_path(path), weights)
+def warm_start(config: PretrainConfig, fresh: InitialWeights, class_names: list[str] | None) -> RangeReader:
+    """The weights of `init_from`, upcycled if only `fresh` has experts. Other classes get new labels."""
+    weights, objective = config.init_weights, config.objective.kind
+    stored = open_model(user_path(str(config.init_from)), weights)
     if not stored.network.dit:
         raise UserError(f"init_from {stored.origin} holds a {stored.network.class_name}, not a DiT.")
     upcycling = _upcycling(stored, fresh)
@@ -43,7 +46,9 @@ def warm_start(path: str, weights: WeightsName, fresh: InitialWeights, objective
             "Keep the model's shape; only its classes may change, and a dense model may gain experts."
         )
 
-    new_labels = LABEL_TABLE in misfits or "num_classes" in changes
+    if "num_classes" not in changes and (renamed := stored.renamed_class(class_names)):
+        changes["class_names"] = renamed
+    new_labels = LABEL_TABLE in misfits or "num_classes" in changes or "class_names" in changes
     notes = [*changes.values(), *(["the label table is new, and all else is kept"] if new_labels else [])]
     logger.info(
         "Starting from the %s weights of %s%s.",
@@ -55,6 +60,11 @@ def warm_start(path: str, weights: WeightsName, fresh: InitialWeights, objective
         logger.info("%s", upcycling.describe())
     if (was := stored.usage.objective.kind) != objective:
         logger.warning("They were trained with objective.kind=%s, and must now learn %s.", was, objective)
+    if (before := stored.usage.vae) and config.vae:
+        for key in "scaling", "latents_mean", "latents_std":
+            if (value := getattr(before, key)) not in (None, getattr(config.vae, key)):
+                hint = as_override(f"vae.{key}", value)
+                logger.warning("They were trained on latents of another %s. To keep it, set %s", key, hint)
 
     def read(name: str, start: int, stop: int) -> Tensor:
         if new_labels and name == LABEL_TABLE:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from moediff.data.config import DataConfig, VaeConfig
-from moediff.data.opening import open_source
+from moediff.data.opening import open_source, vae_for
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.vae import load_vae
@@ -15,6 +15,7 @@ from moediff.recipes.tasks.task import Task
 
 class ClassTask(Task):
     def __init__(self, network: Network, data: DataConfig, vae: VaeConfig | None) -> None:
+        vae = vae_for(data, vae)
         # Synthetic latents stand for no pictures, so a timing run needs no download.
         self.vae, loaded = load_vae(vae) if vae and data.kind != "synthetic" else (None, None)
         self.data, self.shape, self.resolved = data, network.sample_shape, {"vae": loaded} if vae else {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from moediff.data.cache.captioned_source import CaptionedCache
 from moediff.data.config import VaeConfig
 from moediff.data.grids import make_grid
+from moediff.data.opening import vae_for
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
@@ -49,6 +50,7 @@ class TextTask(Task):
         self.network, self.data, self.prompts = network, data, prompts
         self._text_encoder, self._stored_constants = text_encoder or TextEncoderConfig(), constants
         self.device = default_device()
+        vae = vae_for(data, vae)
         self.vae, vae = load_vae(vae) if vae else (None, None)
         self.resolved = {"vae": vae}
         self.conditioning = text_conditioning(network, TextEncoderConfig(), {})  # Until `prepare`.

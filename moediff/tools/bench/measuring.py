@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from moediff.distributed.cluster import Cluster
-from moediff.distributed.device import is_out_of_memory
-from moediff.errors import UserError, summary
+from moediff.errors import UserError, is_out_of_memory, summary
 from moediff.kernels.extension import UnavailableError
 from moediff.kernels.names import BACKEND_NAMES
 from moediff.kernels.selection import load_backend

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moediff.console import console
-from moediff.distributed.device import is_out_of_memory
-from moediff.errors import UserError, explain_os_errors
+from moediff.errors import UserError, explain_os_errors, is_out_of_memory
 from moediff.tools.bench import output
 from moediff.tools.bench.cases import Sweep
 from moediff.tools.bench.measuring import Bench, Result

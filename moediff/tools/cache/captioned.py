@@ -49,6 +49,7 @@ class CaptionedCacheMaker:
             samples=len(self.source),
             shard_size=shard_size(len(self.source), self._longest_record(records), MAX_SHARD_BYTES),
             data_fingerprint=self.source.fingerprint,
+            reading=task.data.reading,
             probes=[round(float(read.sample.values.mean()), 6) for read in probed],
             vae=VaeRecord.of(task.vae, task.resolved["vae"]) if task.vae else None,
             encoder=EncoderRecord(
@@ -162,7 +163,7 @@ class CaptionedCacheMaker:
 
 def _settings(plan: CaptionedPlan) -> dict[str, object]:
     return {
-        "VAE": plan.vae and (plan.vae.fingerprint, plan.vae.scaling, plan.vae.shift),
+        "VAE": plan.vae and plan.vae.model_dump(exclude={"path", "subfolder"}),
         "text encoder": plan.encoder.fingerprint,
         "text_encoder.max_length": plan.encoder.length,
         "sample size": plan.shape,

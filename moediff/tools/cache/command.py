@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
+from moediff.config.loading import as_override
 from moediff.console import progress_bar
-from moediff.data.cache.manifest import MANIFEST_FILE
+from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache
 from moediff.distributed.cluster import Cluster
 from moediff.engine import internals
 from moediff.errors import UserError, explain_os_errors
@@ -27,8 +28,10 @@ SECONDS_FOR_A_SHARD = 6 * 3600  # A CPU can take an hour, while ranks that have 
 SECONDS_BETWEEN_REPORTS = 60
 
 
-def cache_maker(config: Any, device: torch.device) -> CacheMaker:
+def cache_maker(config: Any, out: Path, device: torch.device) -> CacheMaker:
     """For any recipe's config. Where it has a base, the sizes and the encoders are the base's."""
+    data, vae = continuing_cache(out, config.data, getattr(config, "vae", None))
+    config = config.model_copy(update={"data": data, "vae": vae})
     if config.recipe == "pretrain":
         shape = config.model.sample_shape
     else:
@@ -70,7 +73,9 @@ def make_cache(maker: CacheMaker, out: Path, cluster: Cluster) -> None:
         logger.warning(
             "%d unreadable file(s) were replaced. Mend them and repeat the command.", len(replaced)
         )
-    logger.info("The cache is complete. Train with data.kind=%s data.path=%s", maker.trains_as, out)
+    logger.info(
+        "The cache is complete. Train with data.kind=%s %s", maker.trains_as, as_override("data.path", out)
+    )
 
 
 def _survey(out: Path, maker: CacheMaker, cluster: Cluster) -> tuple[list[int], list[int]]:

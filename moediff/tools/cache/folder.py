@@ -18,11 +18,12 @@ from moediff.data.cache.manifest import (
     write_record,
 )
 from moediff.data.cache.shards import shard_path
-from moediff.data.index import is_stray
 from moediff.distributed.cluster import Cluster
-from moediff.engine.run_folder import claim_run_folder
+from moediff.distributed.shared_folder import holding_together
 from moediff.errors import UserError, explain_os_errors
+from moediff.files import is_stray
 
+OWN_FILES = (PLAN_FILE, MANIFEST_FILE, "*.safetensors")
 MIN_SHARD_SAMPLES = 16
 MIN_SHARDS = 64  # So that a small data set too is shared among ranks, and a crash loses little.
 PROBES = 16
@@ -66,14 +67,12 @@ def claim_cache_folder(out: Path, maker: CacheMaker, cluster: Cluster) -> Iterat
     """Keep other jobs out. `maker` gets the plan that the folder was begun with."""
     with cluster.together(), explain_os_errors(f"use {out} as --out"):
         if cluster.is_main:
-            _earlier_plan(out, maker)  # Before the lock, which would leave a file in a stranger's folder.
-    with claim_run_folder(out, cluster, "--out"):
+            _earlier_plan(out, maker)  # Before the lock, which would put a file in a stranger's folder.
+    with holding_together(out, cluster, "--out", OWN_FILES):
         with cluster.together(), explain_os_errors(f"use {out} as --out"):
             if cluster.is_main:
                 maker.plan = _earlier_plan(out, maker) or maker.plan
                 write_record(out / PLAN_FILE, maker.plan)
-                for draft in [*out.glob(".[0-9]*.safetensors"), *out.glob(".[0-9]*.json")]:
-                    draft.unlink()
         (content,) = cluster.gather(maker.plan.model_dump() if cluster.is_main else None)
         maker.plan = maker.plan.model_validate(content)
         yield

@@ -25,7 +25,7 @@ from moediff.tools.cache.folder import probed_samples, shard_size
 MAX_SHARD_BYTES = 2**26  # 1,024 latents of 4×32×32.
 
 
-def make_plan(source: Source, vae: Vae, config: VaeConfig, shape: Shape) -> Plan:
+def make_plan(source: Source, vae: Vae, config: VaeConfig, shape: Shape, reading: int = 2) -> Plan:
     probed = probed_samples(len(source))
     return Plan(
         vae=VaeRecord.of(vae, config),
@@ -36,6 +36,7 @@ def make_plan(source: Source, vae: Vae, config: VaeConfig, shape: Shape) -> Plan
         num_classes=source.num_classes,
         class_names=source.class_names,
         data_fingerprint=source.fingerprint,
+        reading=reading,
         probes=[round(float(source.read(index, mirrored=False).values.mean()), 6) for index in probed],
     )
 
@@ -48,7 +49,7 @@ class LabelledCacheMaker:
         self.vae, vae = load_vae(vae)
         self.source, self.workers, self.device = open_source(data, shape, 0, self.vae), data.workers, device
         self.substitutes = self.source.substitutes if isinstance(self.source, FileSource) else None
-        self.plan = make_plan(self.source, self.vae, vae, shape)
+        self.plan = make_plan(self.source, self.vae, vae, shape, data.reading)
 
     def describe(self) -> str:
         plan = self.plan

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.console import quiet_transformers
 from moediff.errors import UserError, summary
 from moediff.files import located
@@ -68,12 +69,13 @@ def _load(name: str) -> Any:
     cure = "Set --model to the folder or the Hugging Face name of a transformers Dinov2Model."
     source = located(name)
     try:
-        with quiet_transformers() as transformers:
+        with quiet_transformers() as transformers, limiting_tensors():
             kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
             if kind == "dinov2":
                 module, report = transformers.Dinov2Model.from_pretrained(
                     source, dtype=torch.float32, output_loading_info=True
                 )
+                check_spare_tensors(spare_tensors(module, report), name)
     except Exception as error:  # transformers and the hub report a missing model in many ways.
         raise UserError(f"Cannot load {name}. {summary(error)}.\n{cure}") from error
     if kind != "dinov2":

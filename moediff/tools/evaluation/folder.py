@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image
 
 from moediff.console import progress_bar
-from moediff.data.images import IMAGE_SUFFIXES, image_to_sample, samples_to_bytes
-from moediff.data.listing import visible_entries
+from moediff.data.image_formats import image_formats
+from moediff.data.images import image_to_sample, open_image, samples_to_bytes
+from moediff.data.listing import files_in, visible_entries
+from moediff.data.passed_over import PassedOver
 from moediff.errors import UserError
 
 
@@ -59,8 +61,16 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def _list_pictures(folder: Path) -> list[str]:
-    flat = _pictures_in(folder)
-    classes = [files for subfolder in subfolders(folder) if (files := _pictures_in(subfolder))]
+    passed_over, suffixes, flat = PassedOver(), image_formats().suffixes, []
+    for entry in visible_entries(folder):
+        if entry.name.lower().endswith(suffixes) and not entry.is_dir():
+            flat.append(entry.path)
+        elif not entry.is_dir():
+            passed_over.add_by_suffix(entry.path)
+    listed = (
+        [str(each / name) for name in files_in(each, suffixes, passed_over)] for each in subfolders(folder)
+    )
+    classes = list(filter(None, listed))
     if flat and classes:
         raise UserError(
             f"{folder} has pictures both of its own and in folders, such as {flat[0]} and {classes[0][0]}.\n"
@@ -69,24 +79,17 @@ def _list_pictures(folder: Path) -> list[str]:
     if not flat and not classes:
         raise UserError(
             f"{folder} has no samples.npz and no pictures, flat or in class folders.\n"
-            f"Give an npz file, or a folder with files that end in {' '.join(IMAGE_SUFFIXES)}."
+            "Give an npz file, or a folder with images such as .png or .jpg files."
         )
+    passed_over.report(folder)
     # The classes take turns: the Inception Score would be far too low on chunks with a few classes each.
     return flat or [file for file in chain.from_iterable(zip_longest(*classes)) if file is not None]
-
-
-def _pictures_in(folder: Path) -> list[str]:
-    return [
-        entry.path
-        for entry in visible_entries(folder)
-        if entry.name.lower().endswith(IMAGE_SUFFIXES) and not entry.is_dir()
-    ]
 
 
 @contextmanager
 def _opened(file: str) -> Iterator[Image.Image]:
     try:
-        with Image.open(file) as image:
+        with open_image(Path(file)) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(f"Cannot read the picture {file}: {error}\nReplace or remove the file.") from error

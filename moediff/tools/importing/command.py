@@ -6,8 +6,8 @@ from pathlib import Path
 
 from moediff.errors import UserError, either
 from moediff.models.presets import PRESETS
+from moediff.output_folders import require_empty
 from moediff.recipes.registry import recipe_name
-from moediff.tools.importing.run_folder import require_empty
 
 # Each of these modules has an `import_checkpoint` with the signature below.
 IMPORTERS = {"pretrain": "dit", "pixart": "pixart", "pixel": "ddae", "conditional_lora": "loradapter"}

@@ -8,7 +8,8 @@ from moediff.config.layout import Layout
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten
-from moediff.engine.deepspeed_config import DeepSpeedFile, zero_settings
+from moediff.engine.deepspeed_config import zero_settings
+from moediff.engine.deepspeed_file import DeepSpeedFile
 from moediff.tools.plan.activations import FP32
 from moediff.tools.plan.workload import Sizes, Workload
 

@@ -23,7 +23,6 @@ from moediff.recipes.registry import load_recipe_config, recipe_name
 from moediff.recipes.stored_start import open_start
 from moediff.tools.plan.workload import Workload, caption_tokens
 
-MAX_DEPTH = 1000
 ENCODER_WIDTH = 1024  # A vision encoder is not opened. Its width sizes only its mapper's first layer.
 VAE_DOWNSCALE = 8
 
@@ -66,9 +65,7 @@ def read_config(name: str, overrides: Sequence[str]) -> Any:
         values = resolve(PretrainConfig, read_settings(name).without_data(), overrides)
         config = validate(PretrainConfig, values)
     else:
-        config = load_recipe_config(name, overrides, lambda note: None)
-    if (depth := getattr(getattr(config, "model", None), "depth", 0)) > MAX_DEPTH:
-        raise UserError(f"model.depth is {depth:,}, and a plan takes at most {MAX_DEPTH:,}.")
+        config = load_recipe_config(name, overrides, lambda note: None, is_for_training=False)
     return config
 
 

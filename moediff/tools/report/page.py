@@ -9,8 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moediff import __version__
-from moediff.distributed.device import is_out_of_memory
-from moediff.errors import UserError
+from moediff.errors import UserError, is_out_of_memory
 from moediff.files import prepare_out_file, replacing
 from moediff.interop.loading import NOTHING_MOVED, Moved
 from moediff.tools.report.charts import HOTTEST, PENS, Pen, load_chart, loss_chart, shade

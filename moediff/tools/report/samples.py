@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.checkpoint.manifest import RunState
+from moediff.checkpoint.manifest import IMPORTED, RunState
 from moediff.config.section import validate
 from moediff.console import progress_bar
 from moediff.data.config import DataConfig
@@ -56,7 +56,7 @@ def _from_data(
     if data.kind == "synthetic":
         raise UserError("Synthetic data are random numbers.")
     task, dit = ClassTask(stored.network, data, stored.usage.vae), stored.network.dit
-    is_same = state.data_fingerprint in ("imported", task.fingerprint)
+    is_same = state.data_fingerprint in (IMPORTED, task.fingerprint)
     if not is_same or dit is None or task.source.num_classes != dit.num_classes:
         raise UserError(f"{data.path or data.kind} does not hold the data that the model was trained on.")
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import os
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,8 +16,9 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
 from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
+from moediff.distributed.shared_folder import holding_together
 from moediff.engine.kernel_choice import Job, choose_kernel
-from moediff.errors import UserError, either
+from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.interop.conditional.runs import open_adapted
 from moediff.interop.families import image_maker_of
 from moediff.interop.generation import ImageMaker, with_overrides
@@ -24,7 +27,7 @@ from moediff.interop.stored import StoredModel, WeightsName
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
-from moediff.tools.sampling.folder import SampleFolder
+from moediff.tools.sampling.folder import OWN_FILES, SampleFolder
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +63,19 @@ def sample(request: Request, cluster: Cluster) -> None:
     with cluster.together():
         if cluster.is_main:
             sources = list(map(str, _sources(request)))
-    for source in cluster.gather(sources)[0]:
-        _sample_from(Path(source), request, cluster)
+    (sources,), faults = cluster.gather(sources), []
+    with holding_together(request.out, cluster, "--out", (KERNEL_FILE, *OWN_FILES)):
+        for source in map(Path, sources):
+            try:
+                _sample_from(source, request, cluster)
+            except DamagedCheckpointError as error:  # The other checkpoints of a sweep may still serve.
+                is_pruned = cluster.gather(not os.path.lexists(source))[0]
+                if is_pruned and "all" in request.checkpoints:
+                    logger.warning("%s has been pruned meanwhile, and is left out.", source)
+                else:
+                    faults.append(str(error))
+    if faults:
+        raise DamagedCheckpointError("\n".join(faults))
 
 
 def _sources(request: Request) -> list[Path]:
@@ -122,7 +136,11 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             "precision": request.precision,
             **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
         }
-        _fill(folder, settings, maker, request.seed, cluster)
+        # Another job may have a sweep's inner folder as its --out.
+        with (
+            holding_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
+        ):
+            _fill(folder, settings, maker, request.seed, cluster)
 
 
 def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, ImageMaker]:

@@ -15,13 +15,22 @@ from moediff.data.grids import make_grid
 from moediff.diffusion.config import SampleConfig
 from moediff.errors import UserError, explain_os_errors, summary
 from moediff.files import replacing, write_json
+from moediff.output_folders import refuse_strangers
 
 FORMAT_VERSION = 1
 MAX_GRID_IMAGES = 200
+OWN_FILES = ("settings.json", "samples.npz", "grid.png", "images/img*.png")
 CHANNELS_KEY = "stacked channels"
 
 # Makes a grid from a reader of images by number, and their count.
 Layout = Callable[[Callable[[int], np.ndarray], int], Image.Image]
+
+
+def _is_our_record(path: Path) -> bool:
+    try:
+        return {"format_version", "prompts"} <= json.loads(path.read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 @dataclass(frozen=True)
@@ -34,19 +43,17 @@ class SampleFolder:
         record = self.path / "settings.json"
         settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))  # Tuples are lists.
         with explain_os_errors(f"use {self.path}"):
-            (self.path / "images").mkdir(parents=True, exist_ok=True)
-            for draft in (self.path / "images").glob(".*.img*.png"):  # Of a job that was killed.
-                draft.unlink()
+            if not _is_our_record(record):
+                refuse_strangers(self.path, OWN_FILES)
+            (self.path / "images").mkdir(exist_ok=True)
             present = self._present()
         if present or (self.path / "samples.npz").exists():
-            try:
-                # A key that an older moediff did not write had its default then.
-                defaults = SampleConfig().model_dump(mode="json") | {"precision": "fp32"}
-                before = defaults | dict(json.loads(record.read_bytes()))
-            except (OSError, ValueError, TypeError):
-                raise UserError(
-                    f"{self.path} holds samples of unknown origin. Choose another --out."
-                ) from None
+            # A key that an older moediff did not write had its default then.
+            before = (
+                SampleConfig().model_dump(mode="json")
+                | {"precision": "fp32"}
+                | json.loads(record.read_bytes())
+            )
             changes = [
                 f"{key} was {before.get(key)} and is now {value}"
                 for key, value in settings.items()

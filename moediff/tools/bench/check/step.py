@@ -14,9 +14,10 @@ from torch import Tensor
 from moediff.console import markdown_table
 from moediff.data.stream import ExampleStream
 from moediff.distributed.cards import CARDS, card_called
-from moediff.distributed.device import free_memory, hardware_name, is_out_of_memory, peak_memory
+from moediff.distributed.device import free_memory, hardware_name, peak_memory
 from moediff.engine.kernel_choice import choose_kernel, training_job
 from moediff.engine.plan import plan_run
+from moediff.errors import is_out_of_memory
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.recipes.registry import load_recipe_config
 from moediff.tools.bench.check.context import Context
