@@ -33,7 +33,8 @@ SAYS = {
     "images": [
         "read seed as 34",
         "a new run would read 42",
-        "data.reading is 1",
+        "did not read, and data.reading is 1",
+        "data.reading is 1, and a new run may read it",
         "latents_mean is not applied",
     ],
     "cache": ["latents_mean is not applied"],

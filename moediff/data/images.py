@@ -14,6 +14,7 @@ from moediff.data.source import Shape
 from moediff.errors import either
 
 MAX_PIXELS = 2**26  # 8192×8192, which takes 256 MiB in each worker that decodes it.
+FIRST_RELEASE = "data.reading is 1, and a new run may read it"
 
 
 def center_crop(image: Image.Image, size: int) -> Image.Image:
@@ -96,10 +97,11 @@ def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
             image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=known.formats)
         except Image.UnidentifiedImageError:
             size = len(file) if isinstance(file, bytes) else file.stat().st_size
-            unknown = f"it is no {either(COMMON_FORMATS)} picture" + ", nor any that Pillow reads" * (
-                reading > 1
-            )
+            others = f". {FIRST_RELEASE}" if reading == 1 else ", nor any that Pillow reads"
+            unknown = f"it is no {either(COMMON_FORMATS)} picture{others}"
             raise ValueError(unknown if size else "it is empty") from None
+        except ValueError as error:  # A PNG's text or colour profile is too large.
+            raise ValueError(f"{error}. {FIRST_RELEASE}" if reading == 1 else error) from None
         except Image.DecompressionBombError:
             raise ValueError(f"it is far too large, and {limit}") from None
         with image:
