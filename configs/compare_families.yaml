@@ -1,4 +1,4 @@
-# The dense DiT of `python -m examples.compare_families`, which adds the experts.
+# The dense DiT of `python -m demos.compare_families`, which adds the experts.
 # On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts the data at this path.
 output_dir: runs/compare_families_dense
 seed: 0

@@ -6,7 +6,7 @@ seed: 0
 model:
   preset: diffmoe_b_e8
 
-data:  # docs/imagenet.md shows how to make this cache. data.kind=synthetic needs none.
+data:  # docs/1-start/imagenet.md shows how to make this cache. data.kind=synthetic needs none.
   kind: cache
   path: data/imagenet-256-latents
   flip: true

@@ -1,4 +1,4 @@
-# A structure adapter that makes the digits demo follow edge maps. `python -m examples.follow_edges` runs it.
+# A structure adapter that makes the digits demo follow edge maps. `python -m demos.follow_edges` runs it.
 recipe: conditional_lora
 output_dir: runs/edges_digits
 

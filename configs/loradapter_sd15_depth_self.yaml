@@ -18,7 +18,7 @@ adapters:
 
 data:
   kind: captioned_folder
-  path: data/pictures
+  path: data/images
 
 train:
   epochs: 10

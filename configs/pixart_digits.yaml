@@ -1,5 +1,5 @@
 # A small PixArt on scikit-learn's 1,797 digits, with captions such as "a handwritten seven".
-# With data.kind=captioned_folder data.path=DIR it trains on DIR's pictures and .txt files, resized to 8×8 grey.
+# With data.kind=captioned_folder data.path=DIR it trains on DIR's images and .txt files, resized to 8×8 grey.
 recipe: pixart
 output_dir: runs/pixart_digits
 seed: 0

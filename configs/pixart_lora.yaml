@@ -1,5 +1,5 @@
 # LoRA on PixArt-α at 512 pixels, with the settings of its authors' run on one GPU: a global batch of 16.
-# data.path is a folder of pictures with a metadata.jsonl or metadata.csv that gives `file_name` and `text`.
+# data.path is a folder of images with a metadata.jsonl or metadata.csv that gives `file_name` and `text`.
 recipe: lora
 output_dir: runs/pixart_lora
 seed: 0
@@ -18,7 +18,7 @@ text_encoder:
 
 data:
   kind: metadata
-  path: data/pictures
+  path: data/images
   random_crop: true
   flip: true
   workers: 4

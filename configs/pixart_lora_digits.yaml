@@ -1,5 +1,5 @@
 # Teaches the PixArt of pixart_digits.yaml to draw dark digits on white.
-# `python -m examples.adapt_digits` trains the base, writes the pictures with their .txt files, and runs this.
+# `python -m demos.adapt_digits` trains the base, writes the images with their .txt files, and runs this.
 recipe: lora
 output_dir: runs/pixart_lora_digits
 seed: 0

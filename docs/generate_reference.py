@@ -23,7 +23,7 @@ from pydantic.fields import FieldInfo
 from moediff.config.optimizer import OWN_DEFAULTS
 from moediff.config.section import Section
 from moediff.data.text.config import KEYS_OF_KINDS, TextDataConfig
-from moediff.recipes.custom.config import CustomConfig
+from moediff.recipes.own.config import CustomConfig
 from moediff.recipes.pixel.config import PUBLISHED
 from moediff.recipes.pretrain.config import EDM_TIME_SCALE
 from moediff.recipes.registry import RECIPES, schema_class

@@ -7,19 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moediff.interop.loading import load_model
-    from moediff.interop.pipeline import MoEDiffPipeline
+    from moediff.inference.loading import load_model
+    from moediff.inference.pipeline import MoEDiffPipeline
     from moediff.models.dit import build_model
-    from moediff.recipes.custom.base import Recipe
+    from moediff.recipes.own.base import Recipe
 
 __version__ = "0.1.0"
 __all__ = ["MoEDiffPipeline", "Recipe", "build_model", "load_model"]
 
 _HOMES = {
     "build_model": "moediff.models.dit",
-    "load_model": "moediff.interop.loading",
-    "MoEDiffPipeline": "moediff.interop.pipeline",
-    "Recipe": "moediff.recipes.custom.base",
+    "load_model": "moediff.inference.loading",
+    "MoEDiffPipeline": "moediff.inference.pipeline",
+    "Recipe": "moediff.recipes.own.base",
 }
 
 

@@ -1,4 +1,4 @@
-"""The one rule for every folder that a command writes. docs/checkpoints.md states it for users.
+"""The one rule for every folder that a command writes. docs/2-train/checkpoints.md states it for users.
 
 One job at a time holds a folder. It removes the drafts that a killed job has left, and never
 what it did not write.

@@ -8,7 +8,7 @@ import pytest
 
 from docs.generate_reference import PAGE, TABLE, fill_in, walk
 from moediff.config.section import Section, schema_keys
-from moediff.recipes.custom.config import CustomConfig
+from moediff.recipes.own.config import CustomConfig
 from moediff.recipes.registry import RECIPES, schema_class
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +58,9 @@ def anchors(page):
     return {f"{name}-{n}" if n else name for name, count in counts.items() for n in range(count)}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda p: p.name
+)
 def test_relative_links_and_their_anchors_exist(page):
     broken = []
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):

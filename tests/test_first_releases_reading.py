@@ -11,7 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from moediff.cli.main import main
 from tests.support.commands import succeed
-from tests.support.pictures import picture, save_pictures
+from tests.support.images import random_image, save_images
 from tests.support.ranks import Ranks
 from tests.support.release import unpack_release
 from tests.support.runs import TINY, logged_metrics
@@ -76,12 +76,12 @@ def home(tmp_path_factory):
     release, home = unpack_release(tmp_path_factory.mktemp("release")), tmp_path_factory.mktemp("home")
     save_small_vae(home / "vae", **LATENT_STATISTICS)
     save_tiny_pixart(home / "pixart")
-    save_pictures(home / "plain", 6)
-    save_pictures(home / "images", 6)
-    picture(7).save(home / "images/ant/later.jfif")
+    save_images(home / "plain", 6)
+    save_images(home / "images", 6)
+    random_image(7).save(home / "images/ant/later.jfif")
     (workflow := PngInfo()).add_text("workflow", "x" * 2**21, zip=True)
-    picture(8).save(home / "images/bee/long.png", pnginfo=workflow)
-    save_pictures(home / "captioned", 3)
+    random_image(8).save(home / "images/bee/long.png", pnginfo=workflow)
+    save_images(home / "captioned", 3)
     rows = ["file_name\ttext", 'ant/000.png\t"cut short', "bee/001.png\tsnow", 'ëmu/002.png\tof 40"']
     (home / "captioned/metadata.csv").write_text("\n".join(rows), encoding="utf-8")
     (home / "diffmoe.yaml").write_text(json.dumps(DIFFMOE))

@@ -16,7 +16,7 @@ from PIL import Image
 from moediff import output_folders
 from moediff.cli.main import main
 from moediff.tools.sampling import command as sampling
-from tests.support.pictures import flip_byte, save_pictures
+from tests.support.images import flip_byte, save_images
 from tests.support.ranks import Ranks, wait_for
 from tests.support.runs import FAMILIES, TINY, logged_metrics, saved_steps
 from tests.support.vae import save_small_vae
@@ -35,7 +35,7 @@ def moediff(folder, *arguments, exits=0, function=main, ranks=1):
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("folders")
     moediff(home, *TRAIN, f"output_dir={home / 'run'}")
-    save_pictures(home / "images", 3)
+    save_images(home / "images", 3)
     save_small_vae(home / "vae")
     return home
 

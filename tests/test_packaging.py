@@ -54,5 +54,5 @@ def test_installed_package_trains_on_the_fused_path(tmp_path, origin):
         TORCH_EXTENSIONS_DIR=tmp_path,
     )
 
-    assert "back end fused_cpu" in output
+    assert "backend fused_cpu" in output
     assert (tmp_path / "runs/digits/checkpoints/step-00000002/manifest.json").exists()

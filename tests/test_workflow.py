@@ -1,4 +1,4 @@
-"""The commands of docs/imagenet.md, as they stand there, with settings added to make them small."""
+"""The commands of docs/1-start/imagenet.md, as they stand there, with settings added to make them small."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and where. docs/checkpoints.md describes the format."""
+"""The manifest: what a checkpoint holds, and where. docs/2-train/checkpoints.md describes the format."""
 
 import json
 from pathlib import Path

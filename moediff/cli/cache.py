@@ -1,4 +1,4 @@
-"""Encode a config's pictures and captions once, to train from a cache. Repeat the command to resume."""
+"""Encode a config's images and captions once, to train from a cache. Repeat the command to resume."""
 
 import argparse
 import logging
@@ -25,13 +25,13 @@ def run(arguments: argparse.Namespace) -> None:
     kind = config.data.kind
     if kind in ("cache", "captioned_cache", "synthetic"):
         raise UserError(
-            f"data.kind is {kind}, so there are no pictures to encode. Name them, as in "
+            f"data.kind is {kind}, so there are no images to encode. Name them, as in "
             f"data.kind={'captioned_folder' if kind == 'captioned_cache' else 'folder'} data.path=DIR."
         )
     if config.recipe in ("pretrain", "pixel") and getattr(config, "vae", None) is None:
         raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
     if getattr(config.data, "random_crop", False):
-        raise UserError("A cache holds one crop of each picture. Set data.random_crop=false.")
+        raise UserError("A cache holds one crop of each image. Set data.random_crop=false.")
 
     from moediff.engine.cluster import join_cluster  # Slow to import.
     from moediff.tools.cache.command import cache_maker, make_cache

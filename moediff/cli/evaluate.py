@@ -12,14 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=user_path,
         metavar="SAMPLES",
-        help="an npz file, a folder that `moediff sample` wrote, or a folder of pictures",
+        help="an npz file, a folder that `moediff sample` wrote, or a folder of images",
     )
     parser.add_argument(
         "--reference",
         type=user_path,
         required=True,
         metavar="REF",
-        help="an npz file or a folder of pictures",
+        help="an npz file or a folder of images",
     )
     parser.add_argument(
         "--features", choices=["inception", "dinov2"], default="inception", help="default: inception"

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moediff.interop.loading import Moved  # Slow to import.
+    from moediff.inference.loading import Moved  # Slow to import.
     from moediff.tools.export import export
 
     moved = Moved(arguments.vae, arguments.text_encoder, arguments.base)

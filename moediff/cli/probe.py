@@ -7,7 +7,7 @@ from moediff.cli.arguments import add_local_rank, at_least
 from moediff.config.limits import MAX_INTEGER
 from moediff.files import user_path
 
-LR_PER_PICTURE = 1e-3 / 128  # Of a batch, as DDAE scales it.
+LR_PER_IMAGE = 1e-3 / 128  # Of a batch, as DDAE scales it.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.tools.probe.command import Request, probe
     from moediff.tools.probe.heads import Training
 
-    lr = arguments.lr or LR_PER_PICTURE * arguments.batch_size
+    lr = arguments.lr or LR_PER_IMAGE * arguments.batch_size
     request = Request(
         run=arguments.run,
         training=Training(arguments.epochs, arguments.batch_size, lr, arguments.seed),

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moediff.interop.loading import Moved  # Slow to import.
+    from moediff.inference.loading import Moved  # Slow to import.
     from moediff.tools.report.page import write_report
 
     moved = Moved(vae=arguments.vae, base=arguments.base)

@@ -70,7 +70,7 @@ def _add_adapter_arguments(group: Any) -> None:
             "--condition",
             user_path,
             "FILE_OR_FOLDER",
-            "an adapter's pictures; several are paired in every way",
+            "an adapter's images; several are paired in every way",
         ),
         ("--encoded", user_path, "FILE_OR_FOLDER", "its encoder's output instead, such as edge maps"),
         ("--scale", float, "W", "its strength; 0 turns it off"),
@@ -116,8 +116,8 @@ def step_or_all(text: str) -> int | str:
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
-    from moediff.interop.conditional.runs import Changes
-    from moediff.interop.loading import Moved
+    from moediff.inference.conditional.runs import Changes
+    from moediff.inference.loading import Moved
     from moediff.tools.sampling.command import Request, sample
     from moediff.tools.sampling.conditioned import ConditionRequest
 
@@ -134,7 +134,7 @@ def run(arguments: argparse.Namespace) -> None:
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},
         moved=Moved(arguments.vae, arguments.text_encoder, arguments.base),
         conditions=ConditionRequest(
-            pictures=_by_name(arguments, "condition"),
+            images=_by_name(arguments, "condition"),
             encoded=_by_name(arguments, "encoded"),
             classes=tuple(arguments.classes or ()),
             withheld_steps=arguments.withhold_prompt,

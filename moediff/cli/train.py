@@ -40,8 +40,8 @@ def run(arguments: argparse.Namespace) -> None:
     plan = plan_run(config, make_recipe.experts_of(config), ranks=int(os.environ.get("WORLD_SIZE", "1")))
 
     from moediff.engine.cluster import join_cluster
-    from moediff.engine.log import keeping_warnings
     from moediff.engine.loop import train
+    from moediff.engine.monitor.log import keeping_warnings
     from moediff.tools.plan.advice import advised
 
     with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
@@ -63,8 +63,8 @@ def _lasting_imports() -> Iterator[None]:
 
 def _run_users_recipe(config: Any, notes: list[str]) -> None:
     from moediff.engine.cluster import join_cluster
-    from moediff.engine.log import keeping_warnings
-    from moediff.recipes.custom.recipe import train_users_recipe
+    from moediff.engine.monitor.log import keeping_warnings
+    from moediff.recipes.own.recipe import train_users_recipe
 
     with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
         for note in notes:

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,28 @@ def name_or_class(*names: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def search_beside(config: Path) -> None:
+def search_in(*folders: Path) -> None:
     """These come last, so that a stray file there cannot take the place of a library."""
-    for folder in map(str, (Path.cwd(), config.resolve().parent)):
+    for folder in map(str, folders):
         if folder not in sys.path:
             sys.path.append(folder)
+
+
+def search_beside(config: Path) -> None:
+    search_in(Path.cwd(), config.resolve().parent)
+
+
+def require_trust(origin: object, classes: Sequence[str], trust_code: bool, *folders: str | None) -> None:
+    """Refuse a stored model that names `classes`, unless the user trusts it. `folders` may hold them."""
+    if not classes:
+        return
+    if not trust_code:
+        raise UserError(
+            f"{origin} needs code from outside moediff, and importing that would run it: "
+            f"{', '.join(dict.fromkeys(classes))}.\n"
+            "If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+    search_in(Path.cwd(), *(Path(folder) for folder in folders if folder))
 
 
 def import_class(key: str, path: str, base: type = object) -> Any:

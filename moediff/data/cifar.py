@@ -11,7 +11,7 @@ from moediff.data.source import Shape
 from moediff.data.unreadable import check_file_size
 from moediff.errors import UserError, explain_os_errors, summary
 
-PICTURE = (3, 32, 32)
+IMAGE = (3, 32, 32)
 
 
 class Layout(NamedTuple):
@@ -61,11 +61,11 @@ def _read_batch(path: Path, key: str, classes: int) -> tuple[np.ndarray, np.ndar
     if not (isinstance(labels, list) and labels and all(n in range(classes) for n in labels)):
         raise UserError(f"{path} should hold a list named {key}, of numbers from 0 to {classes - 1}.")
     images = data.as_bytes() if isinstance(data, _Recorded) else None
-    if images is None or images.shape != (len(labels), np.prod(PICTURE)):
+    if images is None or images.shape != (len(labels), np.prod(IMAGE)):
         raise UserError(
             f"{path} should hold an array named data, of 3072 bytes for each of its {len(labels):,} labels."
         )
-    return images.reshape(-1, *PICTURE), np.array(labels, dtype=np.int64)
+    return images.reshape(-1, *IMAGE), np.array(labels, dtype=np.int64)
 
 
 def _read_pickle(path: Path) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""Many pictures as one. Each is uint8 [H, W, C], and latents show their first three channels."""
+"""Many images as one. Each is uint8 [H, W, C], and latents show their first three channels."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
-CELL_PIXELS = 56  # Smaller pictures are enlarged until they can be made out.
+CELL_PIXELS = 56  # Smaller images are enlarged until they can be made out.
 GAP = 2
 
 

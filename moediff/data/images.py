@@ -1,4 +1,4 @@
-"""Between pictures and the arrays that models see."""
+"""Between images and the arrays that models see."""
 
 import io
 import warnings
@@ -46,7 +46,7 @@ def cover_crop(
         round((whole - part) / 2) if share is None else int(share * (whole - part + 1))
         for whole, part, share in zip(covering, size, place or (None, None), strict=True)
     )
-    # Only the part that is kept is resized, so that a very narrow picture costs no memory.
+    # Only the part that is kept is resized, so that a very narrow image costs no memory.
     (upper, lower), (first, last) = (
         (start * old / new, (start + part) * old / new)
         for start, part, old, new in zip((top, left), size, image.size[::-1], covering, strict=True)
@@ -55,7 +55,7 @@ def cover_crop(
 
 
 def upright(image: Image.Image, channels: int) -> Image.Image:
-    """The picture as a viewer shows it, in 8-bit grey or colour."""
+    """The image as a viewer shows it, in 8-bit grey or colour."""
     is_16_bit = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
     image = ImageOps.exif_transpose(image)
     if not is_16_bit and image.mode in ("F", "I"):
@@ -74,20 +74,20 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size if is_turned else (image.height, image.width)
 
 
-def picture_to_sample(image: Image.Image, mirrored: bool) -> np.ndarray:
+def scaled_pixels(image: Image.Image, mirrored: bool) -> np.ndarray:
     """float32 [C, H, W] in [-1, 1]"""
     pixels = np.atleast_3d(np.asarray(image, dtype=np.float32))
     return (pixels[:, ::-1] if mirrored else pixels).transpose(2, 0, 1) / 127.5 - 1
 
 
 def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) -> np.ndarray:
-    """The picture as a viewer shows it, cropped to `shape` and scaled to [-1, 1]."""
-    return picture_to_sample(center_crop(upright(image, shape[0]), shape[1]), mirrored)
+    """The image as a viewer shows it, cropped to `shape` and scaled to [-1, 1]."""
+    return scaled_pixels(center_crop(upright(image, shape[0]), shape[1]), mirrored)
 
 
 @contextmanager
 def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
-    """Too large a picture is refused from its header."""
+    """Too large an image is refused from its header."""
     limit = f"the limit is {MAX_PIXELS:,} pixels"
     known = image_formats(reading)
     PngImagePlugin.MAX_TEXT_CHUNK = known.max_png_chunk  # Pillow has no argument for it.
@@ -98,7 +98,7 @@ def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
         except Image.UnidentifiedImageError:
             size = len(file) if isinstance(file, bytes) else file.stat().st_size
             others = f". {FIRST_RELEASE}" if reading == 1 else ", nor any that Pillow reads"
-            unknown = f"it is no {either(COMMON_FORMATS)} picture{others}"
+            unknown = f"it is no {either(COMMON_FORMATS)} image{others}"
             raise ValueError(unknown if size else "it is empty") from None
         except ValueError as error:  # A PNG's text or colour profile is too large.
             raise ValueError(f"{error}. {FIRST_RELEASE}" if reading == 1 else error) from None

@@ -21,12 +21,12 @@ from moediff.files import user_path
 
 
 def open_source(config: DataConfig, shape: Shape, synthetic_classes: int, vae: Vae | None = None) -> Source:
-    """A source for a model whose samples have `shape`. With a VAE, pictures come at the size it needs."""
+    """A source for a model whose samples have `shape`. With a VAE, images come at the size it needs."""
     if config.kind == "synthetic":
         return SyntheticSource(shape, synthetic_classes)
     if config.kind in ("cache", "npz"):
         return _open_latents(config, shape, vae)
-    return _open_pictures(config, shape if vae is None else vae.image_shape(shape))
+    return _open_images(config, shape if vae is None else vae.image_shape(shape))
 
 
 def vae_for(data: DataConfig | TextDataConfig, vae: VaeConfig | None) -> VaeConfig | None:
@@ -37,7 +37,7 @@ def vae_for(data: DataConfig | TextDataConfig, vae: VaeConfig | None) -> VaeConf
 
 
 def open_test_source(config: DataConfig, shape: Shape) -> Source | None:
-    """The test split, for the kinds that have one. No picture stands in for an unreadable one."""
+    """The test split, for the kinds that have one. No image stands in for an unreadable one."""
     if config.kind in ("cifar10", "cifar100"):
         return cifar_source(config.kind, existing_path(config), shape, is_test=True)
     if config.kind == "tiny_imagenet":
@@ -58,10 +58,10 @@ def _open_latents(config: DataConfig, shape: Shape, vae: Vae | None) -> Source:
     return NpzSource(path, shape, vae, config.max_unreadable)
 
 
-def _open_pictures(config: DataConfig, shape: Shape) -> Source:
+def _open_images(config: DataConfig, shape: Shape) -> Source:
     if shape[0] not in (1, 3):
         raise UserError(
-            f"data.kind={config.kind} holds pictures, but model.in_channels is {shape[0]}. "
+            f"data.kind={config.kind} holds images, but model.in_channels is {shape[0]}. "
             "Set it to 1 for grey or 3 for colour, or add a vae section."
         )
     if config.kind == "digits":

@@ -8,7 +8,7 @@ Shape = tuple[int, int, int]  # channels, height, width
 
 
 class Sample(NamedTuple):
-    values: np.ndarray  # float32 [C, H, W]: a picture in [-1, 1], or the unscaled mean of its latent
+    values: np.ndarray  # float32 [C, H, W]: an image in [-1, 1], or the unscaled mean of its latent
     label: int
     deviation: np.ndarray | None = None  # For a cached latent only.
 

@@ -1,4 +1,4 @@
-"""Finding tar shards, and listing the labelled pictures in one."""
+"""Finding tar shards, and listing the labelled images in one."""
 
 import json
 import re
@@ -22,7 +22,7 @@ SPLIT_NAME = re.compile(r"(?<![a-z])(train|val|test)(?:ing|id|idation)?(?![a-z])
 UNPACKERS = {b"\x1f\x8b": "gunzip", b"BZh91AY": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 
 
-class Picture(NamedTuple):
+class Image(NamedTuple):
     name: str
     offset: int
     size: int
@@ -48,7 +48,7 @@ def find_shards(path: Path) -> list[Path]:
     return shards
 
 
-def list_pictures(shard: Path, passed_over: PassedOver, reading: int) -> list[Picture]:
+def list_images(shard: Path, passed_over: PassedOver, reading: int) -> list[Image]:
     with shard.open("rb") as file:
         start = file.read(8)
         for magic, unpacker in UNPACKERS.items():
@@ -57,18 +57,18 @@ def list_pictures(shard: Path, passed_over: PassedOver, reading: int) -> list[Pi
                     f"{shard} is compressed, so its samples cannot be read in a shuffled order. "
                     f"Unpack the shards to plain .tar files with {unpacker}."
                 )
-        pictures = []
+        images = []
         for sample in _samples(shard, file):
-            picture = _picture(shard, file, sample, image_formats(reading).suffixes)
-            pictures += [picture] if picture else []
+            image = _image(shard, file, sample, image_formats(reading).suffixes)
+            images += [image] if image else []
             for ending, member in sample.items():
-                if picture is None:
+                if image is None:
                     passed_over.add_by_suffix(f"{shard.name}/{member.name}")
-                elif ending not in (".cls", ".json") and member.offset_data != picture.offset:
+                elif ending not in (".cls", ".json") and member.offset_data != image.offset:
                     passed_over.add(
                         "are neither the image nor the label of their sample", f"{shard.name}/{member.name}"
                     )
-        return pictures
+        return images
 
 
 def _numbered(path: Path, span: re.Match[str]) -> list[Path]:
@@ -110,9 +110,9 @@ def _samples(shard: Path, file: BinaryIO) -> list[dict[str, tarfile.TarInfo]]:
     return samples
 
 
-def _picture(
+def _image(
     shard: Path, file: BinaryIO, sample: dict[str, tarfile.TarInfo], suffixes: tuple[str, ...]
-) -> Picture | None:
+) -> Image | None:
     # Beside an image, a sample may hold a mask or a depth map under a longer ending or in a rarer format.
     for known in COMMON_SUFFIXES, suffixes:
         images = [member for ending, member in sample.items() if ending in known] or [
@@ -126,7 +126,7 @@ def _picture(
     name = next(iter(images or sample.values())).name
     if len(images) != 1 or label is None:
         raise UserError(
-            f"{name} in {shard} belongs to a sample of {' '.join(sample)}. Each needs one picture and a .cls "
+            f"{name} in {shard} belongs to a sample of {' '.join(sample)}. Each needs one image and a .cls "
             "or .json label, with the same name up to the first dot. For class folders, use data.kind=folder."
         )
     for member in (images[0], label):
@@ -135,7 +135,7 @@ def _picture(
                 f"{member.name} in {shard} is a link or a sparse file. "
                 "Pack the shard with `tar --dereference --hard-dereference`."
             )
-    return Picture(name, images[0].offset_data, images[0].size, _label(shard, file, label))
+    return Image(name, images[0].offset_data, images[0].size, _label(shard, file, label))
 
 
 def _label(shard: Path, file: BinaryIO, member: tarfile.TarInfo) -> int:

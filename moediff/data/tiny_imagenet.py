@@ -66,16 +66,16 @@ def _test_files(root: Path, classes: list[str], images_in: Lister) -> dict[str, 
                 labels[name] = label_of[wnid]
             case _:
                 raise UserError(
-                    f"{path}, line {number}, is {line[:60]!r}. Each line should name another picture in "
+                    f"{path}, line {number}, is {line[:60]!r}. Each line should name another image in "
                     "val/images and then, after a tab, a class in train."
                 )
     if unlabelled := names.keys() - labels.keys():
-        raise UserError(f"{path} has no line for {min(unlabelled)}. Add one, or remove the picture.")
+        raise UserError(f"{path} has no line for {min(unlabelled)}. Add one, or remove the image.")
     return {f"val/images/{name}": labels[name] for name in names}
 
 
 def _images(suffixes: tuple[str, ...], passed_over: PassedOver, folder: Path) -> list[str]:
     names = files_in(folder, suffixes, passed_over)
     if not names:
-        raise UserError(f"{folder} has no pictures. Unpack the data again.")
+        raise UserError(f"{folder} has no images. Unpack the data again.")
     return names

@@ -116,7 +116,7 @@ class FileSource(ABC):
 
     @abstractmethod
     def read_exactly(self, index: int, mirrored: bool) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """A picture, or a latent's mean and deviation. May raise `UnreadableError`."""
+        """An image, or a latent's mean and deviation. May raise `UnreadableError`."""
 
     def __len__(self) -> int:
         return len(self.labels)

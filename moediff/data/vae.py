@@ -1,4 +1,4 @@
-"""The frozen autoencoder between pictures and the latents that a model sees."""
+"""The frozen autoencoder between images and the latents that a model sees."""
 
 import logging
 import warnings
@@ -18,7 +18,7 @@ from moediff.files import located
 
 logger = logging.getLogger(__name__)
 
-PIXELS_AT_ONCE = 2**21  # 32 pictures of 256×256, whose activations take a few GiB.
+PIXELS_AT_ONCE = 2**21  # 32 images of 256×256, whose activations take a few GiB.
 
 
 class Vae:
@@ -56,7 +56,7 @@ class Vae:
         return self.module.config.in_channels, height * self.downscale, width * self.downscale
 
     def moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Pictures [B, C, H, W] in [-1, 1] → the unscaled mean and deviation of their latents."""
+        """Images [B, C, H, W] in [-1, 1] → the unscaled mean and deviation of their latents."""
         outputs = [self._on(part, "encode") for part in images.split(self._batch_size(images.shape))]
         if self.is_tiny:  # It is not variational.
             mean = torch.cat([output.latents for output in outputs])

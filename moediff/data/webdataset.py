@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files of pictures and labels. An index lets them be read in any order."""
+"""WebDataset shards: tar files of images and labels. An index lets them be read in any order."""
 
 import hashlib
 import logging
@@ -12,7 +12,7 @@ from moediff.data.images import decode_image
 from moediff.data.index import Index, name_at, pack_names, stored_index
 from moediff.data.passed_over import PassedOver, files_below
 from moediff.data.source import Shape
-from moediff.data.tars import find_shards, list_pictures
+from moediff.data.tars import find_shards, list_images
 from moediff.data.unreadable import FileSource, check_file_size, decoding
 from moediff.errors import UserError, explain_os_errors
 
@@ -56,13 +56,13 @@ class WebDatasetSource(FileSource):
         def names() -> Iterator[list[str]]:
             for shard in self.shards:
                 with explain_os_errors(f"read {shard}"):
-                    pictures = list_pictures(shard, passed_over, self.reading)
-                rows.append(np.array([picture[1:] for picture in pictures], dtype=np.int64).reshape(-1, 3))
-                yield [picture.name for picture in pictures]
+                    images = list_images(shard, passed_over, self.reading)
+                rows.append(np.array([image[1:] for image in images], dtype=np.int64).reshape(-1, 3))
+                yield [image.name for image in images]
 
         index = pack_names(names())
         if not index["counts"].any():
-            raise UserError(f"The shards at {self.path} hold no pictures, such as 0001.jpg beside 0001.cls.")
+            raise UserError(f"The shards at {self.path} hold no images, such as 0001.jpg beside 0001.cls.")
         table = np.concatenate(rows)
         labels = table[:, 2].astype("<i4")
         digest = hashlib.sha256(index["names"].tobytes() + labels.tobytes()).digest()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 OCTAVES = 0.2  # Of a zoom or a stretch, for each standard deviation.
-SHIFT = 1 / 8  # Of the picture's size, likewise.
+SHIFT = 1 / 8  # Of the image's size, likewise.
 
 
 class Augmentation(NamedTuple):
@@ -48,19 +48,19 @@ class Augmentation(NamedTuple):
         entries = self.flip_x, self.flip_y, self.zoom, *turn, *stretch, self.shift_x, self.shift_y
         return np.array(entries, dtype=np.float32)
 
-    def apply(self, picture: np.ndarray) -> np.ndarray:
+    def apply(self, image: np.ndarray) -> np.ndarray:
         """float32 [C, H, W]"""
-        picture = picture[:, :: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1].copy()
+        image = image[:, :: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1].copy()
         if not any((self.zoom, self.angle, self.stretch, self.shift_x, self.shift_y)):
-            return picture
-        size = np.array(picture.shape[:0:-1])  # Points are (x, y), from the centre.
+            return image
+        size = np.array(image.shape[:0:-1])  # Points are (x, y), from the centre.
         half = (size - 1) / 2
         points = np.stack(np.meshgrid(*map(np.arange, size)), axis=-1) - half
         sources = (points - SHIFT * size * (self.shift_x, self.shift_y)) @ self._to_source().T
         grid = torch.from_numpy(sources / half).float()
         # Bilinear would blur fine detail, by an amount that the label does not tell.
         warped = F.grid_sample(
-            torch.from_numpy(picture)[None], grid[None], "bicubic", "reflection", align_corners=True
+            torch.from_numpy(image)[None], grid[None], "bicubic", "reflection", align_corners=True
         )
         return warped[0].numpy()
 

@@ -131,7 +131,7 @@ class SampleConfig(Section):
     eta: Annotated[float, Field(ge=0, le=1)] = 0.0
     """For the solver `ddim` and the objective `edm`: how much fresh noise a step adds."""
     clip: bool = False
-    """For `ddpm` and `edm`: clamp each estimate of the picture to ±1, and work out the noise from that.
+    """For `ddpm` and `edm`: clamp each estimate of the image to ±1, and work out the noise from that.
     Not for latents or the `lcm` solver.
     """
     grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from moediff.distributed.cluster import Cluster, join_ranks
-from moediff.engine import internals
+from moediff.engine.zero import internals
 
 
 @contextmanager

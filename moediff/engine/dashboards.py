@@ -53,16 +53,16 @@ class TensorBoard:
             self.writer.add_scalar(name, value, step)
 
     def preview(self, step: int, preview: Preview) -> None:
-        pictures = {"preview": preview.grid}
-        for number, (caption, picture) in enumerate(preview.captioned):
+        images = {"preview": preview.grid}
+        for number, (caption, image) in enumerate(preview.captioned):
             # A slash would open a group, and TensorBoard reads text as Markdown unless it is indented.
             tag = (
                 f"captioned/{number:02d} {' '.join(caption.replace('/', '∕').split())[:TAG_LENGTH]}".rstrip()
             )
-            pictures[tag] = picture
+            images[tag] = image
             self.writer.add_text(tag, "\n".join(f"    {line}" for line in caption.splitlines()), step)
-        for tag, picture in pictures.items():
-            self.writer.add_image(tag, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
+        for tag, image in images.items():
+            self.writer.add_image(tag, np.asarray(image.convert("RGB")), step, dataformats="HWC")
 
     def close(self, has_failed: bool) -> None:
         self.writer.close()
@@ -76,7 +76,7 @@ class Wandb:
         if not id_file.exists():
             with replacing(id_file) as draft:
                 draft.write_text(secrets.token_hex(8))
-        self.picture = wandb.Image
+        self.image = wandb.Image
         self.run = wandb.init(
             project=config.log.wandb_project,
             id=id_file.read_text().strip(),
@@ -92,9 +92,9 @@ class Wandb:
         self.run.log({"step": step, **values})
 
     def preview(self, step: int, preview: Preview) -> None:
-        values = {"step": step, "preview": self.picture(preview.grid)}
+        values = {"step": step, "preview": self.image(preview.grid)}
         if preview.captioned:
-            values["captioned"] = [self.picture(image, caption=text) for text, image in preview.captioned]
+            values["captioned"] = [self.image(image, caption=text) for text, image in preview.captioned]
         self.run.log(values)
 
     def close(self, has_failed: bool) -> None:

@@ -82,19 +82,19 @@ def _weigh_up(names: list[str], job: Job, cluster: Cluster, record: Path) -> str
     if recorded is not None:
         fault = _fault(recorded, trial, cluster) if recorded in names else "it is no candidate here"
         if fault is None:
-            logger.info("Keeping the back end that was chosen before. To choose anew, delete %s.", record)
+            logger.info("Keeping the backend that was chosen before. To choose anew, delete %s.", record)
             return recorded
-        logger.warning("This run cannot keep its back end %s: %s.", recorded, fault)
+        logger.warning("This run cannot keep its backend %s: %s.", recorded, fault)
 
     verdicts = _compare(names, trial, cluster, job.has_backward)
     times = {
         name: verdict.milliseconds for name, verdict in verdicts.items() if verdict.milliseconds is not None
     }
-    logger.info("Back ends on this run's shapes:")
+    logger.info("Backends on this run's shapes:")
     for name, (milliseconds, fault) in verdicts.items():
         logger.info("  %-10s  %s", name, fault or f"{milliseconds:.2f} ms")
     if not times:
-        raise UserError("No back end gives right results on this hardware; the log has each one's fault.")
+        raise UserError("No backend gives right results on this hardware; the log has each one's fault.")
     fastest = min(times, key=times.__getitem__)
     with cluster.together():
         if cluster.is_main:
@@ -189,9 +189,9 @@ def _recorded_backend(path: Path, setting: dict[str, object]) -> str | None:
         record = json.loads(path.read_bytes())
         if all(record[key] == value for key, value in setting.items()):
             return str(record["backend"])
-        logger.info("The hardware or the precision has changed, so the back end is chosen anew.")
+        logger.info("The hardware or the precision has changed, so the backend is chosen anew.")
     except FileNotFoundError:
         pass
     except (OSError, ValueError, KeyError, TypeError):
-        logger.warning("%s cannot be read, so the back end is chosen anew.", path)
+        logger.warning("%s cannot be read, so the backend is chosen anew.", path)
     return None

@@ -11,24 +11,24 @@ from typing import Any
 from moediff.checkpoint.folders import keep_for
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
-from moediff.engine import internals
-from moediff.engine.diagnosis import diagnose_step
 from moediff.engine.kernel_choice import RECORD_FILE, choose_kernel, training_job
-from moediff.engine.log import logging_to, never_fatal
-from moediff.engine.metrics import Speedometer, step_metrics
+from moediff.engine.monitor.diagnosis import diagnose_step
+from moediff.engine.monitor.log import logging_to, never_fatal
+from moediff.engine.monitor.metrics import Speedometer, step_metrics
+from moediff.engine.monitor.profiling import Profiler
+from moediff.engine.monitor.setup_report import report_memory, report_setup
+from moediff.engine.monitor.tracking import Tracker
+from moediff.engine.monitor.validation import validate
 from moediff.engine.plan import RunPlan
-from moediff.engine.profiling import Profiler
+from moediff.engine.recent_values import Window
 from moediff.engine.recipe import Recipe
-from moediff.engine.reporting import report_memory, report_setup
-from moediff.engine.resuming import load_starting_state
-from moediff.engine.run_folder import claim_run_folder, write_status
-from moediff.engine.saving import Saver
-from moediff.engine.snapshots import snapshot_is_due, write_snapshot
+from moediff.engine.saving.resuming import load_starting_state
+from moediff.engine.saving.run_folder import claim_run_folder, write_status
+from moediff.engine.saving.saver import Saver
+from moediff.engine.saving.snapshots import snapshot_is_due, write_snapshot
 from moediff.engine.stopping import StopRequest, StopRequests
-from moediff.engine.tracking import Tracker
 from moediff.engine.trainer import StepResult, Trainer
-from moediff.engine.validation import validate
-from moediff.engine.window import Window
+from moediff.engine.zero import internals
 from moediff.errors import TrainingError, UserError
 from moediff.files import require_utf8, user_path
 from moediff.kernels.selection import use_kernel
@@ -87,7 +87,7 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
 
 def _check_data(recipe: Recipe, cluster: Cluster) -> None:
     bucketing = getattr(recipe.examples, "bucketing", None)
-    # Buckets are no part of the fingerprint, as a mended picture may move. But they set the order.
+    # Buckets are no part of the fingerprint, as a mended image may move. But they set the order.
     buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
     if len(set(cluster.gather(f"{recipe.examples.fingerprint} {buckets}"))) > 1:
         raise UserError("The hosts see different data at data.path. Copy the same files to all of them.")

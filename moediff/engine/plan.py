@@ -8,8 +8,8 @@ from moediff.config.layout import Layout, plan_layout
 from moediff.config.schema import RunConfig
 from moediff.distributed.device import uses_gpu
 from moediff.engine.dashboards import check_installed
-from moediff.engine.deepspeed_file import DeepSpeedFile, read_deepspeed_file
-from moediff.engine.optimizer_trial import check_optimizer
+from moediff.engine.optim.optimizer_trial import check_optimizer
+from moediff.engine.zero.deepspeed_file import DeepSpeedFile, read_deepspeed_file
 from moediff.errors import UserError
 from moediff.kernels.extension import cpu_compiler
 from moediff.moe.config import BaseMoEConfig

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
+from moediff.convert.export_notes import write_network
 from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example, Examples
-from moediff.interop.conditioning import Forward
-from moediff.interop.export_notes import write_network
-from moediff.interop.loading import open_model
-from moediff.interop.stored import WeightsName
+from moediff.families.base.conditioning import Forward
+from moediff.families.base.family import Network
+from moediff.families.base.stored import WeightsName
+from moediff.inference.loading import open_model
 from moediff.kernels.names import KernelName
-from moediff.models.network import Network
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 

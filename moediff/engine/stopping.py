@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from moediff.engine.run_folder import Status
+from moediff.engine.saving.run_folder import Status
 from moediff.signals import STOP_SIGNALS
 
 

@@ -13,15 +13,15 @@ from moediff.config.timetable import Timetable
 from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.distributed.device import tf32_matmuls
-from moediff.engine.ema import ShardedEma
-from moediff.engine.loss_scale import LossScale
-from moediff.engine.placement import stored_buffers
+from moediff.engine.optim.schedule import Schedule
 from moediff.engine.plan import RunPlan
 from moediff.engine.randomness import seed_globals
+from moediff.engine.recent_values import Window
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
-from moediff.engine.schedule import Schedule
-from moediff.engine.sharded_model import FrozenModel, ShardedModel
-from moediff.engine.window import Window
+from moediff.engine.zero.ema import ShardedEma
+from moediff.engine.zero.loss_scale import LossScale
+from moediff.engine.zero.placement import stored_buffers
+from moediff.engine.zero.sharded_model import FrozenModel, ShardedModel
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
 from moediff.seeding import random_stream
@@ -49,7 +49,7 @@ class StepResult(NamedTuple):
 
 
 class Trainer:
-    """A new one is empty; `moediff.engine.state` fills it."""
+    """A new one is empty; `moediff.engine.saving.state` fills it."""
 
     def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         self.recipe, self.config, self.layout, self.cluster = recipe, recipe.config, plan.layout, cluster

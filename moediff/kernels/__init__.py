@@ -1,1 +1,1 @@
-"""The routing plan and the expert back ends."""
+"""The routing plan and the expert backends."""

@@ -1,4 +1,4 @@
-"""What a back end computes, in the slow and obvious way that the others are tested against."""
+"""What a backend computes, in the slow and obvious way that the others are tested against."""
 
 from itertools import pairwise
 from typing import Any

@@ -29,7 +29,7 @@ VECTOR_FLAGS = {
 
 
 class UnavailableError(Exception):
-    """This machine cannot build, load or run a back end. The message says why."""
+    """This machine cannot build, load or run a backend. The message says why."""
 
 
 class Compiler(NamedTuple):

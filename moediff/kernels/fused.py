@@ -1,4 +1,4 @@
-"""The kernels that a fused back end provides. They know nothing of autograd.
+"""The kernels that a fused backend provides. They know nothing of autograd.
 
 Only the input and the pre-activation h are saved. With a = activation(h) and u = dy·W_down:
 
@@ -74,7 +74,7 @@ class FusedBackend(Backend, ABC):
     def experts_forward(
         self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Return the output and h, whose row order is the back end's own business."""
+        """Return the output and h, whose row order is the backend's own business."""
 
     @abstractmethod
     def experts_backward(

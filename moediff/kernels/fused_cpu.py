@@ -1,4 +1,4 @@
-"""The fused CPU back end: torch's matmuls around the C++ kernels in csrc/."""
+"""The fused CPU backend: torch's matmuls around the C++ kernels in csrc/."""
 
 import torch
 from torch import Tensor

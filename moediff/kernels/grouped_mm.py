@@ -1,4 +1,4 @@
-"""Back ends around torch's `grouped_mm`: one product for all experts, with static shapes."""
+"""Backends around torch's `grouped_mm`: one product for all experts, with static shapes."""
 
 import torch
 import torch.nn.functional as F

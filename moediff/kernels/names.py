@@ -1,4 +1,4 @@
-"""The values of `model.kernel`, apart from the back ends so that reading a config needs no torch."""
+"""The values of `model.kernel`, apart from the backends so that reading a config needs no torch."""
 
 from typing import Literal, get_args
 

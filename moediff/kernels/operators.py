@@ -1,6 +1,6 @@
-"""The fused back ends' kernels as custom operators, which `torch.compile` traces past and not into.
+"""The fused backends' kernels as custom operators, which `torch.compile` traces past and not into.
 
-An operator takes only tensors and plain values, so it gets its back end by name. Weights come as they
+An operator takes only tensors and plain values, so it gets its backend by name. Weights come as they
 are stored, and their gradients go back in the same dtype, leaving out those of absent biases.
 """
 

@@ -1,6 +1,6 @@
 """The routing plan: any router's choice, as rows sorted by expert.
 
-Shapes here and in the back ends: N tokens, K slots a token, E experts, R rows,
+Shapes here and in the backends: N tokens, K slots a token, E experts, R rows,
 D hidden size, W expert width, H pre-activation width (W, or 2W for SwiGLU).
 """
 

@@ -1,4 +1,4 @@
-"""From the name in `model.kernel` to a back end."""
+"""From the name in `model.kernel` to a backend."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class KernelModule(nn.Module):
-    """A module that leaves its arithmetic to a back end."""
+    """A module that leaves its arithmetic to a backend."""
 
     kernel = "auto"
 
@@ -43,7 +43,7 @@ def _backend_name(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
 
 
 def select_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The back end for tokens of this kind. Only `auto` ever chooses; a named one works or raises."""
+    """The backend for tokens of this kind. Only `auto` ever chooses; a named one works or raises."""
     if name == "auto":
         return load_backend(_default_name(device) if dtype in FUSED_DTYPES else "reference", device)
     if name != "reference" and dtype not in FUSED_DTYPES:
@@ -67,7 +67,7 @@ def _default_name(device: torch.device) -> str:
     try:
         return load_backend("fused_cpu", device).name
     except UnavailableError as error:
-        logger.warning("Using the slower grouped_mm back end, as fused_cpu is not available: %s.", error)
+        logger.warning("Using the slower grouped_mm backend, as fused_cpu is not available: %s.", error)
         return "grouped_mm"
 
 
@@ -88,7 +88,7 @@ def _triton(device: torch.device) -> Backend:
     try:
         return TritonBackend(NativeRouting(device))
     except UnavailableError as error:
-        logger.warning("The triton back end sorts tokens with torch's slower operations: %s.", error)
+        logger.warning("The triton backend sorts tokens with torch's slower operations: %s.", error)
         return TritonBackend(TorchRouting())
 
 

@@ -1,4 +1,4 @@
-"""Holding a back end to the reference on the device at hand, before it is trusted with a run."""
+"""Holding a backend to the reference on the device at hand, before it is trusted with a run."""
 
 import math
 from collections.abc import Sequence

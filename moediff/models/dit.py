@@ -18,10 +18,10 @@ from moediff.errors import UserError
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import select_backend, use_kernel
 from moediff.kernels.weights import matmul_dtype
-from moediff.models.blocks import Block, Head
-from moediff.models.config import DiTConfig
+from moediff.models.dit_blocks import Block, Head
+from moediff.models.dit_config import DiTConfig
+from moediff.models.dit_weights import InitialWeights
 from moediff.models.embeddings import TimestepEmbedding
-from moediff.models.initialization import InitialWeights
 from moediff.moe.context import RoutingContext
 from moediff.moe.layer import MoELayer
 
@@ -39,6 +39,7 @@ class DiT(ModelMixin, ConfigMixin):
 
     _supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012
+    takes_routing = True  # See `RoutingScope`.
     fixed_tables = ("position_table",)  # Never trained, and yet saved.
     ignore_for_config = ["kernel"]  # noqa: RUF012  # It belongs to the machine, not to the model.
 

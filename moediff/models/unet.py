@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
+from moediff.families.base.family import Network
 from moediff.models.dropout import SeededDropout
-from moediff.models.network import Network
 from moediff.seeding import random_stream
 
 OWN_KEYS = ("widths", "stem_width", "output_norm_groups", "label_size")

@@ -1,4 +1,4 @@
-"""MLPs, alone and stacked. They hold weights; a back end does the arithmetic."""
+"""MLPs, alone and stacked. They hold weights; a backend does the arithmetic."""
 
 import torch
 from torch import Tensor, nn

@@ -22,7 +22,7 @@ class BaseModelConfig(Section):
     checksum: str | None = None
     """Of all its weights in fp32. A base with another one is refused. Default: filled in."""
     kernel: KernelName = "auto"
-    """The back end of a base that is one of our models."""
+    """The backend of a base that is one of our models."""
 
 
 class FromBaseConfig(RunConfig):

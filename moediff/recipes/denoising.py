@@ -12,11 +12,11 @@ from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import make_objective
 from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
+from moediff.families.base.conditioning import Forward
+from moediff.families.base.family import Network
+from moediff.families.dit.cost import training_flops_per_sample
 from moediff.files import user_path
-from moediff.interop.conditioning import Forward
-from moediff.interop.generation import ImageMaker
-from moediff.models.cost import training_flops_per_sample
-from moediff.models.network import Network
+from moediff.inference.generation import ImageMaker
 from moediff.moe.context import RoutingContext
 from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.tasks.task import Task
@@ -57,7 +57,7 @@ class DenoisingRecipe(Recipe):
         changes = task.resolved | {
             "validation": config.validation.model_copy(update={"samples": len(held_out)})
         }
-        if getattr(config, "vae", None) and task.vae is None:  # Synthetic latents make no pictures.
+        if getattr(config, "vae", None) and task.vae is None:  # Synthetic latents make no images.
             changes["log"] = config.log.model_copy(update={"preview_every": 0})
         self.config = config.model_copy(update=changes)
         self.network, self.task, self.notes = network, task, notes

@@ -11,7 +11,7 @@ from moediff.data.config import DataConfig
 from moediff.data.stream import Batch
 from moediff.engine.recipe import BatchResult, Models
 from moediff.errors import UserError
-from moediff.interop.stored import StoredModel, Usage
+from moediff.families.base.stored import StoredModel, Usage
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.recipes.base_config import FromBaseConfig

@@ -58,7 +58,7 @@ def load_recipe_config(
 
 def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[str], object]) -> RunConfig:
     if is_dotted(recipe):
-        from moediff.recipes.custom.settings import load_custom_config  # It imports torch.
+        from moediff.recipes.own.settings import load_custom_config  # It imports torch.
 
         return load_custom_config(recipe, read_yaml(name)[1], overrides)
     if recipe == "pretrain":

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from moediff.config.schema import RunConfig
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.interop.loading import open_model
-from moediff.interop.stored import StoredModel, Usage, WeightsName
+from moediff.families.base.stored import StoredModel, Usage, WeightsName
+from moediff.inference.loading import open_model
 
 
 def open_start(key: str, source: str, weights: WeightsName | None) -> StoredModel:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from moediff.convert.export_notes import write_network
 from moediff.errors import UserError
-from moediff.interop.export_notes import write_network
-from moediff.interop.loading import Moved, open_model
-from moediff.interop.pipeline import pipeline_of
-from moediff.interop.stock_dit import to_stock_pipeline
-from moediff.interop.stored import WeightsName
+from moediff.families.base.stored import WeightsName
+from moediff.families.dit.diffusers_pipeline import to_stock_pipeline
+from moediff.inference.loading import Moved, open_model
+from moediff.inference.pipeline import pipeline_of
 from moediff.output_folders import new_folder
 
 
@@ -19,7 +19,7 @@ def export(run: Path, out: Path, weights: WeightsName | None, kind: str, moved: 
 
 def _write(run: Path, folder: Path, weights: WeightsName | None, kind: str, moved: Moved) -> None:
     if kind == "peft":
-        from moediff.interop.lora import write_peft_folder  # Each of these is slow to import.
+        from moediff.inference.lora_runs import write_peft_folder  # Each of these is slow to import.
 
         return write_peft_folder(run, weights, moved, folder)
     stored = open_model(run, weights, moved)
@@ -31,9 +31,9 @@ def _write(run: Path, folder: Path, weights: WeightsName | None, kind: str, move
     if kind == "dit":
         raise UserError(f"{run} holds a {stored.network.class_name}, not a DiT. Leave out --format.")
     if stored.network.family.condition == "text":
-        from moediff.interop.stock_text import write_text_pipeline
+        from moediff.families.base.text_pipeline import write_text_pipeline
 
         return write_text_pipeline(stored, folder)
-    from moediff.interop.stock_unet import write_unet_pipeline
+    from moediff.families.unet.diffusers_pipeline import write_unet_pipeline
 
     return write_unet_pipeline(stored, folder)

@@ -53,7 +53,7 @@ def test_run_folder(demo):
         *(f"checkpoints/step-000000{step}" for step in (10, 20)),
     }
     log, metrics = (demo / "train.log").read_text(), logged_metrics(demo)
-    assert "2 × CPU, ZeRO-3, EP 2, fp32, back end fused_cpu" in log
+    assert "2 × CPU, ZeRO-3, EP 2, fp32, backend fused_cpu" in log
     assert "images/s" in log
     assert [row["step"] for row in metrics] == list(range(5, 21, 5))
     assert {name for name in metrics[-1] if "/" not in name} == {

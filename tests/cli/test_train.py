@@ -43,14 +43,14 @@ def snapshot(folder):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    """A run of one rank on class folders of pictures in many sizes."""
+    """A run of one rank on class folders of images in many sizes."""
     folder = tmp_path_factory.mktemp("train")
     random = np.random.default_rng(0)
     for index in range(9):
-        (directory := folder / "pictures" / f"class {index % 3}").mkdir(parents=True, exist_ok=True)
+        (directory := folder / "images" / f"class {index % 3}").mkdir(parents=True, exist_ok=True)
         pixels = random.integers(256, size=(5 + 9 * index, 20, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(directory / f"{index}.jpg")
-    data = "data.kind=folder", f"data.path={folder / 'pictures'}"
+    data = "data.kind=folder", f"data.path={folder / 'images'}"
     forked(folder, command(folder / "run", *data, "data.workers=1"))
     return folder / "run", data
 
@@ -134,7 +134,7 @@ def test_without_a_compiler_it_trains_and_says_so_once(tmp_path):
     refusal = run(BIN / "moediff", *command(tmp_path / "other", "model.kernel=fused_cpu"), **no_compiler)
 
     assert output.count("no C++ compiler") == 1
-    assert "back end grouped_mm" in output
+    assert "backend grouped_mm" in output
     assert len(logged_metrics(tmp_path / "run")) == 4
     assert refusal.returncode == 2
     assert "fused_cpu is not available" in refusal.stderr

@@ -11,8 +11,8 @@ import pytest
 from moediff.cli.main import main
 from moediff.config.loading import as_override, dump_config
 from moediff.errors import UserError
+from moediff.families.base.family import Network
 from moediff.files import read_json
-from moediff.models.network import Network
 from moediff.recipes.registry import load_recipe_config
 from tests.support.ranks import Ranks
 

@@ -1,4 +1,4 @@
-"""The figures in docs/data.md: `python -m tests.data.measure SCRATCH_FOLDER`. It needs 11 GB there.
+"""The figures in docs/2-train/data.md: `python -m tests.data.measure SCRATCH_FOLDER`. It needs 11 GB there.
 
 The data are made once and kept. Each figure comes from a newly forked process.
 """
@@ -24,7 +24,7 @@ from moediff.data.vae import load_vae
 from moediff.distributed.device import keep_freed_memory
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.cache.labelled import make_plan
-from tests.support.pictures import opened, png, save_tar, settle
+from tests.support.images import opened, png, save_tar, settle
 from tests.support.runs import tiny_config
 from tests.support.vae import save_small_vae
 
@@ -53,16 +53,16 @@ def make_class_folders(root, samples, suffix, write):
 
 
 def make(kind, root, samples, vae, config):
-    moments, picture = np.random.default_rng(0).standard_normal((8, 32, 32), np.float32), png(0)
+    moments, image = np.random.default_rng(0).standard_normal((8, 32, 32), np.float32), png(0)
     if kind == "cache":
         make_cache(root, samples, vae, config)
     elif kind == "npz":
         arrays = {"latent": moments, "latent_flip": moments}
         make_class_folders(root, samples, ".latent.npz", lambda path: np.savez_compressed(path, **arrays))
     elif kind == "folder":
-        make_class_folders(root, samples, ".JPEG", lambda path: path.write_bytes(picture))
+        make_class_folders(root, samples, ".JPEG", lambda path: path.write_bytes(image))
     else:
-        parts = {"cls": b"1", "jpg": picture, "json": b'{"label": 1}'}
+        parts = {"cls": b"1", "jpg": image, "json": b'{"label": 1}'}
         for shard in range(samples // 1280):
             members = [(f"n{shard:08d}_{n}.{end}", part) for n in range(1280) for end, part in parts.items()]
             save_tar(root / f"train-{shard:04d}.tar", members)

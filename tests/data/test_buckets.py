@@ -26,7 +26,7 @@ def test_the_tables_are_pixarts(side):
 
 
 @pytest.mark.parametrize("side", [1024, 2880])
-def test_a_picture_goes_to_the_nearest_ratio_with_pixarts_ties(side):
+def test_an_image_goes_to_the_nearest_ratio_with_pixarts_ties(side):
     buckets = Buckets.table(side, 16)
     sizes = [(height, 200) for height in range(1, 1000)]  # Every midpoint is among them.
     wanted = [min(buckets.ratios, key=lambda key: abs(key - height / width)) for height, width in sizes]

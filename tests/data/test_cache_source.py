@@ -9,10 +9,10 @@ import pytest
 from moediff.data.config import VaeConfig
 from moediff.data.vae import load_vae
 from moediff.errors import UserError
-from tests.support.pictures import flip_byte, opened, read_all
+from tests.support.images import flip_byte, opened, read_all
 from tests.support.vae import save_small_vae
 
-# Made by `moediff cache` from 18 pictures. Later releases must open it, so it is never made again.
+# Made by `moediff cache` from 18 images. Later releases must open it, so it is never made again.
 VERSION_1 = Path(__file__).with_name("version-1")
 SHAPE = (4, 2, 2)
 
@@ -47,7 +47,7 @@ def test_a_mismatch_is_refused_with_the_cure(cache, tmp_path):
         (SHAPE, other, r"made with the VAE vae \(fingerprint \w+\).*other weights"),
         (SHAPE, stored_vae(scaling=0.25), r"scaling of 0\.5, not 0\.25\. Set vae\.scaling=0\.5"),
         (SHAPE, shifted, r"shift_factor of 0\.0, not 0\.1"),
-        ((4, 8, 8), stored_vae(), r"4×2×2 from pictures of 4 pixels.*4×8×8\. Set model\.input_size=2"),
+        ((4, 8, 8), stored_vae(), r"4×2×2 from images of 4 pixels.*4×8×8\. Set model\.input_size=2"),
     ]:
         with pytest.raises(UserError, match=message):
             opened("cache", cache, shape, vae)

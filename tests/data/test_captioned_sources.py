@@ -17,7 +17,7 @@ from moediff.data.text.opening import open_text_source
 from moediff.data.text.source import CatalogSource, Reader, View, fit_length
 from moediff.data.vae import Vae
 from moediff.errors import UserError
-from tests.support.pictures import settle
+from tests.support.images import settle
 
 AWKWARD = ['a "quoted", it\'s true', "AC/DC ../up \\ ${seed}", "🦊 naïve 猫", "", "two\nlines\u2028apart"]
 EVERY_CAPTION = View(caption=None)
@@ -32,7 +32,7 @@ def captions(source):
     return [list(source.read(index, EVERY_CAPTION).captions) for index in range(len(source))]
 
 
-def save_picture(path, size=(16, 16), grey=0, **options):
+def save_image(path, size=(16, 16), grey=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size[::-1], (grey,) * 3).save(path, **options)
 
@@ -42,17 +42,17 @@ def grey_of(sample):
 
 
 @pytest.fixture
-def pictures(tmp_path):
+def images(tmp_path):
     for number in range(len(AWKWARD)):
-        save_picture(tmp_path / f"{number}.png", grey=number)
+        save_image(tmp_path / f"{number}.png", grey=number)
     return tmp_path
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("form", ["txt", "jsonl", "csv", "semicolons", "data_info"])
-def test_awkward_captions_are_read_as_they_were_written(pictures, form, encoding):
+def test_awkward_captions_are_read_as_they_were_written(images, form, encoding):
     def write(name, text):
-        (pictures / name).write_text(text, encoding, newline="\r\n")
+        (images / name).write_text(text, encoding, newline="\r\n")
 
     rows = [{"file_name": f"{number}.png", "text": text} for number, text in enumerate(AWKWARD)]
     if form == "txt":
@@ -64,24 +64,22 @@ def test_awkward_captions_are_read_as_they_were_written(pictures, form, encoding
         records = [
             {"path": f"../{r['file_name']}", "prompt": r["text"], "height": 16, "width": 16} for r in rows
         ]
-        (pictures / "InternData").mkdir()
-        (pictures / "InternImgs").mkdir()
+        (images / "InternData").mkdir()
+        (images / "InternImgs").mkdir()
         write("InternData/data_info.json", json.dumps(records, ensure_ascii=False, indent=1))
     else:
-        with (pictures / "metadata.csv").open("w", encoding=encoding, newline="") as file:
-            header = (
-                [["My pictures"], [], [" File_Name", "Text"]] if form == "semicolons" else [list(rows[0])]
-            )
+        with (images / "metadata.csv").open("w", encoding=encoding, newline="") as file:
+            header = [["My images"], [], [" File_Name", "Text"]] if form == "semicolons" else [list(rows[0])]
             writer = csv.writer(file, delimiter=";" if form == "semicolons" else ",")
             writer.writerows([*header, *(row.values() for row in rows), ["", ""]])
-    source = opened({"txt": "captioned_folder", "data_info": "pixart"}.get(form, "metadata"), pictures)
+    source = opened({"txt": "captioned_folder", "data_info": "pixart"}.get(form, "metadata"), images)
     assert captions(source) == [[text] for text in AWKWARD]
     assert [grey_of(source.read(index, View())) for index in range(5)] == [0, 1, 2, 3, 4]
 
 
 def test_folders_sort_naturally_and_can_take_captions_from_names_or_a_prompt(tmp_path, warned):
     for name in ("a/10.png", "a/2.JPG", "a/red-fox_3.png", "b/1.png"):
-        save_picture(tmp_path / name)
+        save_image(tmp_path / name)
     (tmp_path / "a/10.txt").write_text("ten")
     (tmp_path / "a/._10.png").write_text("macOS")
 
@@ -89,18 +87,16 @@ def test_folders_sort_naturally_and_can_take_captions_from_names_or_a_prompt(tmp
         return [text for (text,) in captions(opened("captioned_folder", tmp_path, **keys))]
 
     assert read(parts=["a"]) == ["", "ten", ""]
-    assert warned() == [
-        f"2 picture(s) have no .txt file and so an empty caption, such as {tmp_path}/a/2.JPG."
-    ]
+    assert warned() == [f"2 image(s) have no .txt file and so an empty caption, such as {tmp_path}/a/2.JPG."]
     named = read(parts=["b", "a"], caption_from_name=True, caption_prefix="art of ")
     assert named == ["art of 1", "art of 2", "art of 10", "art of red fox"]
     assert read(parts=["b"], prompt="sks") == ["sks"]
-    with pytest.raises(UserError, match=r"has no pictures, .* 'data\.parts=\[.a.\]"):
+    with pytest.raises(UserError, match=r"has no images, .* 'data\.parts=\[.a.\]"):
         read()
 
 
 def test_the_fingerprint_follows_captions_and_survives_a_move(tmp_path):
-    save_picture(tmp_path / "a/1.png")
+    save_image(tmp_path / "a/1.png")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert len({opened("captioned_folder", tmp_path / name).fingerprint for name in "ab"}) == 1
     (tmp_path / "b/1.txt").write_text("new")
@@ -108,7 +104,7 @@ def test_the_fingerprint_follows_captions_and_survives_a_move(tmp_path):
 
 
 def test_metadata_may_have_other_columns_and_lists_of_captions(tmp_path):
-    save_picture(tmp_path / "train/in/0.png")
+    save_image(tmp_path / "train/in/0.png")
     rows = [{"img": "in\\0.png", "alt": alt} for alt in (["a", "b", "c"], [], None, "half \ud83e")]
     (tmp_path / "train/metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))
     for ratio, shares in ((None, [4, 4, 4]), (0.5, [6, 3, 3]), (1, [12, 0, 0])):
@@ -138,9 +134,9 @@ def test_metadata_may_have_other_columns_and_lists_of_captions(tmp_path):
             b'{"file_name": "0.png", "text": 7}',
             "line 1: a caption should be text, but is 7",
         ),
-        ("metadata.jsonl", b'{"file_name": null, "text": ""}', "line 1, should name a picture"),
+        ("metadata.jsonl", b'{"file_name": null, "text": ""}', "line 1, should name an image"),
         ("metadata.jsonl", b'["0.png"]', "line 1, should hold one JSON object"),
-        ("metadata.jsonl", b"\n", "lists no pictures"),
+        ("metadata.jsonl", b"\n", "lists no images"),
         (
             "metadata.csv",
             b'file_name,text\n0.png,"a\nb"\n1.png,a, b\n',
@@ -157,26 +153,26 @@ def test_metadata_may_have_other_columns_and_lists_of_captions(tmp_path):
     ],
     ids=range(15),
 )
-def test_a_faulty_list_is_refused_with_its_place(pictures, name, content, message):
-    (pictures / name).write_bytes(content)
+def test_a_faulty_list_is_refused_with_its_place(images, name, content, message):
+    (images / name).write_bytes(content)
     kind = {"data_info.json": "pixart", "1.txt": "captioned_folder"}.get(name, "metadata")
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        opened(kind, pictures)
+        opened(kind, images)
 
 
 @pytest.mark.parametrize("resampling", [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
 @pytest.mark.parametrize(("place", "left"), [(None, 7), ((0, 0), 0), ((0.999, 0.999), 14)])
 def test_a_crop_is_a_resize_that_covers_the_size_and_then_a_cut(resampling, place, left):
-    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 95, 3), dtype=np.uint8))
-    wanted = picture.resize((38, 20), resampling).crop((left, 0, left + 24, 20))
-    assert np.abs(np.asarray(cover_crop(picture, (20, 24), resampling, place), int) - wanted).max() <= 1
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(50, 95, 3), dtype=np.uint8))
+    wanted = image.resize((38, 20), resampling).crop((left, 0, left + 24, 20))
+    assert np.abs(np.asarray(cover_crop(image, (20, 24), resampling, place), int) - wanted).max() <= 1
 
 
-def test_buckets_follow_the_picture_as_a_viewer_shows_it(tmp_path, warned):
+def test_buckets_follow_the_image_as_a_viewer_shows_it(tmp_path, warned):
     turned = Image.Exif()
     turned[0x0112] = 6
-    save_picture(tmp_path / "0.jpg", (30, 60), 100, exif=turned)
-    save_picture(tmp_path / "1.png", (30, 60), 100)
+    save_image(tmp_path / "0.jpg", (30, 60), 100, exif=turned)
+    save_image(tmp_path / "1.png", (30, 60), 100)
     (tmp_path / "2.png").write_bytes(b"cut short")
     source = opened("captioned_folder", tmp_path, side=64, buckets=True, prompt="")
     samples = [source.read(index, View()) for index in range(3)]
@@ -188,7 +184,7 @@ def test_buckets_follow_the_picture_as_a_viewer_shows_it(tmp_path, warned):
 
 def test_many_files_are_read_in_threads_and_again_only_after_a_change(tmp_path, monkeypatch):
     for number in range(3):
-        save_picture(tmp_path / f"{number}.png", (30, 60))
+        save_image(tmp_path / f"{number}.png", (30, 60))
         (tmp_path / f"{number}.txt").write_text(f"🦊 {number}")
     (tmp_path / "2.png").write_bytes(b"")
     reads, log = [], Mock(logging.Logger)
@@ -213,13 +209,13 @@ def test_many_files_are_read_in_threads_and_again_only_after_a_change(tmp_path, 
     settle(tmp_path)
     assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
     assert threading.main_thread() not in reads
-    for doing in ("Reading captions", "Reading picture sizes"):
+    for doing in ("Reading captions", "Reading image sizes"):
         log.info.assert_any_call("%s: %s files.", doing, "3")
     assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
-    assert len(reads) == 1  # The unreadable picture.
+    assert len(reads) == 1  # The unreadable image.
 
     (tmp_path / "1.txt").write_text("edited in place")
-    save_picture(tmp_path / "0.png", (60, 30))
+    save_image(tmp_path / "0.png", (60, 30))
     settle(tmp_path)
     assert start() == [("🦊 0", 2), ("edited in place", 0.5), ("🦊 2", 1)]
 
@@ -256,7 +252,7 @@ def save_pixart(root, folders=SIGMA, names=("a_x", "y", "b_z"), lists=("data_inf
     for number, file in enumerate(lists):
         (data / file).write_text(json.dumps(np.array_split(RECORDS, len(lists))[number].tolist()))
     for number, (name, record) in enumerate(zip(names, RECORDS, strict=False)):
-        save_picture(root / "InternImgs" / record["path"], (record["height"], record["width"]), number)
+        save_image(root / "InternImgs" / record["path"], (record["height"], record["width"]), number)
         features = np.full((1, 3, 6), number, dtype=np.float16)
         mask = np.array([[1, 1, 0]], dtype=np.int16)
         np.savez(data / folders[0] / name, caption_feature=features, attention_mask=mask)
@@ -376,7 +372,7 @@ def test_a_missing_or_faulty_feature_file_names_its_record(tmp_path, sdxl_vae, w
 
 
 @pytest.mark.parametrize(("key", "file"), [("stored_latents", "y.npy"), ("stored_captions", "y.npz")])
-def test_features_named_by_a_stem_that_two_pictures_share_are_refused_at_once(tmp_path, sdxl_vae, key, file):
+def test_features_named_by_a_stem_that_two_images_share_are_refused_at_once(tmp_path, sdxl_vae, key, file):
     data = save_pixart(tmp_path)
     (data / "data_info.json").write_text(json.dumps([*RECORDS, RECORDS[1] | {"path": "c/y.png"}]))
     with pytest.raises(UserError, match=rf"{file} may belong to b/y.png \(data_info.json, record 2\) or to"):

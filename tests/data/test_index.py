@@ -8,13 +8,13 @@ import torch
 
 from moediff.data import stream
 from moediff.data.index import stored_index
-from tests.support.pictures import flip_byte, opened, png, read_all, save_pictures, settle
+from tests.support.images import flip_byte, opened, png, read_all, save_images, settle
 from tests.support.ranks import Ranks, wait_for
 
 
 @pytest.fixture
 def root(tmp_path):
-    return settle(save_pictures(tmp_path / "pictures", 6))
+    return settle(save_images(tmp_path / "images", 6))
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_a_second_start_lists_no_class_and_nothing_is_written_among_the_data(roo
     listed.clear()
     second = opened("folder", root)
 
-    assert listed == ["pictures"]
+    assert listed == ["images"]
     assert second.fingerprint == first.fingerprint
     np.testing.assert_equal(read_all(second), read_all(first))
     assert {path.stat().st_mtime for path in (root, *root.iterdir())} == {1e9}
@@ -46,7 +46,7 @@ def test_a_second_start_lists_no_class_and_nothing_is_written_among_the_data(roo
         (lambda root: (root / "bee/002.png").rename(root / "ant/002.png"), 6),
         (lambda root: (root / "bee").rename(root / "zebra"), 6),
         (lambda root: shutil.rmtree(root / "ant"), 4),
-        (lambda root: shutil.rmtree(root) or save_pictures(root, 9), 9),
+        (lambda root: shutil.rmtree(root) or save_images(root, 9), 9),
     ],
 )
 def test_no_change_leaves_the_index_stale_even_if_the_dates_are_put_back(root, change, samples):
@@ -61,7 +61,7 @@ def test_no_change_leaves_the_index_stale_even_if_the_dates_are_put_back(root, c
 
 
 def test_another_path_has_its_own_index_and_one_being_written_to_has_none(root, tmp_path, indexes):
-    other = save_pictures(tmp_path / "other", 9)
+    other = save_images(tmp_path / "other", 9)
     assert len(opened("folder", other)) == 9
     assert not indexes.exists()
     assert [len(opened("folder", path)) for path in (root, settle(other), root)] == [6, 9, 6]
@@ -81,7 +81,7 @@ def test_a_damaged_index_is_made_again(root, indexes, spoil):
 def test_indexes_that_are_long_unused_are_deleted(root, tmp_path, indexes):
     opened("folder", root)
     old = set(settle(indexes).iterdir())
-    opened("folder", settle(save_pictures(tmp_path / "other", 3)))
+    opened("folder", settle(save_images(tmp_path / "other", 3)))
     assert old
     assert not old & set(indexes.iterdir())
 

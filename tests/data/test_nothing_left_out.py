@@ -15,8 +15,8 @@ from moediff.data.text.folder import list_folders
 from moediff.data.text.metadata import list_metadata
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
-from moediff.tools.evaluation.folder import Folder
-from tests.support.pictures import opened, png, read_all, save_tar, settle
+from moediff.tools.evaluation.image_folder import Folder
+from tests.support.images import opened, png, read_all, save_tar, settle
 from tests.support.text import pixart_recipe, save_captioned_folder, save_tiny_pixart
 
 COLOUR = (200, 100, 40)

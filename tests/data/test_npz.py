@@ -4,7 +4,7 @@ import torch
 from safetensors.numpy import load_file
 
 from moediff.errors import UserError
-from tests.support.pictures import opened, read_all
+from tests.support.images import opened, read_all
 from tests.support.upstream import VECTORS
 
 SHAPE = (4, 4, 4)

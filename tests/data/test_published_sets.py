@@ -11,7 +11,7 @@ from moediff.data.config import DataConfig
 from moediff.data.images import samples_to_bytes
 from moediff.data.opening import open_test_source
 from moediff.errors import UserError
-from tests.support.pictures import opened, picture, read_all
+from tests.support.images import opened, random_image, read_all
 from tests.support.pixel import save_idx
 
 CIFAR = (3, 32, 32)
@@ -134,13 +134,13 @@ def save_tiny_imagenet(root, encoding="utf-8", newline="\n"):
         (root / f"train/{wnid}/images").mkdir(parents=True)
         (root / f"train/{wnid}/{wnid}_boxes.txt").touch()
         for number in 2, 10:
-            image = picture(10 * label + number, (16, 16))
+            image = random_image(10 * label + number, (16, 16))
             image.convert("L" if label == 1 else "RGB").save(
                 root / f"train/{wnid}/images/{wnid}_{number}.JPEG"
             )
     (root / "val/images").mkdir(parents=True)
     for number in 0, 2, 10:
-        picture(number, (16, 16)).save(root / f"val/images/val_{number}.JPEG")
+        random_image(number, (16, 16)).save(root / f"val/images/val_{number}.JPEG")
     lines = [
         f"val_{number}.JPEG\t{WNIDS[label]}\t0\t32\t44\t62\n" for number, label in ((0, 2), (2, 0), (10, 1))
     ]
@@ -180,7 +180,7 @@ def test_annotations_that_do_not_fit_are_refused(tmp_path, old, new, message):
         held_back("tiny_imagenet", tmp_path, (3, 16, 16))
 
 
-def test_no_picture_stands_in_for_an_unreadable_test_picture(tmp_path):
+def test_no_image_stands_in_for_an_unreadable_test_image(tmp_path):
     (save_tiny_imagenet(tmp_path) / "val/images/val_2.JPEG").write_bytes(b"")
     with pytest.raises(UserError, match=r"val_2\.JPEG: it is empty"):
         read_all(held_back("tiny_imagenet", tmp_path, (3, 16, 16)))

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.errors import UserError
 from moediff.recipes.pretrain.recipe import PretrainRecipe
-from tests.support.pictures import assert_same_samples, opened, picture, png, read_all, save_pictures
+from tests.support.images import assert_same_samples, opened, png, random_image, read_all, save_images
 from tests.support.runs import assert_same_run, finish, job, tiny_config
 
 
@@ -22,10 +22,10 @@ def turned(orientation):
 
 
 def forms():
-    """For each: the picture that a viewer shows, the file's name, what is in it, and how it is saved."""
-    colour, grey, palette = picture(0), picture(1).convert("L"), picture(2).quantize(64)
+    """For each: the image that a viewer shows, the file's name, what is in it, and how it is saved."""
+    colour, grey, palette = random_image(0), random_image(1).convert("L"), random_image(2).quantize(64)
     deep = np.asarray(grey).astype(np.uint16) * 257
-    holed, on_white = picture(3).convert("RGBA"), picture(3)
+    holed, on_white = random_image(3).convert("RGBA"), random_image(3)
     holed.paste((9, 9, 9, 0), (4, 4, 12, 12))
     on_white.paste("white", (4, 4, 12, 12))
     return [
@@ -72,7 +72,7 @@ def twins(tmp_path):
         (messy / folder / "stray.png").write_bytes(png(9))
     (messy / "fox/album.jpg").mkdir()
     for stray in (".DS_Store", "labels.csv", "cover.jpg", "fox/._x.jpg", "fox/Thumbs.db", "fox/.DS_Store"):
-        (messy / stray).write_text("not a picture")
+        (messy / stray).write_text("not an image")
     return clean, messy
 
 
@@ -140,7 +140,7 @@ def dangling(path):
     ],
 )
 def test_an_unreadable_image_is_named_once_and_replaced_from_its_class(tmp_path, warned, spoil, cause):
-    values, labels = read_all(opened("folder", save_pictures(tmp_path, 12)))
+    values, labels = read_all(opened("folder", save_images(tmp_path, 12)))
     spoil(tmp_path / "bee/004.png")
     source = opened("folder", tmp_path)
 
@@ -158,7 +158,7 @@ def test_an_unreadable_image_is_named_once_and_replaced_from_its_class(tmp_path,
 
 
 def test_a_class_with_no_readable_image_borrows_another_with_its_label(tmp_path):
-    values, _ = read_all(opened("folder", save_pictures(tmp_path, 3)))
+    values, _ = read_all(opened("folder", save_images(tmp_path, 3)))
     (tmp_path / "ant/000.png").write_text("")
     sample = opened("folder", tmp_path).read(0, False)
     assert sample.label != 0
@@ -166,7 +166,7 @@ def test_a_class_with_no_readable_image_borrows_another_with_its_label(tmp_path)
 
 
 def test_a_file_that_vanishes_is_not_replaced(tmp_path):
-    source = opened("folder", save_pictures(tmp_path, 12))
+    source = opened("folder", save_images(tmp_path, 12))
     (tmp_path / "ant/000.png").unlink()
     with pytest.raises(UserError, match=r"000\.png: No such file"):
         source.read(0, False)
@@ -180,7 +180,7 @@ def batches(root, workers, *overrides):
 
 
 def test_workers_replace_alike_report_to_their_rank_and_share_one_count(tmp_path, warned):
-    for path in sorted(save_pictures(tmp_path, 30).glob("*/*"))[3::10]:
+    for path in sorted(save_images(tmp_path, 30).glob("*/*"))[3::10]:
         path.write_text("")
 
     in_workers = batches(tmp_path, 2, "data.max_unreadable=0.1")
@@ -192,7 +192,7 @@ def test_workers_replace_alike_report_to_their_rank_and_share_one_count(tmp_path
 
 
 def test_any_rank_names_an_unreadable_image(tmp_path):
-    root = save_pictures(tmp_path / "pictures", 12)
+    root = save_images(tmp_path / "images", 12)
     (root / "bee/004.png").write_text("")
     settings = "data.kind=folder", f"data.path={root}", "data.workers=1", "train.steps=4"
     with job(tmp_path / "run", *settings) as started:

@@ -48,7 +48,7 @@ def test_crop_equals_adm(name, size, tmp_path):
     assert np.array_equal(cropped, vectors[f"crop/{name}/output"])
 
     (tmp_path / "class").mkdir()
-    Image.fromarray(vectors[f"crop/{name}/input"]).save(tmp_path / "class/picture.png")
+    Image.fromarray(vectors[f"crop/{name}/input"]).save(tmp_path / "class/image.png")
     data = source("folder", tmp_path, (3, size, size))
     expected = (vectors[f"crop/{name}/output"].transpose(2, 0, 1) / 255 - 0.5) / 0.5
     np.testing.assert_allclose(data.read(0, False).values, expected, rtol=0, atol=1e-6)
@@ -59,7 +59,7 @@ def test_folder_ignores_stray_files_and_may_move(folder, tmp_path):
     messy = shutil.copytree(folder, tmp_path / "messy")
     (messy / ".ipynb_checkpoints").mkdir()
     for stray in (".DS_Store", "notes.txt", "ant/._0.png", "bee/Thumbs.db"):
-        (messy / stray).write_text("not a picture")
+        (messy / stray).write_text("not an image")
 
     data = source("folder", messy)
 
@@ -72,8 +72,8 @@ def test_folder_ignores_stray_files_and_may_move(folder, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["RGB", "RGBA", "P", "LA", "16-bit", "rotated"])
-def test_a_picture_reads_the_same_however_it_was_saved(form, tmp_path):
-    image, path, exif = Image.fromarray(PIXELS[0]), tmp_path / "picture.png", Image.Exif()
+def test_an_image_reads_the_same_however_it_was_saved(form, tmp_path):
+    image, path, exif = Image.fromarray(PIXELS[0]), tmp_path / "image.png", Image.Exif()
     if form == "rotated":
         exif[0x0112] = 6
         image.rotate(90).save(path, exif=exif)

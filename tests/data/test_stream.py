@@ -81,7 +81,7 @@ def test_an_error_in_a_worker_keeps_its_message():
         next(batches)
 
 
-def test_labels_drop_and_pictures_flip_at_their_rates():
+def test_labels_drop_and_images_flip_at_their_rates():
     def batch(*overrides):
         return ExampleStream(PretrainRecipe(tiny_config("unused", "dense", *overrides)).examples, 0).batch(
             range(2000)

@@ -9,13 +9,13 @@ import pytest
 
 from moediff.data import webdataset
 from moediff.errors import UserError
-from tests.support.pictures import (
+from tests.support.images import (
     assert_same_samples,
     flip_byte,
     opened,
     png,
     read_all,
-    save_pictures,
+    save_images,
     save_tar,
     settle,
 )
@@ -58,12 +58,12 @@ def save_shards(folder, members=as_timm, **options):
 
 @pytest.fixture
 def twin(tmp_path):
-    return opened("folder", save_pictures(tmp_path / "pictures", 12))
+    return opened("folder", save_images(tmp_path / "images", 12))
 
 
 @pytest.mark.parametrize("members", [as_timm, with_json_only, in_long_folders, with_strays, with_one_key])
 @pytest.mark.parametrize("form", [tarfile.PAX_FORMAT, tarfile.GNU_FORMAT])
-def test_shards_read_as_the_same_pictures_in_folders(tmp_path, twin, members, form):
+def test_shards_read_as_the_same_images_in_folders(tmp_path, twin, members, form):
     source = opened("webdataset", save_shards(tmp_path / "shards", members, format=form), max_unreadable=0)
     assert_same_samples(source, twin)
     assert (source.num_classes, source.class_names) == (3, None)
@@ -96,8 +96,8 @@ def test_splits_are_never_mixed_and_a_pattern_chooses_one(tmp_path):
 
 
 def test_shards_are_indexed_once_and_again_after_a_change(tmp_path, monkeypatch):
-    scanned, scan = [], webdataset.list_pictures
-    monkeypatch.setattr(webdataset, "list_pictures", lambda *given: scanned.append(given) or scan(*given))
+    scanned, scan = [], webdataset.list_images
+    monkeypatch.setattr(webdataset, "list_images", lambda *given: scanned.append(given) or scan(*given))
     first = opened("webdataset", settle(save_shards(tmp_path)))
     assert_same_samples(opened("webdataset", tmp_path), first)
     assert len(scanned) == 3
@@ -136,11 +136,11 @@ def test_labels_as_people_write_them(tmp_path, name, content):
         ([("a.png", b""), ("a.json", b"{'label': 1}")], "a.json in .* cannot be read"),
         ([("fish/a.png", b"")], "use data.kind=folder"),
         ([("a.npy", b""), ("a.cls", b"1")], r"a sample of \.npy \.cls"),
-        ([("a.png", b""), ("a.jpg", b""), ("a.cls", b"1")], "needs one picture"),
-        ([("notes.txt", b"")], "hold no pictures"),
+        ([("a.png", b""), ("a.jpg", b""), ("a.cls", b"1")], "needs one image"),
+        ([("notes.txt", b"")], "hold no images"),
     ],
 )
-def test_a_sample_without_a_picture_and_a_label_is_named(tmp_path, members, message):
+def test_a_sample_without_an_image_and_a_label_is_named(tmp_path, members, message):
     with pytest.raises(UserError, match=message):
         opened("webdataset", save_tar(tmp_path / "a.tar", members))
 
@@ -178,7 +178,7 @@ def test_a_shard_that_is_cut_short_or_damaged_is_named(tmp_path, spoil):
         opened("webdataset", path)
 
 
-def test_an_unreadable_picture_is_named_with_its_shard(tmp_path, warned):
+def test_an_unreadable_image_is_named_with_its_shard(tmp_path, warned):
     path = save_tar(tmp_path / "a.tar", [*as_timm(0), ("bad.cls", b"0"), ("bad.jpg", b"?")])
     (good, replaced), _ = read_all(opened("webdataset", path))
     assert np.array_equal(replaced, good)
@@ -189,7 +189,7 @@ def test_a_run_on_shards_resumes_exactly_after_they_moved(tmp_path):
     def train(run, kind, path, steps):
         finish(tmp_path / run, f"data.kind={kind}", f"data.path={path}", f"train.steps={steps}", ranks=1)
 
-    train("whole", "folder", save_pictures(tmp_path / "pictures", 12), 2)
+    train("whole", "folder", save_images(tmp_path / "images", 12), 2)
     train("resumed", "webdataset", save_shards(tmp_path / "shards"), 1)
     train("resumed", "webdataset", (tmp_path / "shards").rename(tmp_path / "moved"), 2)
     assert_same_run(tmp_path / "resumed", tmp_path / "whole")

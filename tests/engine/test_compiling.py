@@ -13,7 +13,7 @@ from tests.support.runs import tiny_trainer
 
 pytestmark = pytest.mark.thorough
 
-# Family → the compiler's back end, and settings. None stands for the one that the tests are run with.
+# Family → the compiler's backend, and settings. None stands for the one that the tests are run with.
 COMPILED = {
     # One token a sample, so that a weight kept for backward would outweigh all activations.
     "promoe_tc": (None, "parallel.expert_parallel=2", "model.patch_size=8", "model.hidden_size=256"),

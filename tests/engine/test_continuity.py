@@ -10,7 +10,7 @@ from PIL import Image, ImageChops
 
 from moediff import load_model
 from moediff.checkpoint.folders import list_checkpoints
-from moediff.engine.loss_scale import LossScale
+from moediff.engine.zero.loss_scale import LossScale
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import (

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from moediff.engine.deepspeed_config import complete_settings
 from moediff.engine.plan import plan_run
+from moediff.engine.zero.deepspeed_config import complete_settings
 from moediff.errors import UserError
 from moediff.files import bundled_folder
 from tests.support.runs import tiny_config

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 
 from moediff.config.section import flatten
-from moediff.engine import deepspeed_keys as keys
-from moediff.engine.deepspeed_file import read_deepspeed_file
+from moediff.engine.zero import deepspeed_keys as keys
+from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks

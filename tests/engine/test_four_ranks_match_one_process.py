@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from moediff.data.stream import ExampleStream
-from moediff.engine import placement
-from moediff.engine.metrics import step_metrics
+from moediff.engine.monitor.metrics import step_metrics
 from moediff.engine.trainer import StepResult
+from moediff.engine.zero import placement
 from moediff.moe.context import RoutingContext
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import (

@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from moediff.engine import internals
 from moediff.engine.recipe import BatchResult, FrozenSource
+from moediff.engine.zero import internals
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, make_trainer, run_recipe, stored_tensors, tiny_config

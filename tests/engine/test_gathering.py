@@ -7,7 +7,7 @@ from deepspeed.runtime.comm.coalesced_collectives import reduce_scatter_coalesce
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
 from moediff.distributed.collectives import AllToAll
-from moediff.engine import internals
+from moediff.engine.zero import internals
 from tests.support.lcm import lcm_recipe, save_teacher
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import make_trainer, tiny_trainer

@@ -1,4 +1,4 @@
-"""The start-up trial that GPUs get, run on CPU ranks with back ends that are wrong in their own ways."""
+"""The start-up trial that GPUs get, run on CPU ranks with backends that are wrong in their own ways."""
 
 import json
 import logging
@@ -52,7 +52,7 @@ def test_auto_takes_the_fastest_that_is_right_on_all_ranks_and_a_resume_keeps_it
         return finish(run, f"train.steps={steps}", prepare=partial(as_on_a_gpu, names, times))
 
     output = train(1, names, times)
-    assert "back end grouped_mm" in output
+    assert "backend grouped_mm" in output
     assert "  reference   9.00 ms" in (run / "train.log").read_text()
     trials = json.loads((run / "kernel.json").read_text())["trials"]
     assert {name: trial["fault"] for name, trial in trials.items() if trial["fault"]} == {
@@ -62,20 +62,20 @@ def test_auto_takes_the_fastest_that_is_right_on_all_ranks_and_a_resume_keeps_it
     }
 
     times["fused_cpu"] = [1, 1]
-    assert "back end grouped_mm" in train(2, names, times)
+    assert "backend grouped_mm" in train(2, names, times)
     output = train(3, ["reference", "fused_cpu"], times)
-    assert "cannot keep its back end grouped_mm" in output
-    assert "back end fused_cpu" in output
+    assert "cannot keep its backend grouped_mm" in output
+    assert "backend fused_cpu" in output
 
 
-def test_no_right_back_end_is_an_error(tmp_path):
+def test_no_right_backend_is_an_error(tmp_path):
     output = finish(tmp_path / "run", prepare=partial(as_on_a_gpu, ["wrong"], {}), exits=2)
-    assert "No back end gives right results" in output
+    assert "No backend gives right results" in output
 
 
 def test_a_cpu_run_tries_nothing(tmp_path):
     output = finish(tmp_path / "run", "train.steps=1", ranks=1)
-    assert "back end fused_cpu" in output
+    assert "backend fused_cpu" in output
     assert not (tmp_path / "run" / "kernel.json").exists()
 
 
@@ -144,5 +144,5 @@ def test_sampling_chooses_in_the_same_way(tmp_path):
         "2",
     ]
     with Ranks(1, tmp_path, sample_as_on_a_gpu, arguments) as ranks:
-        assert "Sampling in fp32 with the back end grouped_mm" in ranks.expect(0)
+        assert "Sampling in fp32 with the backend grouped_mm" in ranks.expect(0)
     assert json.loads((tmp_path / "out/sampling-kernel.json").read_text())["backend"] == "grouped_mm"

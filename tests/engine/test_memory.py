@@ -8,9 +8,9 @@ import pytest
 
 from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
-from moediff.engine import internals
-from moediff.engine.reporting import state_bytes
-from moediff.engine.state import restore
+from moediff.engine.monitor.setup_report import state_bytes
+from moediff.engine.saving.state import restore
+from moediff.engine.zero import internals
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import PeakMemory
 from tests.support.ranks import run_on_ranks

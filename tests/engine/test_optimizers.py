@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from moediff.config.optimizer import OptimizerConfig
-from moediff.engine.optimizer import build_optimizer, treatments
-from moediff.engine.optimizer_trial import check_optimizer
+from moediff.engine.optim.optimizer import build_optimizer, treatments
+from moediff.engine.optim.optimizer_trial import check_optimizer
 from moediff.errors import UserError
 from tests.support.runs import tiny_config
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 
-from moediff.engine.loss_scale import LossScale
+from moediff.engine.zero.loss_scale import LossScale
 from moediff.moe.routers.base import Router
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, make_trainer, tiny_config

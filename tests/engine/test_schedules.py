@@ -5,9 +5,9 @@ from diffusers.optimization import get_scheduler
 from moediff.config.schema import EmaConfig, RunConfig
 from moediff.config.section import validate
 from moediff.config.timetable import Timetable
-from moediff.engine.ema import ema_decay
-from moediff.engine.loss_scale import GROWTH_INTERVAL, LossScale
-from moediff.engine.schedule import Schedule
+from moediff.engine.optim.schedule import Schedule
+from moediff.engine.zero.ema import ema_decay
+from moediff.engine.zero.loss_scale import GROWTH_INTERVAL, LossScale
 from moediff.errors import UserError
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from moediff.engine import run_folder
+from moediff.engine.saving import run_folder
 from tests.support.faults import before_step, is_rank, send_signal, slow_writer
 from tests.support.ranks import wait_for
 from tests.support.runs import assert_same_run, finish, job, logged_metrics, saved_steps, status
@@ -81,7 +81,7 @@ def work_in_own_folder(folder):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "settings", "message"),
+    ("images", "settings", "message"),
     [
         ([], ["output_dir=run"], "run is not the same folder on every host"),
         (["0/data/a/1.png"], ["data={kind: folder, path: data}"], "data.path is data, which does not exist"),
@@ -92,22 +92,22 @@ def work_in_own_folder(folder):
         ),
     ],
 )
-def test_hosts_with_other_files_are_refused(run, tmp_path, pictures, settings, message):
-    for name in ("0/data/a", "1", *(["1/data/a"] if len(pictures) == 2 else [])):
+def test_hosts_with_other_files_are_refused(run, tmp_path, images, settings, message):
+    for name in ("0/data/a", "1", *(["1/data/a"] if len(images) == 2 else [])):
         (tmp_path / name).mkdir(parents=True)
-    for name in pictures:
+    for name in images:
         Image.new("L", (8, 8)).save(tmp_path / name)
 
     output = finish(run, *settings, prepare=partial(work_in_own_folder, tmp_path), exits=2)
 
     assert output.count(message) == 2
-    assert ("Seen by rank 1" in output) == (len(pictures) < 2)
+    assert ("Seen by rank 1" in output) == (len(images) < 2)
     assert not list(tmp_path.rglob("metrics.jsonl"))
 
 
 def spoil(_trainer, folder):
     for path in folder.iterdir():
-        path.write_text("not a picture")
+        path.write_text("not an image")
 
 
 def test_an_unreadable_image_ends_the_job_after_a_save(run, tmp_path):

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moediff import load_model
 from moediff.data.stream import collate
-from moediff.models.cost import training_flops_per_sample
+from moediff.families.dit.cost import training_flops_per_sample
 from moediff.moe.context import RoutingContext
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from tests.support.runs import finish, logged_metrics, tiny_config

@@ -1,4 +1,4 @@
-"""The fused back ends against the reference loop in float64."""
+"""The fused backends against the reference loop in float64."""
 
 import pytest
 import torch

@@ -9,10 +9,10 @@ from PIL import Image
 from pydantic import TypeAdapter
 from scipy.ndimage import gaussian_filter
 
+from moediff.adapters.conditional.config import EncoderConfig
+from moediff.adapters.conditional.encoders import Hed
 from moediff.errors import UserError
-from moediff.interop.conditional.pretrained import load_encoder
-from moediff.models.conditional.config import EncoderConfig
-from moediff.models.conditional.encoders import Hed
+from moediff.inference.conditional.pretrained import load_encoder
 from tests.support.conditional import VISION, save_tiny_clip
 
 CLIP_MEAN, CLIP_DEVIATION = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -26,7 +26,7 @@ def encoder(kind, zoom=1, **settings):
     )[0]
 
 
-def pictures(height=16, width=16):
+def sample_images(height=16, width=16):
     return torch.rand(2, 3, height, width, generator=torch.Generator().manual_seed(0)) * 2 - 1
 
 
@@ -36,7 +36,7 @@ def clip(tmp_path_factory):
 
 
 def test_clip_sees_the_pooled_middle_square(clip):
-    whole, wide = transformers.CLIPModel.from_pretrained(clip), pictures(20, 26)
+    whole, wide = transformers.CLIPModel.from_pretrained(clip), sample_images(20, 26)
     pixels = F.interpolate(F.avg_pool2d((wide[..., 3:23] + 1) / 2, 2), 8, mode="bilinear")
     pixels = (pixels - torch.tensor(CLIP_MEAN)[:, None, None]) / torch.tensor(CLIP_DEVIATION)[:, None, None]
     pooled = whole.vision_model(pixels).pooler_output
@@ -47,10 +47,10 @@ def test_clip_sees_the_pooled_middle_square(clip):
 
 
 def test_a_models_own_processor(clip):
-    images = [Image.fromarray(((each + 1) * 127.5).byte().movedim(0, -1).numpy()) for each in pictures()]
+    images = [Image.fromarray(((each + 1) * 127.5).byte().movedim(0, -1).numpy()) for each in sample_images()]
     pixels = transformers.AutoImageProcessor.from_pretrained(clip)(images, return_tensors="pt").pixel_values
     wanted = transformers.CLIPModel.from_pretrained(clip).vision_model(pixels).pooler_output
-    torch.testing.assert_close(encoder("vision", path=clip, own_processor=True)(pictures()), wanted)
+    torch.testing.assert_close(encoder("vision", path=clip, own_processor=True)(sample_images()), wanted)
 
 
 def test_a_classifier_has_no_pooler_and_gives_its_class_token(tmp_path):
@@ -63,8 +63,8 @@ def test_a_classifier_has_no_pooler_and_gives_its_class_token(tmp_path):
         encoder("vision", path=tmp_path)
     with pytest.raises(UserError, match="no CLIP"):
         encoder("vision", path=tmp_path, output="projected")
-    got = encoder("vision", path=tmp_path, output="class_token")(pictures())
-    torch.testing.assert_close(got, model.eval().vit(pictures()).last_hidden_state[:, 0])
+    got = encoder("vision", path=tmp_path, output="class_token")(sample_images())
+    torch.testing.assert_close(got, model.eval().vit(sample_images()).last_hidden_state[:, 0])
 
 
 def test_wrong_models_are_refused(clip, tmp_path):
@@ -77,7 +77,7 @@ def test_wrong_models_are_refused(clip, tmp_path):
             encoder(kind, path=tmp_path)
 
 
-def test_depth_is_stretched_over_each_picture(tmp_path):
+def test_depth_is_stretched_over_each_image(tmp_path):
     torch.manual_seed(1)
     sizes = {"image_size": 16, "patch_size": 8, "neck_hidden_sizes": [4, 4], "fusion_hidden_size": 8}
     config = transformers.DPTConfig(
@@ -89,8 +89,8 @@ def test_depth_is_stretched_over_each_picture(tmp_path):
     )
     model = transformers.DPTForDepthEstimation(config).eval()
     model.save_pretrained(tmp_path)
-    depth = F.interpolate(model((pictures() + 1) / 2).predicted_depth[:, None], 32, mode="bicubic")
-    for got, raw in zip(encoder("depth", 2, path=tmp_path)(pictures()), depth, strict=True):
+    depth = F.interpolate(model((sample_images() + 1) / 2).predicted_depth[:, None], 32, mode="bicubic")
+    for got, raw in zip(encoder("depth", 2, path=tmp_path)(sample_images()), depth, strict=True):
         assert raw.max() - raw.min() > 0.1
         torch.testing.assert_close(got, ((raw - raw.min()) / (raw.max() - raw.min())).expand(3, -1, -1))
 
@@ -98,7 +98,7 @@ def test_depth_is_stretched_over_each_picture(tmp_path):
 def test_hed_reads_controlnets_file(tmp_path):
     state = Hed().state_dict() | {"norm": torch.tensor([120.0, 110, 100]).view(1, 3, 1, 1)}
     torch.save(state, tmp_path / "ControlNetHED.pth")
-    features, sides = (pictures() + 1) * 127.5 - state["norm"], []
+    features, sides = (sample_images() + 1) * 127.5 - state["norm"], []
     for stage, count in enumerate((2, 2, 3, 3, 3), 1):
         features = F.max_pool2d(features, 2) if stage > 1 else features
         for n in range(count):
@@ -107,7 +107,7 @@ def test_hed_reads_controlnets_file(tmp_path):
         side = F.conv2d(features, *(state[f"block{stage}.projection.{part}"] for part in ("weight", "bias")))
         sides.append(F.interpolate(side, 16, mode="bicubic"))
     wanted = (sum(sides) / 5).sigmoid().expand(-1, 3, -1, -1)
-    torch.testing.assert_close(encoder("hed", path=tmp_path)(pictures()), wanted)
+    torch.testing.assert_close(encoder("hed", path=tmp_path)(sample_images()), wanted)
 
 
 def test_canny_finds_a_strong_step_and_no_weak_one():
@@ -122,13 +122,13 @@ def test_canny_finds_a_strong_step_and_no_weak_one():
 
 def test_the_identity_clamps_and_applies_transforms():
     def through(**transform):
-        return encoder("identity", transforms=[transform])(pictures())
+        return encoder("identity", transforms=[transform])(sample_images())
 
-    assert torch.equal(encoder("identity")(3 * pictures()), (3 * pictures()).clamp(-1, 1))
-    blurred = gaussian_filter(pictures().numpy(), 2, mode="nearest", truncate=3, axes=(2, 3))
+    assert torch.equal(encoder("identity")(3 * sample_images()), (3 * sample_images()).clamp(-1, 1))
+    blurred = gaussian_filter(sample_images().numpy(), 2, mode="nearest", truncate=3, axes=(2, 3))
     np.testing.assert_allclose(through(kind="blur", sigma=2), blurred, atol=1e-6)
-    red, green, blue = pictures().split(1, dim=1)
+    red, green, blue = sample_images().split(1, dim=1)
     grey = 0.299 * red + 0.587 * green + 0.114 * blue
     torch.testing.assert_close(through(kind="grayscale"), grey.expand(-1, 3, -1, -1))
-    means = pictures().mean((2, 3), keepdim=True).expand(-1, -1, 16, 16)
+    means = sample_images().mean((2, 3), keepdim=True).expand(-1, -1, 16, 16)
     torch.testing.assert_close(through(kind="downscale", factor=16), means)

@@ -12,15 +12,15 @@ from diffusers import UNet2DConditionModel
 from safetensors import safe_open
 from torch import nn
 
+from moediff.adapters.conditional.config import AdapterConfig
+from moediff.adapters.conditional.layers import Update
+from moediff.adapters.conditional.mappers import PyramidMapper, VectorMapper
+from moediff.adapters.conditional.model import AdaptedModel, owner_of
+from moediff.adapters.conditional.targets import targets_of
+from moediff.convert.upstream.loradapter import convert_layer, read_adapter
 from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.sampling import make_objective
 from moediff.errors import UserError
-from moediff.interop.upstream.loradapter import convert_layer, read_adapter
-from moediff.models.conditional.config import AdapterConfig
-from moediff.models.conditional.layers import Update
-from moediff.models.conditional.mappers import PyramidMapper, VectorMapper
-from moediff.models.conditional.model import AdaptedModel, owner_of
-from moediff.models.conditional.targets import targets_of
 
 VECTORS = Path(__file__).parents[1] / "parity/conditional-lora"
 

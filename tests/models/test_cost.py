@@ -4,7 +4,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from moediff import build_model
-from moediff.models.cost import training_flops_per_sample
+from moediff.families.dit.cost import training_flops_per_sample
 
 SMALL = {"input_size": 16, "hidden_size": 32, "num_heads": 2, "depth": 3, "class_dropout_prob": 0.25}
 CASES = {

@@ -10,8 +10,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moediff.data.stream import ExampleStream
-from moediff.engine import internals, sequence
 from moediff.engine.recipe import Models
+from moediff.engine.zero import internals, sequence
 from moediff.kernels.selection import use_kernel
 from moediff.moe.context import RoutingContext
 from moediff.moe.layer import moe_layers

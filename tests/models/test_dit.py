@@ -8,7 +8,7 @@ import torch
 from moediff import build_model
 from moediff.errors import UserError
 from moediff.models.dit import DiT
-from moediff.models.initialization import InitialWeights
+from moediff.models.dit_weights import InitialWeights
 from moediff.models.presets import PRESETS
 from moediff.moe.layer import MoELayer
 from tests.support.upstream import load_case

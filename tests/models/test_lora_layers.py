@@ -7,13 +7,13 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from moediff.adapters.lora.layers import StackAdapter, adapters_off, add_adapters
+from moediff.adapters.lora.settings import LoraSettings
+from moediff.adapters.lora.targets import find_targets
+from moediff.adapters.lora.weights import initial_weights, merged_weights
 from moediff.errors import UserError
+from moediff.families.base.family import Network
 from moediff.kernels.selection import use_kernel
-from moediff.models.lora.layers import StackAdapter, adapters_off, add_adapters
-from moediff.models.lora.settings import LoraSettings
-from moediff.models.lora.targets import find_targets
-from moediff.models.lora.weights import initial_weights, merged_weights
-from moediff.models.network import Network
 from moediff.recipes.registry import load_recipe_config
 from tests.support.kernels import backend, needs_megablocks
 from tests.support.lora import random_dit, with_random_adapters

@@ -5,9 +5,9 @@ import torch
 from diffusers import PixArtTransformer2DModel
 
 from moediff.config.loading import load_config
-from moediff.models.network import Network
-from moediff.models.pixart import PixArtInitialWeights, use_fp32_self_attention
-from moediff.models.pixart_config import CLASS_NAME, PRESETS, PixArtModelConfig
+from moediff.families.base.family import Network
+from moediff.families.pixart.config import CLASS_NAME, PRESETS, PixArtModelConfig
+from moediff.families.pixart.training import PixArtInitialWeights, use_fp32_self_attention
 from moediff.recipes.pixart.config import PixArtConfig
 from tests.support.plain import filled
 

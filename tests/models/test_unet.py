@@ -5,10 +5,10 @@ from diffusers import UNet2DModel
 
 from moediff.config.section import validate
 from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.unet.config import UNetConfig
 from moediff.models.dropout import SeededDropout
-from moediff.models.network import Network
 from moediff.models.unet import PixelUNet, from_stock, initial_unet_weights
-from moediff.models.unet_config import UNetConfig
 from moediff.tools.probe.features import decoder_blocks
 from tests.support.pixel import STOCK, new_model, pixel_recipe
 from tests.support.plain import filled

@@ -52,7 +52,7 @@ def test_forward_changes_no_state(router):
 
 
 @pytest.mark.parametrize("router", ROUTERS)
-def test_training_pass_of_the_gpu_back_end_reads_no_values(router):
+def test_training_pass_of_the_gpu_backend_reads_no_values(router):
     """Meta tensors have shapes only, so any read by the host would raise."""
     layer, tokens = make_layer(router, "grouped_mm")
     layer.to("meta", torch.bfloat16)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from examples import compare_families
+from demos import compare_families
 from moediff.errors import UserError
 from moediff.files import read_json
 from tests.support.commands import succeed
@@ -23,12 +23,12 @@ def test_the_families_have_equal_active_parameters(monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_command_measures_every_run_and_upcycles_to_every_family(tmp_path):
-    command = sys.executable, "-m", "examples.compare_families", "--quick"
+    command = sys.executable, "-m", "demos.compare_families", "--quick"
     succeed(*command, cwd=tmp_path, timeout=900, PYTHONPATH=ROOT)
 
     folder = tmp_path / compare_families.QUICK.folder
     written = read_json(folder / "results.json")
     assert [row["run"] for row in written["results"]] == list(compare_families.RUN_LIST)
     assert list(written["upcycled_starts"]) == list(compare_families.MODELS)
-    with Image.open(folder / "samples.png") as picture:
-        assert picture.height >= 2 * 28 * len(compare_families.RUN_LIST)
+    with Image.open(folder / "samples.png") as image:
+        assert image.height >= 2 * 28 * len(compare_families.RUN_LIST)

@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from moediff.adapters.conditional.model import owner_of
 from moediff.data.stream import ExampleStream
 from moediff.engine.recipe import Models
 from moediff.errors import UserError
 from moediff.files import bundled_folder
-from moediff.models.conditional.model import owner_of
 from moediff.moe.context import RoutingContext
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe
 from moediff.recipes.registry import load_recipe_config
@@ -118,7 +118,7 @@ def test_a_preview_has_conditions_above_predictions(sd, tmp_path):
     recipe = recipe_of(sd, f"preview.path={folder}", "preview.count=3", "preview.encoded=true")
     preview = recipe.preview(models_of(recipe), CPU)
 
-    def tile(row, column):  # Pictures of 16 pixels are shown four times as large.
+    def tile(row, column):  # Images of 16 pixels are shown four times as large.
         return np.asarray(preview.grid)[2 + 66 * row :: 4, 2 + 66 * column :: 4][:16, :16]
 
     assert preview.grid.size == (3 * 66 + 2, 3 * 66 + 2)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from moediff.cli.main import main
-from moediff.engine import internals
+from moediff.engine.zero import internals
 from tests.support.commands import succeed
 from tests.support.conditional import (
     EDGES,
@@ -168,4 +168,4 @@ def test_other_bases_stages_and_precisions(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_meets_its_target(tmp_path):
-    succeed(sys.executable, "-m", "examples.follow_edges", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)
+    succeed(sys.executable, "-m", "demos.follow_edges", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)

@@ -11,6 +11,6 @@ from tests.support.ranks import ROOT
 @pytest.mark.slow
 @pytest.mark.parametrize("teacher", ["pixart", "promoe"])
 def test_the_student_beats_its_teacher(tmp_path, teacher):
-    command = sys.executable, "-m", "examples.distil_digits", teacher
+    command = sys.executable, "-m", "demos.distil_digits", teacher
     output = succeed(*command, cwd=tmp_path, timeout=3600, PYTHONPATH=ROOT)
-    assert (tmp_path / output.partition("Picture: ")[2].splitlines()[0]).is_file()
+    assert (tmp_path / output.partition("Image: ")[2].splitlines()[0]).is_file()

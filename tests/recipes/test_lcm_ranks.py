@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from moediff.cli.main import main
 from moediff.data.grids import make_grid
-from moediff.engine import internals
+from moediff.engine.zero import internals
 from moediff.errors import UserError
-from moediff.interop.families import image_maker_of
-from moediff.interop.loading import open_model
-from moediff.interop.pipeline import MoEDiffPipeline
+from moediff.inference.families import image_maker_of
+from moediff.inference.loading import open_model
+from moediff.inference.pipeline import MoEDiffPipeline
 from tests.support.lcm import (
     assert_matches,
     captioned,
@@ -68,7 +68,7 @@ def recipe_for(folder, case, *overrides):
     teacher, stage, experts, further = (CASES | FURTHER_CASES)[case]
     settings = [*SHARED, f"parallel.zero_stage={stage}", f"parallel.expert_parallel={experts}", *further]
     if teacher == "pixart":
-        settings += [*captioned(folder / "pixart/pictures"), "text_encoder.max_length=6"]
+        settings += [*captioned(folder / "pixart/images"), "text_encoder.max_length=6"]
         teacher = "pixart/pipeline"
     return lcm_recipe(folder / "runs" / case, folder / teacher, *settings, *overrides)
 

@@ -12,7 +12,7 @@ from moediff.diffusion.consistency import boundary_scalings
 from moediff.diffusion.sampling import sample
 from moediff.engine.recipe import Models
 from moediff.errors import UserError
-from moediff.interop.loading import load_model
+from moediff.inference.loading import load_model
 from moediff.moe.context import RoutingContext
 from moediff.recipes.lcm.config import LcmSettings
 from moediff.recipes.registry import load_recipe_config, recipe_class
@@ -251,7 +251,7 @@ def test_an_untrained_teacher_is_refused(tmp_path, name):
 def test_the_published_configs_suit_a_tiny_teacher(recorded, name):
     overrides = [
         f"base.path={recorded / 'pipeline'}",
-        *captioned(recorded / "pictures"),
+        *captioned(recorded / "images"),
         *(
             "data.stored_latents=false",
             "data.stored_captions=false",

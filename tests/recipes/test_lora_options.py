@@ -20,13 +20,13 @@ from tests.support.text import save_captioned_folder, save_tiny_pixart
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora-options")
     save_tiny_pixart(folder / "pixart")
-    save_captioned_folder(folder / "pictures", captions=["a fox"])
+    save_captioned_folder(folder / "images", captions=["a fox"])
     return folder
 
 
 def pixart_recipe(folder, *overrides):
     return lora_recipe(
-        "unused", folder / "pixart", *captioned(folder / "pictures"), *overrides, kind=LoraRecipe
+        "unused", folder / "pixart", *captioned(folder / "images"), *overrides, kind=LoraRecipe
     )
 
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-from moediff.engine import internals
+from moediff.adapters.lora.layers import adapters_off
+from moediff.engine.zero import internals
 from moediff.errors import UserError
-from moediff.models.lora.layers import adapters_off
 from moediff.tools.bench.meters import PeakMemory
 from tests.support.commands import succeed
 from tests.support.lora import captioned, lora_recipe, save_dit
@@ -50,7 +50,7 @@ MORE_CASES = {
 
 def recipe_for(folder, name, *overrides, run=None):
     base, settings = (CASES | MORE_CASES)[name]
-    data = captioned(folder / "pictures") if base in ("pixart", "sd", "sdxl") else []
+    data = captioned(folder / "images") if base in ("pixart", "sd", "sdxl") else []
     return lora_recipe(folder / "runs" / (run or name), folder / base, *data, *settings, *overrides)
 
 
@@ -109,7 +109,7 @@ def resume_on_one_rank(cluster, folder):
 def bases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
     save_tiny_pixart(folder / "pixart")
-    save_captioned_folder(folder / "pictures")
+    save_captioned_folder(folder / "images")
     save_dit(folder / "promoe", "promoe_tc")
     save_dit(folder / "other", "promoe_tc", seed=1)
     save_dit(folder / "diffmoe", "diffmoe")
@@ -203,10 +203,10 @@ def test_a_steps_memory_does_not_grow_with_the_bases_weights(more):
 
 @pytest.mark.slow
 def test_the_published_config_runs_on_a_tiny_base(bases, tmp_path):
-    pictures = save_captioned_folder(tmp_path / "pictures", count=16, sizes=((16, 24),))
+    images = save_captioned_folder(tmp_path / "images", count=16, sizes=((16, 24),))
     records = [json.dumps({"file_name": f"{number}.png", "text": "a fox"}) for number in range(16)]
-    (pictures / "metadata.jsonl").write_text("\n".join(records))
-    places = [f"output_dir={tmp_path / 'run'}", f"base.path={bases / 'pixart'}", f"data.path={pictures}"]
+    (images / "metadata.jsonl").write_text("\n".join(records))
+    places = [f"output_dir={tmp_path / 'run'}", f"base.path={bases / 'pixart'}", f"data.path={images}"]
     short = ["train.epochs=2", "log.preview_every_epochs=2", "sample.steps=2", "data.workers=0"]
     with start_training(2, tmp_path, ["--config", "pixart_lora", *places, *short]) as started:
         started.expect(0, 0, timeout=600)
@@ -216,4 +216,4 @@ def test_the_published_config_runs_on_a_tiny_base(bases, tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_meets_its_targets(tmp_path):
-    succeed(sys.executable, "-m", "examples.adapt_digits", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)
+    succeed(sys.executable, "-m", "demos.adapt_digits", cwd=tmp_path, timeout=1800, PYTHONPATH=ROOT)

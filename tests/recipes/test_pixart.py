@@ -10,7 +10,7 @@ from moediff.cli.main import main
 from moediff.data.stream import ExampleStream, collate
 from moediff.engine.recipe import Models
 from moediff.errors import UserError
-from moediff.interop.loading import open_model
+from moediff.inference.loading import open_model
 from tests.support.plain import assert_same_updates, filled, train_plainly
 from tests.support.ranks import start_training
 from tests.support.runs import logged_metrics
@@ -23,7 +23,7 @@ from tests.support.text import (
     watch_encoders,
 )
 
-# Buckets of 12, 6 and, below the batch of 4, 3 pictures.
+# Buckets of 12, 6 and, below the batch of 4, 3 images.
 SIZES = [(16, 16), (20, 40), (24, 24), (20, 40), (17, 17), (45, 15), (32, 32)]
 
 
@@ -31,12 +31,12 @@ SIZES = [(16, 16), (20, 40), (24, 24), (20, 40), (17, 17), (45, 15), (32, 32)]
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("pixart")
     save_tiny_pixart(home / "base", use_additional_conditions=True)
-    save_captioned_folder(home / "pictures", 21, SIZES)
+    save_captioned_folder(home / "images", 21, SIZES)
     return home
 
 
 def settings(home):
-    return [f"init_from={home}/base", f"data.path={home}/pictures"]
+    return [f"init_from={home}/base", f"data.path={home}/images"]
 
 
 LESSON = ["data.random_crop=true", "validation.samples=2", "validation.every=1", "train.steps=6"]
@@ -53,7 +53,7 @@ def run(home):
         "data.workers=1",
     ]
     with start_training(2, home, [*command, "parallel.zero_stage=3", *first]) as ranks:
-        assert "21 pictures in 3 bucket(s) of 3 to 12" in ranks.expect(0, 0)
+        assert "21 images in 3 bucket(s) of 3 to 12" in ranks.expect(0, 0)
     with start_training(1, home, [*command, "parallel.zero_stage=1", f"init_from={home}/gone"]) as ranks:
         assert "Resuming from" in ranks.expect(0)
     return home / "run"
@@ -123,10 +123,10 @@ def test_small_buckets_can_be_left_out(home):
         (3, 16, 16),
         (3, 12, 24),
     }
-    assert "18 pictures in 2 bucket(s) of 6 to 12 (3 more" in task.describe()
+    assert "18 images in 2 bucket(s) of 6 to 12 (3 more" in task.describe()
 
 
-def test_a_later_stage_may_grow_the_pictures_and_add_micro_conditions(home, tmp_path):
+def test_a_later_stage_may_grow_the_images_and_add_micro_conditions(home, tmp_path):
     stored = open_model(save_tiny_pixart(tmp_path))
     recipe = pixart_recipe(
         *settings(home), f"init_from={tmp_path}", "model={input_size: 12, micro_conditions: true}"
@@ -206,12 +206,12 @@ def test_a_real_checkpoint_has_the_constants_for_a_resume(home, run, tmp_path):
     torch.testing.assert_close(resumed.constants, open_model(run).constants, rtol=0, atol=0)
 
 
-def test_a_mended_picture_leaves_the_data_and_the_held_out_samples_the_same(home, tmp_path):
-    pictures = shutil.copytree(home / "pictures", tmp_path / "pictures")
-    (pictures / "5.png").write_bytes(b"")  # Its bucket is left out, but that of squares is not.
+def test_a_mended_image_leaves_the_data_and_the_held_out_samples_the_same(home, tmp_path):
+    images = shutil.copytree(home / "images", tmp_path / "images")
+    (images / "5.png").write_bytes(b"")  # Its bucket is left out, but that of squares is not.
     broken, mended = (
         pixart_recipe(*settings(home), f"data.path={folder}", "data.min_bucket_size=4").task
-        for folder in (pictures, home / "pictures")
+        for folder in (images, home / "images")
     )
     assert (len(broken), len(mended)) == (19, 18)
     assert broken.fingerprint == mended.fingerprint != pixart_recipe(*settings(home)).task.fingerprint
@@ -236,7 +236,7 @@ def test_mistakes_are_refused(home, override, message):
 
 @pytest.mark.slow
 def test_the_digits_demo_follows_its_prompts(tmp_path, monkeypatch):
-    from examples.digits import draw, share_followed, trained
+    from demos.digits import draw, share_followed, trained
 
-    monkeypatch.setattr("examples.digits.RUNS", tmp_path)
+    monkeypatch.setattr("demos.digits.RUNS", tmp_path)
     assert share_followed(*draw(trained("pixart_digits"), 500)) >= 0.95

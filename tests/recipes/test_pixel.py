@@ -13,11 +13,11 @@ from moediff.config.loading import dump_config
 from moediff.config.schema import EmaConfig
 from moediff.config.timetable import Timetable
 from moediff.data.images import samples_to_bytes
-from moediff.engine.ema import ema_decay
-from moediff.engine.schedule import Schedule
+from moediff.engine.optim.schedule import Schedule
+from moediff.engine.zero.ema import ema_decay
 from moediff.errors import UserError
-from moediff.interop.families import image_maker_of
-from moediff.interop.loading import open_model
+from moediff.inference.families import image_maker_of
+from moediff.inference.loading import open_model
 from moediff.recipes.pixel.recipe import PixelRecipe
 from moediff.recipes.pixel.start import starting_point
 from moediff.seeding import random_stream
@@ -70,7 +70,7 @@ def test_edm_trains_an_moe_as_one_process_does(runs):
 
 
 def test_a_probe_is_the_same_on_any_ranks(runs):
-    """The last batch has one picture, so a rank has none; and 2 ranks do not divide the 21 test pictures."""
+    """The last batch has one image, so a rank has none; and 2 ranks do not divide the 21 test images."""
     assert main(probe_arguments(runs, "one.json")) == 0
     one, two = (json.loads((runs / name).read_text()) for name in ("one.json", "two.json"))
     assert one == two
@@ -78,7 +78,7 @@ def test_a_probe_is_the_same_on_any_ranks(runs):
 
 
 def cells(path):
-    """Of a preview with one row of 8×8 pictures."""
+    """Of a preview with one row of 8×8 images."""
     pixels = np.asarray(Image.open(path), dtype=int)
     return np.stack([pixels[2:58:7, left : left + 56 : 7] for left in range(2, pixels.shape[1], 58)])
 
@@ -97,11 +97,11 @@ def check_preview(run, recipe, gathered_as=torch.float32):
     assert [(real[..., 0] == cell).all((1, 2)).any() for cell in shown] == [False] * 3 + [True] * 3
 
 
-def test_previews_show_ema_samples_and_then_real_pictures(runs):
+def test_previews_show_ema_samples_and_then_real_images(runs):
     check_preview(runs / "unet", pixel_recipe("unused"))
 
 
-def test_the_augmented_picture_is_the_target_and_held_out_ones_stay_plain():
+def test_the_augmented_image_is_the_target_and_held_out_ones_stay_plain():
     recipe = pixel_recipe("unused", "augment_probability=0.12", "validation.samples=4")
     plain, kinds, dropout_seeds = recipe.task.read(0, None, 0)["data"], set(), set()
     for seed in range(30):

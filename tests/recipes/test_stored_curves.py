@@ -14,9 +14,9 @@ import pytest
 
 from moediff.cli.main import main
 from tests.support.conditional import EDGES, save_tiny_clip, style, write_config
+from tests.support.images import random_image, save_images
 from tests.support.lcm import TINY_LCM
 from tests.support.lora import TINY_LORA, save_dit
-from tests.support.pictures import picture, save_pictures
 from tests.support.pixel import TINY_PIXEL
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import FAMILIES, TINY, logged_metrics
@@ -76,9 +76,9 @@ CASES = {
 
 def write_inputs(home):
     save_small_vae(home / "vae")
-    save_pictures(home / "classes", 24)
+    save_images(home / "classes", 24)
     save_captioned_folder(home / "captioned", sizes=((16, 16), (12, 24)))
-    picture(0).save(home / "condition.png")
+    random_image(0).save(home / "condition.png")
     save_dit(home / "dit", "diffmoe")
     save_dit(home / "dense", "dense")
     save_tiny_pixart(home / "pixart")

@@ -4,12 +4,12 @@ from itertools import pairwise
 import pytest
 import torch
 
-from examples.upcycle_digits import held_out_loss, loss_at_start
+from demos.upcycle_digits import held_out_loss, loss_at_start
 from moediff.checkpoint.writer import Piece
 from moediff.data.stream import ExampleStream
 from moediff.engine.recipe import Models
 from moediff.errors import UserError
-from moediff.interop.loading import Moved, load_model
+from moediff.inference.loading import Moved, load_model
 from moediff.moe.context import RoutingContext
 from moediff.recipes.pretrain import warm_start
 from moediff.recipes.pretrain.recipe import PretrainRecipe

@@ -5,8 +5,8 @@ import json
 import torch
 import transformers
 
+from moediff.adapters.conditional.model import owner_of
 from moediff.checkpoint.writer import Piece
-from moediff.models.conditional.model import owner_of
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe
 from moediff.recipes.registry import load_recipe_config
 from moediff.seeding import random_stream

@@ -1,4 +1,4 @@
-"""Every back end on a CPU. conftest.py has Triton interpret its kernels."""
+"""Every backend on a CPU. conftest.py has Triton interpret its kernels."""
 
 from functools import cache
 from importlib.util import find_spec

@@ -9,8 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from moediff.config.section import validate
-from moediff.interop.pipeline import pipeline_of
-from moediff.interop.stored import Usage
+from moediff.families.base.stored import Usage
+from moediff.inference.pipeline import pipeline_of
 from moediff.recipes.lcm.recipe import LcmRecipe
 from moediff.recipes.lcm_lora.recipe import LcmLoraRecipe
 from moediff.recipes.registry import load_recipe_config
@@ -73,7 +73,7 @@ def save_recorded_teacher(folder):
     save_file(vectors("teacher"), folder / "pipeline/transformer/diffusion_pytorch_model.safetensors")
     null = {"null_caption": step["null_caption"], "null_mask": torch.tensor([1, 0, 0, 0, 0, 0])}
     save_file(null, folder / "null.safetensors")
-    save_captioned_folder(folder / "pictures")
+    save_captioned_folder(folder / "images")
     (folder / "bare.yaml").write_text("recipe: lcm\n")
     return folder
 
@@ -82,7 +82,7 @@ def recorded_recipe(run, folder, *overrides):
     """With the defaults of the `lcm` and `ema` sections, which must be the published ones."""
     constants = metadata("step", "recipe")
     settings = [
-        *captioned(folder / "pictures"),
+        *captioned(folder / "images"),
         *(f"text_encoder.null_caption={folder / 'null.safetensors'}", "text_encoder.max_length=6"),
         *("vae.scaling=1", "train.steps=1", "train.global_batch_size=4", "optimizer.name=sgd"),
         *(f"optimizer.lr={constants['sgd_lr']}", f"optimizer.max_grad_norm={constants['gradient_clip']}"),

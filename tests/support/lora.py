@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from moediff.interop.pipeline import pipeline_of
-from moediff.interop.stored import StoredModel, Usage
+from moediff.families.base.stored import StoredModel, Usage
+from moediff.inference.pipeline import pipeline_of
 from moediff.recipes.lora.recipe import LoraRecipe
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.recipes.registry import load_recipe_config
@@ -60,6 +60,6 @@ def lora_recipe(run, base, *overrides, kind=RandomLoraRecipe):
     return kind(load_recipe_config(str(TINY_LORA), settings, print))
 
 
-def captioned(pictures):
+def captioned(images):
     """The overrides for a base that reads text."""
-    return ["data.kind=captioned_folder", f"data.path={pictures}", "text_encoder.max_length=12"]
+    return ["data.kind=captioned_folder", f"data.path={images}", "text_encoder.max_length=12"]

@@ -14,7 +14,7 @@ from examples.own_recipe.flow import Flow
 from examples.own_recipe.pixel_transformer import PixelTransformer
 from moediff.data.stream import ExampleStream
 from moediff.distributed.cluster import Cluster
-from moediff.recipes.custom.recipe import CustomRecipe, train_users_recipe
+from moediff.recipes.own.recipe import CustomRecipe, train_users_recipe
 from moediff.recipes.registry import load_recipe_config
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_recipe/flow.yaml"

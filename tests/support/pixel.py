@@ -56,7 +56,7 @@ def save_idx(folder, prefix, images, labels):
 
 
 def save_shades(folder, train=50, test=21, test_shift=0):
-    """Dark pictures and bright ones. A `test_shift` of 1 swaps their labels in the test split."""
+    """Dark images and bright ones. A `test_shift` of 1 swaps their labels in the test split."""
     for prefix, count, shift in (("train", train, 0), ("t10k", test, test_shift)):
         labels = np.arange(count) % 2
         images = 150 * labels[:, None, None] + np.random.default_rng(count).integers(100, size=(count, 8, 8))

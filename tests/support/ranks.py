@@ -44,7 +44,7 @@ def _server():
             "transformers.models.clip.modeling_clip",
             "transformers.models.t5.modeling_t5",
             "moediff.engine.loop",
-            "moediff.interop.pipeline",
+            "moediff.inference.pipeline",
             "moediff.recipes.conditional_lora.recipe",
             "moediff.recipes.lcm_lora.recipe",
             "moediff.recipes.pixel.recipe",

@@ -91,7 +91,7 @@ class Page(HTMLParser):
         header, *rows = self.tables[kind]
         return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
 
-    def pictures(self, alt):
+    def decoded(self, alt):
         """Those whose description starts with `alt`."""
         urls = [image["src"] for image in self.images if image["alt"].startswith(alt)]
         return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]

@@ -11,8 +11,8 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.config.loading import load_config
 from moediff.engine.loop import train
 from moediff.engine.plan import plan_run
-from moediff.engine.saving import Saver
-from moediff.engine.state import initialize, load_unsaved
+from moediff.engine.saving.saver import Saver
+from moediff.engine.saving.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe

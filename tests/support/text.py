@@ -1,6 +1,6 @@
-"""Real text-to-image pipelines, tiny and untrained, and pictures with captions. Nothing is downloaded.
+"""Real text-to-image pipelines, tiny and untrained, and images with captions. Nothing is downloaded.
 
-Each pipeline has 4×8×8 latents for pictures of 16×16, and tokenizers that go letter by letter.
+Each pipeline has 4×8×8 latents for images of 16×16, and tokenizers that go letter by letter.
 """
 
 import string
@@ -126,7 +126,7 @@ def save_tiny_sdxl(folder, seed=0, **architecture):
 
 
 def save_captioned_folder(folder, count=12, sizes=((16, 16),), captions=CAPTIONS, seed=0):
-    """`<n>.png` and `<n>.txt`. Pictures take turns at `sizes` (height, width) and at `captions`."""
+    """`<n>.png` and `<n>.txt`. Images take turns at `sizes` (height, width) and at `captions`."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(seed)
     for number in range(count):

@@ -1,6 +1,6 @@
 """`python -m tests.support.triton_builds 90` compiles every Triton launch for a GPU that is not there.
 
-The back end runs forward and backward at the sizes of an XL block, and each launch is compiled with its real
+The backend runs forward and backward at the sizes of an XL block, and each launch is compiled with its real
 arguments instead of started. One line of JSON describes each binary.
 """
 

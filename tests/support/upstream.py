@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 
 from moediff import build_model
 from moediff.config.section import validate
-from moediff.interop.upstream.arguments import ARGUMENTS
-from moediff.interop.upstream.layout import UpstreamLayout
-from moediff.interop.upstream.translation import without_idle
+from moediff.convert.upstream.arguments import ARGUMENTS
+from moediff.convert.upstream.layout import UpstreamLayout
+from moediff.convert.upstream.translation import without_idle
 
 VECTORS = Path(__file__).parents[1] / "parity"
 MODEL_FILES = sorted(path.stem for path in VECTORS.glob("*.safetensors") if path.stem != "objectives")

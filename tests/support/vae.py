@@ -1,4 +1,4 @@
-"""A real AutoencoderKL, small and untrained: 3×16×16 pictures become 4×8×8 latents."""
+"""A real AutoencoderKL, small and untrained: 3×16×16 images become 4×8×8 latents."""
 
 import torch
 from diffusers import AutoencoderKL

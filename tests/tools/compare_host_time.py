@@ -1,7 +1,7 @@
 """The host time of this tree beside another's: `python tests/tools/compare_host_time.py OTHER_TREE`.
 
 Make the other with `git archive COMMIT | tar -x -C OTHER_TREE`. It needs no `bench host` of its own.
-The cases of a group take turns step by step. docs/benchmarks.md has the figures.
+The cases of a group take turns step by step. docs/3-scale/benchmarks.md has the figures.
 """
 
 import argparse
@@ -49,7 +49,7 @@ def serve(tree, case, environment, overrides, pipe):
     moediff.engine.__path__.append(str(THIS_TREE / "moediff/engine"))
     moediff.tools.bench.__path__.append(str(THIS_TREE / "moediff/tools/bench"))
     from moediff.engine.cluster import join_cluster
-    from moediff.engine.simulation import simulated_cluster
+    from moediff.engine.zero.simulation import simulated_cluster
     from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches, random_weights
     from moediff.tools.bench.plain_loop import PlainLoop
 

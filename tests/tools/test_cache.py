@@ -16,21 +16,21 @@ from moediff.data.config import VaeConfig
 from moediff.data.vae import load_vae
 from moediff.errors import UserError
 from moediff.tools.cache.folder import check_space
-from tests.support.pictures import assert_same_samples, flip_byte, opened, png, read_all, save_pictures
+from tests.support.images import assert_same_samples, flip_byte, opened, png, read_all, save_images
 from tests.support.ranks import Ranks, wait_for
 from tests.support.runs import TINY, finish, logged_metrics, stored_tensors
 from tests.support.vae import save_small_vae
 
 SHAPE = (4, 8, 8)
-PICTURES = 70  # Four shards of 16, and one of 6.
+IMAGES = 70  # Four shards of 16, and one of 6.
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """Holds `vae`, `pictures`, and the `cache` that one undisturbed rank made of them."""
+    """Holds `vae`, `images`, and the `cache` that one undisturbed rank made of them."""
     home = tmp_path_factory.mktemp("cache")
     save_small_vae(home / "vae")
-    save_pictures(home / "pictures", PICTURES)
+    save_images(home / "images", IMAGES)
     cache(home, home / "cache")
     return home
 
@@ -45,7 +45,7 @@ def settings(home):
         "model.in_channels=4",
         f"vae.path={home / 'vae'}",
         "data.kind=folder",
-        f"data.path={home}/pictures",
+        f"data.path={home}/images",
     ]
 
 
@@ -76,12 +76,12 @@ def inodes(folder):
     return {path.name: path.stat().st_ino for path in folder.glob("shard-*")}
 
 
-def test_the_cache_holds_what_diffusers_makes_of_each_picture_and_its_mirror_image(home, vae):
+def test_the_cache_holds_what_diffusers_makes_of_each_image_and_its_mirror_image(home, vae):
     source, module = opened("cache", home / "cache", SHAPE, vae), AutoencoderKL.from_pretrained(home / "vae")
     for mirrored in (False, True):
-        pictures, labels = read_all(opened("folder", home / "pictures"), mirrored)
+        images, labels = read_all(opened("folder", home / "images"), mirrored)
         with torch.no_grad():
-            expected = module.encode(torch.from_numpy(pictures)).latent_dist
+            expected = module.encode(torch.from_numpy(images)).latent_dist
         means, found_labels, deviations = read_all(source, mirrored)
         np.testing.assert_allclose([means, deviations], [expected.mean, expected.std], rtol=0, atol=1e-5)
         assert np.array_equal(found_labels, labels)
@@ -136,8 +136,8 @@ def test_repeating_the_command_mends_only_what_is_damaged(home, tmp_path):
     assert files(out) == files(home / "cache")
 
 
-def test_unreadable_pictures_count_over_all_ranks_and_can_be_mended(home, vae, tmp_path):
-    root, out = shutil.copytree(home / "pictures", tmp_path / "pictures"), tmp_path / "cache"
+def test_unreadable_images_count_over_all_ranks_and_can_be_mended(home, vae, tmp_path):
+    root, out = shutil.copytree(home / "images", tmp_path / "images"), tmp_path / "cache"
     spoilt = {1: root / "ant/001.png", 17: root / "ant/017.png"}  # One for each rank.
     for path in spoilt.values():
         path.write_text("")
@@ -161,10 +161,10 @@ def test_another_vae_size_or_data_set_leaves_a_cache_as_it_is(home, tmp_path):
     for override, message in [
         (f"vae.path={save_small_vae(tmp_path / 'vae', seed=1)}", "has other weights"),
         ("model.input_size=4", "holds latents of 4×8×8"),
-        (f"data.path={save_pictures(tmp_path / 'fewer', 9)}", "other data (70 samples; data.path has 9)"),
+        (f"data.path={save_images(tmp_path / 'fewer', 9)}", "other data (70 samples; data.path has 9)"),
         (
-            f"data.path={save_pictures(tmp_path / 'same', PICTURES, 100)}",
-            "other pictures with the same names",
+            f"data.path={save_images(tmp_path / 'same', IMAGES, 100)}",
+            "other images with the same names",
         ),
     ]:
         assert message in cache(home, out, override, exits=2)
@@ -174,8 +174,8 @@ def test_another_vae_size_or_data_set_leaves_a_cache_as_it_is(home, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.kind=cache", "no pictures"),
-        ("data.kind=synthetic", "no pictures"),
+        ("data.kind=cache", "no images"),
+        ("data.kind=synthetic", "no images"),
         ("vae=null", "no vae section"),
     ],
 )

@@ -16,7 +16,7 @@ from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config, recipe_class
 from moediff.tools.cache.captioned import CaptionedCacheMaker
 from moediff.tools.cache.command import cache_maker
-from tests.support.pictures import flip_byte
+from tests.support.images import flip_byte
 from tests.support.ranks import Ranks
 from tests.support.text import (
     TINY_PIXART,
@@ -33,18 +33,18 @@ CAPTIONS = ('"a"/../b', "🦊", "", "far too long a caption")
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """Holds `base`, 40 `pictures` in two folders with the same names, and the `cache` that two ranks made."""
+    """Holds `base`, 40 `images` in two folders with the same names, and the `cache` that two ranks made."""
     home = tmp_path_factory.mktemp("captioned")
     save_tiny_pixart(home / "base", use_additional_conditions=True)
     for seed, name in enumerate("ab"):
-        save_captioned_folder(home / "pictures" / name, 20, [(16, 16), (20, 40), (9, 9)], CAPTIONS, seed)
+        save_captioned_folder(home / "images" / name, 20, [(16, 16), (20, 40), (9, 9)], CAPTIONS, seed)
     with Ranks(2, home, main, command(home, home / "cache", "data.workers=1")) as ranks:
         assert "3 of 3 shards to write" in ranks.expect(0, 0)
     return home
 
 
 def settings(home):
-    return [f"init_from={home}/base", f"data.path={home}/pictures", "data.parts=[a, b]"]
+    return [f"init_from={home}/base", f"data.path={home}/images", "data.parts=[a, b]"]
 
 
 def cached(folder):
@@ -71,7 +71,7 @@ def assert_same_lessons(online, stored, batches):
         torch.testing.assert_close(*told, rtol=0, atol=1e-5)
 
 
-def test_a_cache_teaches_what_the_pictures_do_with_no_text_encoder(home, monkeypatch):
+def test_a_cache_teaches_what_the_images_do_with_no_text_encoder(home, monkeypatch):
     online = pixart_recipe(*settings(home))
     encoders = watch_encoders(monkeypatch)
     stored = pixart_recipe(*settings(home), *cached(home / "cache"), "text_encoder.path=null")
@@ -86,7 +86,7 @@ def test_a_recipe_with_a_base_is_cached_with_its_encoders(home, tmp_path):
     config = tmp_path / "lora.yaml"
     config.write_text(
         f"recipe: lora\noutput_dir: unused\nbase: {{path: {save_tiny_sdxl(tmp_path / 'sdxl')}}}\n"
-        f"data: {{kind: captioned_folder, path: {home}/pictures/a}}\n"
+        f"data: {{kind: captioned_folder, path: {home}/images/a}}\n"
         "train: {steps: 1, global_batch_size: 4}"
     )
     assert main(["cache", "--config", str(config), "--out", str(tmp_path / "cache")]) == 0
@@ -113,18 +113,18 @@ def test_one_rank_mends_what_is_missing_or_damaged(home, tmp_path):
     assert (out / "shard-00000.safetensors").stat().st_ino == sound
 
 
-def test_an_unreadable_picture_is_replaced_until_it_is_mended(home, tmp_path, capsys):
-    pictures = shutil.copytree(home / "pictures", tmp_path / "pictures")
-    (pictures / "b/1.png").write_bytes(b"")
-    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+def test_an_unreadable_image_is_replaced_until_it_is_mended(home, tmp_path, capsys):
+    images = shutil.copytree(home / "images", tmp_path / "images")
+    (images / "b/1.png").write_bytes(b"")
+    assert main(command(home, tmp_path / "cache", f"data.path={images}")) == 0
     assert "b/1.png: it is empty. Another sample takes its place" in "".join(capsys.readouterr())
-    shutil.copy(home / "pictures/b/1.png", pictures / "b")  # A wide one, which counted as a square.
-    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+    shutil.copy(home / "images/b/1.png", images / "b")  # A wide one, which counted as a square.
+    assert main(command(home, tmp_path / "cache", f"data.path={images}")) == 0
     assert "1 of 3 shards to write" in "".join(capsys.readouterr())
     assert files(tmp_path / "cache")["index.safetensors"] == files(home / "cache")["index.safetensors"]
 
-    shutil.copy(pictures / "a/1.png", pictures / "a/0.png")
-    assert main(command(home, tmp_path / "cache", f"data.path={pictures}")) == 0
+    shutil.copy(images / "a/1.png", images / "a/0.png")
+    assert main(command(home, tmp_path / "cache", f"data.path={images}")) == 0
     assert "1 of 3 shards to write" in "".join(capsys.readouterr())
     source = pixart_recipe(*settings(home), *cached(tmp_path / "cache")).task.source
     assert source.read(0, View()).values.shape == (4, 6, 12)
@@ -132,11 +132,11 @@ def test_an_unreadable_picture_is_replaced_until_it_is_mended(home, tmp_path, ca
 
 
 def test_a_short_first_caption_misleads_neither_the_shards_nor_the_disk_check(home, tmp_path, monkeypatch):
-    pictures = save_captioned_folder(tmp_path / "pictures", 8, captions=["", *["long " * 30] * 7])
+    images = save_captioned_folder(tmp_path / "images", 8, captions=["", *["long " * 30] * 7])
     monkeypatch.setattr("moediff.tools.cache.captioned.MAX_SHARD_BYTES", 30_000)
     for name in ("MIN_SHARDS", "MIN_SHARD_SAMPLES"):
         monkeypatch.setattr(f"moediff.tools.cache.folder.{name}", 1)
-    recipe = pixart_recipe(f"init_from={home}/base", f"data.path={pictures}", "text_encoder.max_length=100")
+    recipe = pixart_recipe(f"init_from={home}/base", f"data.path={images}", "text_encoder.max_length=100")
     maker = CaptionedCacheMaker(recipe.task, recipe.network.sample_shape)
     list(maker.write_shards(tmp_path, list(range(maker.plan.shards))))
     sizes = [file.stat().st_size for file in tmp_path.glob("shard-*")]
@@ -170,7 +170,7 @@ def test_a_cache_is_not_continued_with_other_settings_or_data(home, capsys):
     for override, message in (
         ("text_encoder.max_length=9", "was begun with another text_encoder.max_length"),
         ("data.parts=[b, a]", "was begun on other data"),
-        ("data.random_crop=true", "one crop of each picture"),
+        ("data.random_crop=true", "one crop of each image"),
     ):
         assert main(command(home, home / "cache", override)) == 2
         assert message in "".join(capsys.readouterr())
@@ -195,7 +195,7 @@ def test_a_cache_that_does_not_suit_the_run_is_refused(home, override, message):
 
 
 def test_version_1_still_opens():
-    """It holds two grey pictures, of 0 and 255, with the captions `a` and `🦊 b`."""
+    """It holds two grey images, of 0 and 255, with the captions `a` and `🦊 b`."""
     folder = Path(__file__).with_name("captioned-cache-version-1")
     source = open_text_source(
         TextDataConfig(kind="captioned_cache", path=str(folder)), Reader((1, 2, 2), 2, 16, None)

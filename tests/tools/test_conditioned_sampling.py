@@ -10,10 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
+from moediff.adapters.conditional.model import owner_of
 from moediff.cli.main import main
-from moediff.interop.conditional.generation import steered_images
-from moediff.interop.conditional.runs import open_adapted
-from moediff.models.conditional.model import owner_of
+from moediff.inference.conditional.generation import steered_images
+from moediff.inference.conditional.runs import open_adapted
 from tests.support.conditional import (
     EDGES,
     recipe_of,
@@ -175,25 +175,25 @@ def test_scale_0_gives_the_base(place, tmp_path):
 
 def test_encoded_conditions_give_the_same_samples(place, tmp_path):
     steered = open_adapted(place / "run", CPU).steered
-    picture = torch.from_numpy(np.array(Image.open(place / "three/0.png"))).movedim(-1, 0)[None] / 127.5 - 1
-    np.save(tmp_path / "style.npy", steered.encode("style", picture))
-    Image.fromarray(steered.encode("struct", picture)[0, 0].bool().numpy()).save(tmp_path / "edges.png")
+    image = torch.from_numpy(np.array(Image.open(place / "three/0.png"))).movedim(-1, 0)[None] / 127.5 - 1
+    np.save(tmp_path / "style.npy", steered.encode("style", image))
+    Image.fromarray(steered.encode("struct", image)[0, 0].bool().numpy()).save(tmp_path / "edges.png")
 
     files = f"--encoded=style={tmp_path / 'style.npy'}", f"--encoded=struct={tmp_path / 'edges.png'}"
-    wanted = sample(place, tmp_path / "pictures", *both(place, style="three/0.png"))
+    wanted = sample(place, tmp_path / "images", *both(place, style="three/0.png"))
     assert np.array_equal(sample(place, tmp_path / "encoded", *files), wanted)
 
 
 def test_guidance_follows_cfg_and_the_prompt_can_be_withheld(place):
     _, model, steered, maker = open_adapted(place / "run", CPU)
-    calls, picture = [], torch.rand(1, 3, 16, 16)
+    calls, image = [], torch.rand(1, 3, 16, 16)
     model.register_forward_pre_hook(lambda _, __, options: calls.append(options), with_kwargs=True)
-    features = {name: steered.encode(name, picture) for name in ("struct", "style")}
+    features = {name: steered.encode(name, image) for name in ("struct", "style")}
     condition = maker.conditioning.encode(["snow"], maker.shape, CPU)
 
     steered_images(maker, steered, condition, features, maker.noises(0, [0]), withheld_steps=1)
 
-    grey, null = steered.encode("style", 0 * picture), maker.conditioning.null(condition)["caption"]
+    grey, null = steered.encode("style", 0 * image), maker.conditioning.null(condition)["caption"]
     for call, caption in zip(calls, (null, condition["caption"]), strict=True):
         assert torch.equal(call["features"]["style"], torch.cat([features["style"], grey]))
         assert torch.equal(call["features"]["struct"], torch.cat([features["struct"]] * 2))

@@ -51,10 +51,8 @@ def written():
 def test_features_are_the_class_token_with_the_original_resize_and_position_table(tiny):
     from transformers import Dinov2Model
 
-    pictures = np.random.default_rng(0).integers(0, 256, (2, 256, 256, 3), np.uint8)
-    resized = np.stack(
-        [Image.fromarray(one).resize((224, 224), Image.Resampling.BICUBIC) for one in pictures]
-    )
+    images = np.random.default_rng(0).integers(0, 256, (2, 256, 256, 3), np.uint8)
+    resized = np.stack([Image.fromarray(one).resize((224, 224), Image.Resampling.BICUBIC) for one in images])
     pixels = torch.tensor((resized / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).float()
     module = Dinov2Model.from_pretrained(tiny).requires_grad_(False)
     stock = module(pixels.permute(0, 3, 1, 2)).last_hidden_state[:, 0]
@@ -68,15 +66,15 @@ def test_features_are_the_class_token_with_the_original_resize_and_position_tabl
     table.data = torch.cat([table[:, :1], small.flatten(2).mT], dim=1)
     expected = module(pixels.permute(0, 3, 1, 2)).last_hidden_state[:, 0]
 
-    torch.testing.assert_close(Dinov2(str(tiny), torch.device("cpu"))(pictures).pooled, expected)
+    torch.testing.assert_close(Dinov2(str(tiny), torch.device("cpu"))(images).pooled, expected)
     assert not torch.allclose(stock, expected, atol=1e-4)
 
 
 def test_a_sweep_makes_one_table_and_reads_the_reference_once(tiny, capsys, monkeypatch):
     sets = {"step-00000001-guidance-1": 255 - DIGITS[20:90], "step-00000002-guidance-1": DIGITS[:20]}
-    for name, pictures in sets.items():
+    for name, images in sets.items():
         Path("[red]", name).mkdir(parents=True)
-        np.savez(Path("[red]", name, "samples.npz"), pictures)
+        np.savez(Path("[red]", name, "samples.npz"), images)
     outputs, call = [], Dinov2.__call__
     monkeypatch.setattr(Dinov2, "__call__", lambda *given: outputs.append(call(*given)) or outputs[-1])
 

@@ -14,8 +14,8 @@ from scipy import special, stats
 from moediff.cli.main import main
 from moediff.tools.evaluation import inception
 
-PICTURES = np.random.default_rng(0).integers(0, 256, (6, 20, 20, 3), np.uint8)
-PICTURES[[0, 1, 2], :, :, [0, 1, 2]] = 255  # An untrained network hardly tells one noise from another.
+IMAGES = np.random.default_rng(0).integers(0, 256, (6, 20, 20, 3), np.uint8)
+IMAGES[[0, 1, 2], :, :, [0, 1, 2]] = 255  # An untrained network hardly tells one noise from another.
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def weights(module, tmp_path_factory):
 def _samples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
-    np.savez("samples.npz", PICTURES)
+    np.savez("samples.npz", IMAGES)
 
 
 def evaluate(*options, reference="samples.npz"):
@@ -62,13 +62,13 @@ def as_the_graph_sees_them(module):
     """`pool_3`, and `mixed_6/conv` in TensorFlow's layout, from TensorFlow 1's resize written out."""
     places = np.arange(299) * 20 / 299
     resize = np.stack([np.interp(places, np.arange(20), row) for row in np.eye(20)])
-    values = np.einsum("nhwc,hy,wx->ncyx", PICTURES, resize, resize, optimize=True)
+    values = np.einsum("nhwc,hy,wx->ncyx", IMAGES, resize, resize, optimize=True)
     values = (torch.from_numpy(values).float() - 128) / 128
     blocks = [name for name, _ in module.named_children() if name.startswith("Mixed")]
     for name, layer in list(module.named_children())[:-1]:
         values = layer(values)
         if name == blocks[6]:  # After `mixed` and `mixed_1` to `mixed_5`. `conv` is its first branch.
-            spatial = values.numpy().transpose(0, 2, 3, 1)[..., :7].reshape(len(PICTURES), -1)
+            spatial = values.numpy().transpose(0, 2, 3, 1)[..., :7].reshape(len(IMAGES), -1)
     return values.flatten(1).double().numpy(), spatial.astype(np.float64)
 
 
@@ -80,7 +80,7 @@ def test_all_five_metrics_against_a_reference_with_statistics(module, weights, c
         "mu_s": 1.1 * spatial.mean(0),
         "sigma_s": np.cov(2 * spatial, rowvar=False),
     }
-    np.savez("reference.npz", PICTURES, **statistics)
+    np.savez("reference.npz", IMAGES, **statistics)
     probabilities = special.softmax(pooled @ module.fc.weight.double().numpy().T, axis=1)
     expected = {
         "FID": np.square(0.1 * pooled.mean(0)).sum() + pooled.var(0, ddof=1).sum(),

@@ -66,7 +66,7 @@ def test_distance_is_scipys(seed):
     assert frechet_distance(streamed(second), streamed(first)) == pytest.approx(expected, rel=1e-9)
 
 
-def test_distance_is_exact_with_fewer_pictures_than_features():
+def test_distance_is_exact_with_fewer_images_than_features():
     rows = correlated(np.random.default_rng(0), 10, 200)
     mean, variance = rows.mean(0), rows.var(0, ddof=1).sum()
     assert frechet_distance(streamed(rows), streamed(rows)) == pytest.approx(0, abs=1e-9)

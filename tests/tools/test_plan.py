@@ -9,17 +9,17 @@ from moediff import build_model
 from moediff.cli.main import main
 from moediff.config.loading import load_config
 from moediff.distributed.cards import CARDS
-from moediff.engine.deepspeed_file import read_deepspeed_file
+from moediff.engine.monitor.setup_report import state_bytes
 from moediff.engine.plan import plan_run
-from moediff.engine.reporting import state_bytes
+from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError
-from moediff.models.cost import active_parameters
+from moediff.families.dit.activations import Activations
+from moediff.families.dit.cost import active_parameters
 from moediff.models.dit import meta_model
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes
 from moediff.tools.plan import report
-from moediff.tools.plan.activations import Activations
 from moediff.tools.plan.advice import workload_of
 from moediff.tools.plan.estimate import Setup, estimate
 from moediff.tools.plan.timing import Hardware
@@ -218,7 +218,7 @@ def test_the_verdicts_follow_the_gpus_memory():
 
 
 def test_upstreams_yaml_can_be_planned():
-    lines = plan_report(str(ROOT / "tests/interop/promoe.yaml"), [], 1, 2, 80)
+    lines = plan_report(str(ROOT / "tests/convert/promoe.yaml"), [], 1, 2, 80)
     assert "Batch: 8 = 2 rank(s) × 4 samples × 1 accumulated, in routing groups of 4" in lines
 
 

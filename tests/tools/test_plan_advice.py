@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moediff.cli.main import main
 from moediff.distributed.cards import CARDS
+from moediff.engine.monitor.setup_report import state_bytes
 from moediff.engine.plan import plan_run
-from moediff.engine.reporting import state_bytes
-from moediff.interop.families import conditioning_of
+from moediff.inference.families import conditioning_of
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.meters import saved_bytes
 from moediff.tools.plan import advice

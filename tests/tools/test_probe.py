@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from moediff.cli.main import main
 from moediff.data.config import DataConfig
 from moediff.distributed.cluster import join_ranks
-from moediff.interop.loading import open_model
+from moediff.inference.loading import open_model
 from moediff.tools.probe.features import Encoder
 from moediff.tools.probe.heads import Heads, Training
 from moediff.tools.probe.splits import open_splits
 from tests.support.commands import succeed
-from tests.support.pictures import save_pictures
+from tests.support.images import save_images
 from tests.support.pixel import save_shades, save_untrained
 
 QUICK = ["--epochs", "3", "--batch-size", "15", "--lr", "0.1"]
@@ -82,7 +82,7 @@ def test_each_head_learns_as_a_plain_linear_layer_would(run):
     )
 
 
-def test_only_training_pictures_are_moved_and_every_epoch_is_new(run):
+def test_only_training_images_are_moved_and_every_epoch_is_new(run):
     train, validation, test = splits_of(run, must_choose=True)
     assert sorted([*train.indices, *validation.indices]) == list(range(50))
     with join_ranks() as cluster:
@@ -107,12 +107,11 @@ def test_untrained_takes_the_seeds_initial_weights(run, capsys):
 
 
 def test_class_folders_need_a_test_path_with_the_same_classes(run, tmp_path, capsys):
-    data = ["--block", 1, "--data-kind", "folder", "--data-path", save_pictures(tmp_path / "train", 9)]
-    result = probed(run, *data, "--train-samples", 6, "--test-path", save_pictures(tmp_path / "test", 3))
+    data = ["--block", 1, "--data-kind", "folder", "--data-path", save_images(tmp_path / "train", 9)]
+    result = probed(run, *data, "--train-samples", 6, "--test-path", save_images(tmp_path / "test", 3))
     assert result["pictures"] == {"train": 6, "validation": 0, "test": 3}
     assert (
-        main(["probe", str(run), *map(str, data), "--test-path", str(save_pictures(tmp_path / "few", 2))])
-        == 2
+        main(["probe", str(run), *map(str, data), "--test-path", str(save_images(tmp_path / "few", 2))]) == 2
     )
     assert "other classes" in capsys.readouterr().err
 
@@ -122,11 +121,11 @@ def test_class_folders_need_a_test_path_with_the_same_classes(run, tmp_path, cap
     [
         (None, [], "no block 7. Give a --block from 1 to 4"),
         (None, ["--block", "1", "--level", "19"], "--level from 1 to 18"),
-        (None, ["--grid", "--train-samples", "9"], "needs 10 training pictures"),
+        (None, ["--grid", "--train-samples", "9"], "needs 10 training images"),
         (None, ["--grid", "--test-path", "x"], "is for folder and webdataset"),
         (None, ["--grid", "--data-kind", "cifar10"], "needs data.path"),
         (None, ["--grid", "--out", "results"], "ends in .json"),
-        ("interop/unet-export-version-1", ["--grid"], "Give --data-kind and --data-path"),
+        ("inference/unet-export-version-1", ["--grid"], "Give --data-kind and --data-path"),
         ("tools/export-version-1", [], "needs an unconditional UNet"),
     ],
 )
@@ -141,4 +140,4 @@ def test_mistakes_are_refused(run, capsys, source, arguments, message):
 )
 def test_a_trained_network_beats_an_untrained_one(tmp_path):
     root = Path(__file__).parents[2]
-    succeed(sys.executable, "-m", "examples.probe_fashion", cwd=tmp_path, timeout=3600, PYTHONPATH=root)
+    succeed(sys.executable, "-m", "demos.probe_fashion", cwd=tmp_path, timeout=3600, PYTHONPATH=root)

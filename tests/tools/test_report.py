@@ -27,7 +27,7 @@ def write_metrics(run, records, tail=""):
     return run
 
 
-def write_pictures(folder, names, size):
+def write_images(folder, names, size):
     random = np.random.default_rng(0)
     for name in names:
         (folder / name).mkdir(parents=True)
@@ -41,7 +41,7 @@ def write_pictures(folder, names, size):
 def odd_page(tmp_path_factory):
     """Of a run in progress whose every text is awkward, beside a dense one."""
     folder = tmp_path_factory.mktemp("report")
-    data = ["data.kind=folder", f"data.path={write_pictures(folder / 'data', NAMES, 8)}"]
+    data = ["data.kind=folder", f"data.path={write_images(folder / 'data', NAMES, 8)}"]
     run = save_run(folder / "run", "promoe_tc", *data).rename(folder / '<u>$x^$ "🐈"')
     settings = (run / "config.yaml").read_text().replace("prompts: []", f"prompts: ['{PROMPT}']")
     (run / "config.yaml").write_text(settings, encoding="utf-8-sig", newline="\r\n")
@@ -86,7 +86,7 @@ def test_a_run_in_progress_shows_what_it_has(odd_page):
         "The model has no experts",
     ):
         assert text in page.text
-    previews = page.pictures("Samples at step")
+    previews = page.decoded("Samples at step")
     assert [(each.size, each.getpixel((0, 0))) for each in previews] == [
         ((1200, 20), grey) for grey in (0, 40, 120, 160, 200)
     ]
@@ -169,13 +169,13 @@ def test_a_thousand_classes_without_data_use_the_models_own_samples(tmp_path):
 
 
 def test_latents_are_decoded_and_changed_data_are_not_used(tmp_path):
-    data, vae = write_pictures(tmp_path / "data", ["cat"], 16), save_small_vae(tmp_path / "vae")
+    data, vae = write_images(tmp_path / "data", ["cat"], 16), save_small_vae(tmp_path / "vae")
     settings = ["data.kind=folder", f"data.path={data}", f"vae.path={vae}", "model.in_channels=4"]
     run = save_run(tmp_path / "run", "promoe_tc", *settings)
     moved = vae.rename(tmp_path / "moved")
     page = report(tmp_path / "report.html", run, "--vae", moved)
     assert "16 samples of the run's data" in page.text
-    pixels = np.asarray(page.pictures("class cat")[0])
+    pixels = np.asarray(page.decoded("class cat")[0])
     assert (pixels[::32, ::32] != pixels[16::32, 16::32]).any()  # Finer than the 8×8 latents.
 
     (data / "cat" / "0.png").unlink()

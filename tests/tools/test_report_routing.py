@@ -113,16 +113,16 @@ def test_tables_and_maps_match_an_independent_count(tmp_path, family, further_co
             if visit.label == label
         )
         for group in groups[start : start + 5]:
-            assert_map(page.pictures(f"noise {group[place].level}")[row], group[place].takers)
+            assert_map(page.decoded(f"noise {group[place].level}")[row], group[place].takers)
 
 
-def assert_map(picture, patches):
+def assert_map(image, patches):
     """The lower rim of each patch has a band in each of its experts' colours."""
-    size = picture.width // 4
+    size = image.width // 4
     for patch, takers in enumerate(patches):
         left, bottom = patch % 4 * size, (patch // 4 + 1) * size - 1
         if not takers:
-            assert len(set(picture.getpixel((left, bottom)))) == 1  # Grey.
+            assert len(set(image.getpixel((left, bottom)))) == 1  # Grey.
         for band, expert in enumerate(takers):
             wanted = ImageColor.getrgb("white" if expert == "U" else COLOURS[int(expert)])
-            assert picture.getpixel((left + int((band + 0.5) * size / len(takers)), bottom)) == wanted
+            assert image.getpixel((left + int((band + 0.5) * size / len(takers)), bottom)) == wanted

@@ -7,7 +7,7 @@ from PIL import Image
 
 from moediff.cli.main import main
 from moediff.errors import UserError
-from moediff.tools.sampling.folder import SampleFolder
+from moediff.tools.sampling.sample_folder import SampleFolder
 from tests.support.ranks import Ranks
 from tests.support.runs import finish
 

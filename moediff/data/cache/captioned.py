@@ -1,4 +1,4 @@
-"""The format of a cache of captioned pictures. Records differ in size, and are found by number alone."""
+"""The format of a cache of captioned images. Records differ in size, and are found by number alone."""
 
 import hashlib
 import json
@@ -111,7 +111,7 @@ def inspect_shard(folder: Path, plan: CaptionedPlan, shard: int, bucket_of: np.n
             )
     except (OSError, SafetensorError):
         return None
-    if not np.array_equal(buckets, bucket_of[plan.samples_of(shard)]):  # A picture has changed its shape.
+    if not np.array_equal(buckets, bucket_of[plan.samples_of(shard)]):  # An image has changed its shape.
         return None
     if [zlib.crc32(record.data) for record in np.split(records, ends)[:-1]] != checksums.tolist():
         return None

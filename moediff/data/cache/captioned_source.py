@@ -1,4 +1,4 @@
-"""Training from a finished cache of captioned pictures."""
+"""Training from a finished cache of captioned images."""
 
 import os
 import zlib
@@ -100,7 +100,7 @@ def _mismatch(plan: CaptionedPlan, config: TextDataConfig, reader: Reader, bucke
     if plan.encoder.width != reader.caption_width:
         return f"has captions of width {plan.encoder.width}, not {reader.caption_width}. Use another one"
     if config.flip and not plan.has_mirrored:
-        return "was made without mirrored pictures. Set data.flip=false"
+        return "was made without mirrored images. Set data.flip=false"
     if config.prompt not in (None, plan.prompt):
         return "was made with other captions than data.prompt. Remove that key"
     return None

@@ -101,7 +101,7 @@ class BasePlan(BaseModel):
 
 
 class Plan(BasePlan):
-    """Of a cache of labelled pictures."""
+    """Of a cache of labelled images."""
 
     vae: VaeRecord
     image_shape: Shape
@@ -124,7 +124,7 @@ class Plan(BasePlan):
             return mismatch
         if self.latent_shape != latent_shape:
             return (
-                f"holds latents of {spell_shape(self.latent_shape)} from pictures of {self.image_shape[1]} "
+                f"holds latents of {spell_shape(self.latent_shape)} from images of {self.image_shape[1]} "
                 f"pixels, but the model takes {spell_shape(latent_shape)}. Set "
                 f"model.input_size={self.latent_shape[1]} model.in_channels={self.latent_shape[0]}"
             )
@@ -207,6 +207,6 @@ def read_record(path: Path, schema: type[Record]) -> Record:
         return schema.model_validate(content)
     except ValidationError:
         raise UserError(
-            f"{path.parent} holds a cache of another kind, by its {path.name}. Labelled pictures make "
+            f"{path.parent} holds a cache of another kind, by its {path.name}. Labelled images make "
             "data.kind=cache, and captioned ones data.kind=captioned_cache."
         ) from None

@@ -28,7 +28,7 @@ class CacheSource:
 
     def __init__(self, folder: Path, shape: Shape, vae: Vae) -> None:
         manifest = read_manifest(
-            folder, Manifest, "folder for pictures or npz for ProMoE's and DiffMoE's caches"
+            folder, Manifest, "folder for images or npz for ProMoE's and DiffMoE's caches"
         )
         plan = manifest.plan
         if mismatch := plan.mismatch(vae, shape):

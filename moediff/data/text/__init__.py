@@ -1,1 +1,1 @@
-"""Pictures with captions."""
+"""Images with captions."""

@@ -1,4 +1,4 @@
-"""Aspect-ratio buckets: the few sizes that pictures of every shape are cut to (Chen et al., PixArt-α)."""
+"""Aspect-ratio buckets: the few sizes that images of every shape are cut to (Chen et al., PixArt-α)."""
 
 from dataclasses import dataclass
 
@@ -55,7 +55,7 @@ class Buckets:
         """The bucket of each of `sizes` [N, 2].
 
         As in PixArt, distances are compared in float64 and the first key wins a tie. Midpoints round
-        otherwise, and would put a picture of 4:5 in another bucket than its stored latent.
+        otherwise, and would put an image of 4:5 in another bucket than its stored latent.
         """
         keys, ratios = np.array(self.ratios), sizes[:, 0] / sizes[:, 1]
         above = np.searchsorted(keys, ratios).clip(max=len(keys) - 1)

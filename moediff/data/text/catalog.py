@@ -1,4 +1,4 @@
-"""The list of a data set's pictures with their captions, whatever kind of file it came from."""
+"""The list of a data set's images with their captions, whatever kind of file it came from."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from moediff.errors import UserError
 
 
 class Record(NamedTuple):
-    path: str  # Of the picture, from the catalog's root.
+    path: str  # Of the image, from the catalog's root.
     captions: list[str]  # One at least.
     origin: str = ""  # The list that names it and the place there, if it comes from one.
     size: Size = (0, 0)  # If the list says.
@@ -24,7 +24,7 @@ class Record(NamedTuple):
 def listed_path(value: object, place: str) -> str:
     """Lists made on Windows have backslashes."""
     if not isinstance(value, str) or not PurePosixPath(path := value.strip().replace("\\", "/")).stem:
-        raise UserError(f"{place}, should name a picture, but has {str(value)[:40]!r} in its place.")
+        raise UserError(f"{place}, should name an image, but has {str(value)[:40]!r} in its place.")
     return path
 
 

@@ -41,7 +41,7 @@ class TextDataConfig(BaseDataConfig):
     """The share of unreadable samples that may be replaced before the run stops."""
 
     flip: bool = False
-    """Mirror half of the pictures. Not with `stored_latents`."""
+    """Mirror half of the images. Not with `stored_latents`."""
     random_crop: bool = False
     """Crop anywhere along the longer side, not at the centre. Not with stored latents or a cache."""
     buckets: bool = False
@@ -56,16 +56,16 @@ class TextDataConfig(BaseDataConfig):
     real_prompt_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     """Where a sample has several captions, the chance of the first. Default: the same for each."""
     caption_from_name: bool = False
-    """Caption each picture by its name: `red-fox_3.png` gets "red fox"."""
+    """Caption each image by its name: `red-fox_3.png` gets "red fox"."""
     caption_prefix: str = ""
     """Goes before a caption that is taken from a name."""
     image_column: str = "file_name"
-    """Holds the picture's path, from the list's folder."""
+    """Holds the image's path, from the list's folder."""
     caption_column: str = "text"
     """Holds a caption or, in JSON, a list of them."""
 
     stored_latents: bool = False
-    """Read the VAE's features in place of the pictures."""
+    """Read the VAE's features in place of the images."""
     stored_captions: bool = False
     """Read T5's features in place of the captions."""
     max_ratio: PositiveFloat = 4.5
@@ -92,7 +92,7 @@ class TextDataConfig(BaseDataConfig):
         if self.kind == "captioned_cache":
             return self
         if self.flip and self.stored_latents:
-            raise ValueError("PixArt stores no latents of mirrored pictures, so data.flip must be false")
+            raise ValueError("PixArt stores no latents of mirrored images, so data.flip must be false")
         if self.prompt is not None and self.stored_captions:
             raise ValueError("data.prompt replaces the captions, so data.stored_captions must be false")
         if self.caption_prefix and not self.caption_from_name:

@@ -31,5 +31,5 @@ class CaptionedDigits(CatalogSource):
         super().__init__(Catalog(Path(), pack_records(records)), config, channels, buckets)
 
     @contextmanager
-    def open_picture(self, index: int) -> Iterator[Image.Image]:
+    def open_image(self, index: int) -> Iterator[Image.Image]:
         yield Image.fromarray(self.images[index])

@@ -1,4 +1,4 @@
-"""Pictures listed in metadata.jsonl or metadata.csv, as in Hugging Face's image folders."""
+"""Images listed in metadata.jsonl or metadata.csv, as in Hugging Face's image folders."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def list_metadata(path: Path, config: TextDataConfig) -> Catalog:
         kind = repr(["metadata", root.absolute(), config.image_column, config.caption_column, config.prompt])
         index = stored_index(f"{kind} {config.reading}", files, lambda: _pack(root, files, config))
     if not len(catalog := Catalog(root, index)):
-        raise UserError(f"{files[0]} lists no pictures.")
+        raise UserError(f"{files[0]} lists no images.")
     if index["reads_otherwise"][0]:
         warn_once(
             f"{files[0]} is read as the first release did, since data.reading is 1. "
@@ -116,5 +116,5 @@ def _json_rows(file: Path) -> Iterator[Row]:
         if not text.strip():
             continue
         if not isinstance(row := parse_json(text, file, line), dict):
-            raise UserError(f"{file}, line {line}, should hold one JSON object, for one picture.")
+            raise UserError(f"{file}, line {line}, should hold one JSON object, for one image.")
         yield line, row

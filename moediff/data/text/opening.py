@@ -13,10 +13,10 @@ from moediff.errors import UserError
 
 
 def open_text_source(config: TextDataConfig, reader: Reader) -> TextSource:
-    channels, height, width = reader.picture_shape
+    channels, height, width = reader.image_shape
     if channels not in (1, 3):
         raise UserError(
-            f"data.kind={config.kind} holds pictures, but the model takes {channels} channels. "
+            f"data.kind={config.kind} holds images, but the model takes {channels} channels. "
             "Add a vae section, or set model.in_channels to 1 for grey or 3 for colour."
         )
     buckets = Buckets.single((height, width))

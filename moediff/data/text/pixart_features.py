@@ -36,13 +36,13 @@ class PixArtSource(CatalogSource):
     def __init__(self, path: Path, config: TextDataConfig, reader: Reader, buckets: Buckets) -> None:
         self.keeps_to_bucket, self.reader = config.stored_latents, reader
         catalog, folder = list_data_info(path, config), data_folder(path)
-        super().__init__(catalog, config, reader.picture_shape[0], buckets)
+        super().__init__(catalog, config, reader.image_shape[0], buckets)
         self.latent_folder: Path | None = None
         self.caption_folders: list[Path] = []
         if config.stored_latents:
             if reader.vae is None:
                 raise UserError("data.stored_latents needs the VAE that made them. Set vae.path.")
-            names = [name.format(reader.picture_shape[1]) for name in LATENT_FOLDERS[config.buckets]]
+            names = [name.format(reader.image_shape[1]) for name in LATENT_FOLDERS[config.buckets]]
             self.latent_folder = _latent_folder(folder, names, reader.vae)
         else:
             _first_folder(
@@ -97,7 +97,7 @@ class PixArtSource(CatalogSource):
         return next((file for file in files if file.exists()), files[0])
 
     def _refuse_shared_names(self) -> None:
-        """Each folder is listed once, and only if two pictures have a name in common."""
+        """Each folder is listed once, and only if two images have a name in common."""
         is_shared, counts = self.catalog.index["is_shared"], self.catalog.index["caption_counts"]
         has_shared = is_shared.any(axis=1)
         uses = [(self.latent_folder, ".npy", has_shared)] if self.latent_folder else []
@@ -113,8 +113,8 @@ class PixArtSource(CatalogSource):
                 if any(found) and is_shared[index, first := found.index(True)]:
                     raise UserError(
                         f"{folder / names[first]} may belong to {record.path} ({record.origin}) or to "
-                        "another picture with that name. Rename the pictures and their features, or make "
-                        "features from the pictures with `moediff cache`."
+                        "another image with that name. Rename the images and their features, or make "
+                        "features from the images with `moediff cache`."
                     )
 
 

@@ -22,13 +22,13 @@ def data_folder(path: Path) -> Path:
 
 
 def feature_names(path: str) -> tuple[str, str]:
-    """PixArt's readers join the picture's stem to its folder, or take the stem alone."""
-    picture = PurePosixPath(path)
-    return "_".join(str(picture.with_suffix("")).rsplit("/", 1)), picture.stem
+    """PixArt's readers join the image's stem to its folder, or take the stem alone."""
+    image = PurePosixPath(path)
+    return "_".join(str(image.with_suffix("")).rsplit("/", 1)), image.stem
 
 
 def list_data_info(path: Path, config: TextDataConfig) -> Catalog:
-    """Its index also has `is_shared` [N, 2]: whether another picture has the same `feature_names`."""
+    """Its index also has `is_shared` [N, 2]: whether another image has the same `feature_names`."""
     folder = data_folder(path)
     with explain_os_errors(f"read the lists in {folder}"):
         files = [_find_list(folder, name) for name in config.parts or ["data_info.json"]]
@@ -36,7 +36,7 @@ def list_data_info(path: Path, config: TextDataConfig) -> Catalog:
         index = stored_index(kind, files, lambda: _pack(folder, files, config))
     catalog = Catalog(Path(os.path.normpath(folder.absolute() / ".." / "InternImgs")), index)
     if not len(catalog):
-        raise UserError(f"{files[0]} lists no pictures whose ratio is within data.max_ratio.")
+        raise UserError(f"{files[0]} lists no images whose ratio is within data.max_ratio.")
     if left_out := int(index["too_tall"][0]):
         warn_once(f"{left_out:,} record(s) are left out, as their ratio is above data.max_ratio.")
     return catalog

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from moediff.data.images import cover_crop, open_image, picture_to_sample, upright, upright_size
+from moediff.data.images import cover_crop, open_image, scaled_pixels, upright, upright_size
 from moediff.data.source import Shape
 from moediff.data.text.buckets import Buckets, Size
 from moediff.data.text.catalog import Catalog
@@ -41,7 +41,7 @@ class Reader(NamedTuple):
     vae: Vae | None
 
     @property
-    def picture_shape(self) -> Shape:
+    def image_shape(self) -> Shape:
         return self.vae.image_shape(self.shape) if self.vae else self.shape
 
 
@@ -64,7 +64,7 @@ class View(NamedTuple):
 
 
 class CaptionedSample(NamedTuple):
-    values: np.ndarray  # float32 [C, H, W]: a picture in [-1, 1], or the unscaled mean of its latent
+    values: np.ndarray  # float32 [C, H, W]: an image in [-1, 1], or the unscaled mean of its latent
     deviation: np.ndarray | None  # For a stored latent only.
     captions: Sequence[str | Features]
     original_size: Size
@@ -95,7 +95,7 @@ class CatalogSource:
         else:
             self.bucket_of = buckets.nearest(self._sizes())
         self.substitutes = Substitutes(self.bucket_of, config.max_unreadable, self.keeps_to_bucket)
-        # Without `bucket_of`, which changes when an unreadable picture is mended.
+        # Without `bucket_of`, which changes when an unreadable image is mended.
         identity = json.dumps([catalog.fingerprint, config.prompt, buckets.sizes]).encode()
         self.fingerprint = hashlib.sha256(identity).hexdigest()
 
@@ -115,10 +115,10 @@ class CatalogSource:
         return self.catalog[index].captions[0] if self.config.prompt is None else self.config.prompt
 
     def read_values(self, index: int, size: Size, view: View) -> tuple[np.ndarray, np.ndarray | None, Size]:
-        with self.open_picture(index) as stored:
-            picture = upright(stored, self.channels)
-            cropped = cover_crop(picture, size, self.buckets.resampling, view.crop)
-            return picture_to_sample(cropped, view.mirrored), None, (picture.height, picture.width)
+        with self.open_image(index) as stored:
+            image = upright(stored, self.channels)
+            cropped = cover_crop(image, size, self.buckets.resampling, view.crop)
+            return scaled_pixels(cropped, view.mirrored), None, (image.height, image.width)
 
     def read_captions(self, index: int, view: View) -> Sequence[str | Features]:
         if self.config.prompt is not None:
@@ -127,7 +127,7 @@ class CatalogSource:
         return [captions[number] for number in view.pick(len(captions), self.config.real_prompt_ratio)]
 
     @contextmanager
-    def open_picture(self, index: int) -> Iterator[Image.Image]:
+    def open_image(self, index: int) -> Iterator[Image.Image]:
         with (
             self.reading(index, self.catalog.root / self.catalog[index].path) as path,
             open_image(path, self.config.reading) as image,
@@ -151,12 +151,12 @@ class CatalogSource:
         sizes = self.catalog.sizes.copy()
         unlisted = np.flatnonzero(sizes[:, 0] == 0).tolist()
         files = [self.catalog.root / self.catalog[index].path for index in unlisted]
-        measured = read_each("picture sizes", files, lambda number: self._measure(unlisted[number]))
+        measured = read_each("image sizes", files, lambda number: self._measure(unlisted[number]))
         for index, size in zip(unlisted, measured, strict=True):
             sizes[index] = size or (1, 1)  # An unreadable one is named and replaced when its turn comes.
         return sizes
 
     def _measure(self, index: int) -> Size | None:
-        with suppress(UnreadableError), self.open_picture(index) as image:
+        with suppress(UnreadableError), self.open_image(index) as image:
             return upright_size(image)
         return None

@@ -1,1 +1,1 @@
-"""Conditional LoRA: adapters that make a frozen base follow pictures."""
+"""Conditional LoRA: adapters that make a frozen base follow images."""

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from moediff.adapters.conditional.config import AdapterConfigs, ControlNetConfig, Controls, Location
 from moediff.config.section import Section
-from moediff.models.conditional.config import AdapterConfigs, ControlNetConfig, Controls, Location
 from moediff.recipes.base_config import FromBaseConfig
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -13,23 +13,23 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 class PreviewConfig(Section):
     path: Location | dict[str, Location] | None = None
-    """A folder of pictures to take as conditions, or a folder for each adapter by name."""
+    """A folder of images to take as conditions, or a folder for each adapter by name."""
     count: Annotated[int, Field(gt=0, le=256)] = 4
     """A preview's columns."""
     encoded: bool = False
-    """Show a frozen encoder's map in place of the picture."""
+    """Show a frozen encoder's map in place of the image."""
 
 
 class ConditionalLoraConfig(FromBaseConfig):
     recipe: Literal["conditional_lora"] = "conditional_lora"
-    """Adapters that follow a picture's style or structure."""
+    """Adapters that follow an image's style or structure."""
     adapters: AdapterConfigs
     controlnet: ControlNetConfig | None = None
     init_from: Location | None = None
     """A run, a checkpoint or a LoRAdapter folder to load all adapters from."""
     prompt_dropout: Probability = 0.05
     condition_dropout: Probability = 0.05
-    """How often an adapter's picture is grey, before the encoder. Drawn for each adapter by itself."""
+    """How often an adapter's image is grey, before the encoder. Drawn for each adapter by itself."""
     preview: PreviewConfig = PreviewConfig()
 
     @model_validator(mode="after")

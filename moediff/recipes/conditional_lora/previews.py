@@ -1,4 +1,4 @@
-"""Validation pictures: each prediction under its conditions."""
+"""Validation images: each prediction under its conditions."""
 
 from dataclasses import replace
 
@@ -13,22 +13,22 @@ from moediff.diffusion.objective import Condition
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError, either
 from moediff.files import user_path
-from moediff.interop.conditional.generation import as_bytes, steered_images
-from moediff.interop.conditional.inputs import ConditionFiles
-from moediff.interop.conditional.steering import Steered, Steering
-from moediff.interop.generation import ImageMaker
+from moediff.inference.conditional.generation import as_bytes, steered_images
+from moediff.inference.conditional.inputs import ConditionFiles
+from moediff.inference.conditional.steering import Steered, Steering
+from moediff.inference.generation import ImageMaker
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.tasks.task import Task
 
 
 class Previews:
-    """The same pictures, prompts and noise every time. All are read now, so a bad file stops no run later."""
+    """The same images, prompts and noise every time. All are read now, so a bad file stops no run later."""
 
     def __init__(
         self, config: ConditionalLoraConfig, steering: Steering, task: Task, held_out: np.ndarray
     ) -> None:
         self.config, self.steering, self.task = config, steering, task
-        self.pictures: dict[str, Tensor]
+        self.images: dict[str, Tensor]
         self.prompts: list[str] | list[int]
         self.batch: Batch | None = None
         if config.preview.path is None:
@@ -37,8 +37,8 @@ class Previews:
             self._read_folders(config.preview.path)
 
     def draw(self, maker: ImageMaker, steered: Steered) -> Preview:
-        pictures = {name: values.to(maker.device) for name, values in self.pictures.items()}
-        features = {name: steered.encode(name, values) for name, values in pictures.items()}
+        images = {name: values.to(maker.device) for name, values in self.images.items()}
+        features = {name: steered.encode(name, values) for name, values in images.items()}
         if self.batch is None:
             condition: Condition = maker.conditioning.encode(self.prompts, maker.shape, maker.device)
         else:
@@ -48,7 +48,7 @@ class Previews:
             maker = replace(maker, shape=self.task.sample_shape(first))
         noises = maker.noises(self.config.seed, range(len(self.prompts)))
 
-        rows = [self._shown(name, pictures[name], features[name]) for name in pictures]
+        rows = [self._shown(name, images[name], features[name]) for name in images]
         columns = list(zip(*rows, steered_images(maker, steered, condition, features, noises), strict=True))
         captions = map(self._caption, self.prompts)
         return Preview(
@@ -61,7 +61,7 @@ class Previews:
         indices = (held_out if len(held_out) else task.pick_held_out(min(count, len(task))))[:count].tolist()
         indices = indices or [0]
         self.batch = collate([task.read(index, None, 0) for index in indices])
-        self.pictures = dict.fromkeys(self.steering.encoders, self.batch["data"])
+        self.images = dict.fromkeys(self.steering.encoders, self.batch["data"])
         self.prompts = (
             [task.caption(index) for index in indices]
             if hasattr(task, "caption")
@@ -81,23 +81,23 @@ class Previews:
         folders = {name: ConditionFiles(user_path(paths[name]), self.steering) for name in names}
         if len(sizes := sorted(set(map(len, folders.values())))) > 1:
             raise UserError(
-                f"The folders of preview.path are paired by position, but hold {either(sizes)} pictures. "
+                f"The folders of preview.path are paired by position, but hold {either(sizes)} images. "
                 "Give them equally many."
             )
         numbers = range(min(self.config.preview.count, sizes[0]))
-        self.pictures = {name: torch.stack([*map(folders[name].read, numbers)]) for name in names}
-        self.origin = f"{len(numbers)} pictures of {', '.join(dict.fromkeys(paths.values()))}"
+        self.images = {name: torch.stack([*map(folders[name].read, numbers)]) for name in names}
+        self.origin = f"{len(numbers)} images of {', '.join(dict.fromkeys(paths.values()))}"
         if dit := self.steering.network.dit:
             self.prompts = [number % dit.num_classes for number in numbers]
         else:
             fixed, files = getattr(self.config.data, "prompt", None), folders[next(iter(paths))].files
             self.prompts = [caption_beside(files[number]) if fixed is None else fixed for number in numbers]
 
-    def _shown(self, name: str, pictures: Tensor, features: Tensor) -> np.ndarray:
+    def _shown(self, name: str, images: Tensor, features: Tensor) -> np.ndarray:
         encoder = self.steering.encoders[name]
         if self.config.preview.encoded and not encoder.width and not self.steering.holds_encoder(name):
             return as_bytes(features, encoder)
-        return as_bytes(pictures)
+        return as_bytes(images)
 
     def _caption(self, prompt: str | int) -> str:
         if isinstance(prompt, str):

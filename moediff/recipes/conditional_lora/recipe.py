@@ -1,4 +1,4 @@
-"""Each training picture is also the condition, so adapters learn to use what their encoders keep of it."""
+"""Each training image is also the condition, so adapters learn to use what their encoders keep of it."""
 
 import logging
 import re
@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.adapters.conditional.model import AdaptedModel, owner_of
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.data.stream import Batch, Example
 from moediff.engine.recipe import BatchResult, FrozenSource, Models, Preview
 from moediff.errors import UserError
-from moediff.interop.conditional.pretrained import checked_sum, emptied
-from moediff.interop.conditional.steering import Steered, Steering
-from moediff.interop.conditional.weights import adapter_tensors, find_source
-from moediff.models.conditional.model import AdaptedModel, owner_of
+from moediff.inference.conditional.pretrained import checked_sum, emptied
+from moediff.inference.conditional.steering import Steered, Steering
+from moediff.inference.conditional.weights import adapter_tensors, find_source
 from moediff.moe.context import RoutingContext
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.conditional_lora.previews import Previews
@@ -43,8 +43,8 @@ class ConditionalLoraRecipe(FromBaseRecipe):
                 f"Every adapter is frozen. Say which to train, as in adapters.{name}.optimize=true."
             )
         super().__init__(config, notes)
-        if not self.task.has_pictures:
-            raise UserError("The data hold latents, but adapters are conditioned on pictures. Give those.")
+        if not self.task.has_images:
+            raise UserError("The data hold latents, but adapters are conditioned on images. Give those.")
         self.steering = Steering(config.controls, self.network, self.task.vae)
         self.outline = self.build_model()
 
@@ -115,13 +115,11 @@ class ConditionalLoraRecipe(FromBaseRecipe):
             self.image_maker(models, device), Steered(self.steering, models, models.frozen)
         )
 
-    def _shown(self, models: Models, pictures: Tensor, dropped: Mapping[str, Tensor]) -> Models:
-        """`models`, with every call conditioned on `pictures`, or on grey where an adapter's is dropped."""
+    def _shown(self, models: Models, images: Tensor, dropped: Mapping[str, Tensor]) -> Models:
+        """`models`, with every call conditioned on `images`, or on grey where an adapter's is dropped."""
         steered, features = Steered(self.steering, models, models.frozen), {}
         for name in self.steering.encoders:
-            seen = (
-                pictures.masked_fill(dropped[name][:, None, None, None], 0) if name in dropped else pictures
-            )
+            seen = images.masked_fill(dropped[name][:, None, None, None], 0) if name in dropped else images
             features[name] = steered.encode(name, seen)
         return replace(models, trained=steered.given(features))
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moediff.errors import UserError
-from moediff.interop.stored import StoredModel
+from moediff.families.base.stored import StoredModel
 
 # An untrained network's is zero. Each of our families has one of these names.
 OUTPUT_WEIGHTS = ("head.linear.weight", "proj_out.weight", "conv_out.weight")

@@ -17,8 +17,8 @@ from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.consistency import make_consistency
 from moediff.diffusion.objective import Condition, guided
 from moediff.engine.recipe import BatchResult, Models
-from moediff.interop.conditioning import Forward, Prediction
-from moediff.interop.stored import StoredModel
+from moediff.families.base.conditioning import Forward, Prediction
+from moediff.families.base.stored import StoredModel
 from moediff.moe.context import RoutingContext
 from moediff.recipes.denoising import HELD_OUT_LEVELS
 from moediff.recipes.from_base import FromBaseRecipe

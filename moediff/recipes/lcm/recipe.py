@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from moediff.engine.recipe import FrozenSource, Models
-from moediff.interop.conditioning import Forward
+from moediff.families.base.conditioning import Forward
 from moediff.recipes.lcm.distillation import DistillationRecipe
 
 

@@ -2,8 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
+from moediff.adapters.lora.settings import LoraSettings
 from moediff.config.section import section_defaults
-from moediff.models.lora.settings import LoraSettings
 from moediff.recipes.lcm.config import DistillationConfig
 
 PUBLISHED_LORA: dict[str, Any] = {"rank": 32, "init": "kaiming"}

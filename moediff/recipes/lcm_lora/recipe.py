@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from moediff.adapters.lora.layers import adapters_off
 from moediff.engine.recipe import Models
-from moediff.interop.conditioning import Forward
-from moediff.models.lora.layers import adapters_off
+from moediff.families.base.conditioning import Forward
 from moediff.recipes.lcm.distillation import DistillationRecipe
 from moediff.recipes.lora.recipe import WithAdapters
 

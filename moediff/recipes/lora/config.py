@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from moediff.models.lora.settings import LoraSettings
+from moediff.adapters.lora.settings import LoraSettings
 from moediff.recipes.base_config import FromBaseConfig
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from moediff.adapters.lora.layers import add_adapters
+from moediff.adapters.lora.targets import find_targets
+from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
-from moediff.interop.loading import NOTHING_MOVED
-from moediff.interop.lora import fits_peft, write_peft_folder
-from moediff.interop.stored import WeightsName
-from moediff.models.lora.layers import add_adapters
-from moediff.models.lora.targets import find_targets
-from moediff.models.lora.weights import initial_weights
+from moediff.families.base.stored import WeightsName
+from moediff.inference.loading import NOTHING_MOVED
+from moediff.inference.lora_runs import fits_peft, write_peft_folder
 from moediff.recipes.from_base import FromBaseRecipe
 
 

@@ -1,1 +1,1 @@
-"""Training and fine-tuning PixArt on captioned pictures."""
+"""Training and fine-tuning PixArt on captioned images."""

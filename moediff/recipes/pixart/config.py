@@ -9,7 +9,7 @@ from moediff.config.section import section_defaults
 from moediff.data.config import VaeConfig
 from moediff.data.text.config import TextDataConfig, TextEncoderConfig
 from moediff.diffusion.config import DdpmConfig, ObjectiveConfig, SampleConfig
-from moediff.models.pixart_config import PixArtModelConfig
+from moediff.families.pixart.config import PixArtModelConfig
 
 
 class PixArtConfig(RunConfig):

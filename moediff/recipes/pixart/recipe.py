@@ -1,11 +1,11 @@
-"""PixArt (Chen et al.) learns to turn noise into captioned pictures, from scratch or from stored weights."""
+"""PixArt (Chen et al.) learns to turn noise into captioned images, from scratch or from stored weights."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.models.pixart import PixArtInitialWeights
+from moediff.families.pixart.training import PixArtInitialWeights
 from moediff.recipes.denoising import DenoisingRecipe
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.pixart.start import Start

@@ -8,15 +8,15 @@ from torch import Tensor
 from moediff.checkpoint.folders import list_checkpoints
 from moediff.config.section import validate
 from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel
+from moediff.families.pixart.config import CLASS_NAME, PixArtModelConfig
 from moediff.files import user_path
-from moediff.interop.loading import open_model
-from moediff.interop.stored import StoredModel
-from moediff.models.network import Network
-from moediff.models.pixart_config import CLASS_NAME, PixArtModelConfig
+from moediff.inference.loading import open_model
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.stored_start import given_keys, open_start, under_given_keys
 
-# PixArt's stages grow the pictures, and the last one adds micro-conditions.
+# PixArt's stages grow the images, and the last one adds micro-conditions.
 CHANGEABLE = ("input_size", "interpolation_scale", "micro_conditions")
 
 

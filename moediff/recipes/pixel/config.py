@@ -8,7 +8,7 @@ from moediff.config.schema import RunConfig
 from moediff.config.section import section_defaults
 from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig, SampleConfig
-from moediff.models.unet_config import UNetConfig
+from moediff.families.unet.config import UNetConfig
 
 # By objective, where a new network's settings differ from those sections' own defaults.
 PUBLISHED: dict[str, dict[str, dict[str, Any]]] = {
@@ -34,7 +34,7 @@ class PixelConfig(RunConfig):
     augment_probability: Annotated[float, Field(ge=0, le=1)] = 0.0
     """For `edm`: the chance of each of an up-down flip, a zoom, a rotation, a stretch and a shift."""
     preview_images: Annotated[int, Field(gt=0, le=1000)] = 30
-    """A preview has so many samples, and then as many real pictures."""
+    """A preview has so many samples, and then as many real images."""
     objective: Annotated[
         DdpmConfig | EdmConfig, Field(discriminator="kind"), section_defaults({"kind": "ddpm"})
     ] = DdpmConfig()
@@ -43,5 +43,5 @@ class PixelConfig(RunConfig):
     @model_validator(mode="after")
     def _check_data(self) -> Self:
         if self.data.kind in ("cache", "npz"):
-            raise ValueError(f"data.kind={self.data.kind} holds latents, and the pixel recipe needs pictures")
+            raise ValueError(f"data.kind={self.data.kind} holds latents, and the pixel recipe needs images")
         return self

@@ -1,4 +1,4 @@
-"""Pixel diffusion as in DDAE (Xiang et al.): a UNet learns to turn noise into unlabelled pictures."""
+"""Pixel diffusion as in DDAE (Xiang et al.): a UNet learns to turn noise into unlabelled images."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ class PixelRecipe(DenoisingRecipe):
                 lines.append(f"They were trained for another objective: {stored.usage.objective}")
         if config.augment_probability and config.data.flip:
             lines.append(
-                "data.flip mirrors pictures without a label, so the augmentation's flip label says nothing."
+                "data.flip mirrors images without a label, so the augmentation's flip label says nothing."
             )
         return lines
 
@@ -65,7 +65,7 @@ class PixelRecipe(DenoisingRecipe):
         return self.unaugmented.held_out_example(number)
 
     def preview(self, models: Models, device: torch.device) -> Preview:
-        """Samples, and then as many real pictures."""
+        """Samples, and then as many real images."""
         count, seed = self.config.preview_images, self.config.seed
         # The bare module runs outside the engine's autocast.
         samples = self.image_maker(models.module, device).numbered_images(seed, range(count))

@@ -6,12 +6,12 @@ from moediff.checkpoint.reader import Checkpoint, readable_checkpoints
 from moediff.config.section import validate
 from moediff.diffusion.augmentation import LABEL_SIZE
 from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel, Usage
+from moediff.families.unet.config import UNetConfig
 from moediff.files import user_path
-from moediff.interop.loading import checkpoint_model
-from moediff.interop.stored import StoredModel, Usage
-from moediff.models.network import Network
+from moediff.inference.loading import checkpoint_model
 from moediff.models.unet import from_stock
-from moediff.models.unet_config import UNetConfig
 from moediff.recipes.pixel.config import PUBLISHED, PixelConfig
 from moediff.recipes.stored_start import given_keys, open_start, under_given_keys
 

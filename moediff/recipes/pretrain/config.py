@@ -8,7 +8,7 @@ from pydantic import model_validator
 from moediff.config.schema import RunConfig
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
-from moediff.models.config import DiTConfig
+from moediff.models.dit_config import DiTConfig
 
 # It spreads ln(σ) / 4 over the periods of the DiT's sinusoids, which were chosen for timesteps up to 1000.
 EDM_TIME_SCALE = 1000.0

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
-from moediff.models.config import DiTConfig
+from moediff.families.base.family import Network
 from moediff.models.dit import DiT, meta_model
-from moediff.models.initialization import InitialWeights
-from moediff.models.network import Network
+from moediff.models.dit_config import DiTConfig
+from moediff.models.dit_weights import InitialWeights
 from moediff.moe.config import BaseMoEConfig
 from moediff.recipes.denoising import DenoisingRecipe
 from moediff.recipes.pretrain.config import PretrainConfig

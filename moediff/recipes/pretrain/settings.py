@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import validate
+from moediff.convert.upstream.diffmoe_yaml import is_diffmoe_yaml, translate_diffmoe_yaml
+from moediff.convert.upstream.promoe_yaml import LATENT_FOLDER, is_promoe_yaml, translate_promoe_yaml
 from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.interop.upstream.diffmoe_yaml import is_diffmoe_yaml, translate_diffmoe_yaml
-from moediff.interop.upstream.promoe_yaml import LATENT_FOLDER, is_promoe_yaml, translate_promoe_yaml
 from moediff.recipes.pretrain.config import PretrainConfig
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def load_run_config(
     except UserError as error:
         raise UserError(
             f"{error}\nThese are moediff's keys, which overrides use too. "
-            f"docs/migrating.md lists them beside {settings.upstream}'s."
+            f"docs/1-start/migrating.md lists them beside {settings.upstream}'s."
         ) from None
     _refuse_to_restart(name, config)
     for note in settings.notes:

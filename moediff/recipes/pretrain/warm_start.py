@@ -8,11 +8,11 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.loading import as_override
 from moediff.config.section import flatten
 from moediff.errors import UserError
+from moediff.families.base.stored import StoredModel
+from moediff.families.dit.upcycling import Upcycling
 from moediff.files import user_path
-from moediff.interop.loading import open_model
-from moediff.interop.stored import StoredModel
-from moediff.models.initialization import InitialWeights
-from moediff.models.upcycling import Upcycling
+from moediff.inference.loading import open_model
+from moediff.models.dit_weights import InitialWeights
 from moediff.recipes.pretrain.config import PretrainConfig
 
 logger = logging.getLogger(__name__)

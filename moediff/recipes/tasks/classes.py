@@ -1,4 +1,4 @@
-"""Labelled pictures or latents, for our DiT and for networks that pass over the label."""
+"""Labelled images or latents, for our DiT and for networks that pass over the label."""
 
 import numpy as np
 
@@ -8,20 +8,20 @@ from moediff.data.source import spell_shape
 from moediff.data.stream import Batch, Example
 from moediff.data.vae import load_vae
 from moediff.diffusion.objective import Condition
-from moediff.interop.conditioning import LabelConditioning, NoConditioning
-from moediff.models.network import Network
+from moediff.families.base.conditioning import LabelConditioning, NoConditioning
+from moediff.families.base.family import Network
 from moediff.recipes.tasks.task import Task
 
 
 class ClassTask(Task):
     def __init__(self, network: Network, data: DataConfig, vae: VaeConfig | None) -> None:
         vae = vae_for(data, vae)
-        # Synthetic latents stand for no pictures, so a timing run needs no download.
+        # Synthetic latents stand for no images, so a timing run needs no download.
         self.vae, loaded = load_vae(vae) if vae and data.kind != "synthetic" else (None, None)
         self.data, self.shape, self.resolved = data, network.sample_shape, {"vae": loaded} if vae else {}
         self.source = open_source(data, self.shape, dit.num_classes if (dit := network.dit) else 1, self.vae)
         # A host that may list the files but not read them is refused now.
-        self.has_pictures = self.source.read(0, mirrored=False).deviation is None
+        self.has_images = self.source.read(0, mirrored=False).deviation is None
         self.fingerprint, self.class_names = self.source.fingerprint, self.source.class_names
         self.serve(network)
 

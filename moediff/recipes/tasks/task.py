@@ -14,21 +14,21 @@ from moediff.data.stream import Batch, Example
 from moediff.data.vae import Vae
 from moediff.diffusion.objective import Condition
 from moediff.engine.recipe import Preview
-from moediff.interop.conditioning import Conditioning
-from moediff.interop.generation import ImageMaker
-from moediff.interop.stored import StoredModel
+from moediff.families.base.conditioning import Conditioning
+from moediff.families.base.stored import StoredModel
+from moediff.inference.generation import ImageMaker
 from moediff.seeding import random_stream
 
 PREVIEW_IMAGES = 40
 
 
 class Task(ABC):
-    """An example's `data` is a picture in [-1, 1], or a latent's mean if it comes with a `deviation`."""
+    """An example's `data` is an image in [-1, 1], or a latent's mean if it comes with a `deviation`."""
 
     conditioning: Conditioning
     vae: Vae | None
     fingerprint: str
-    has_pictures: bool
+    has_images: bool
     resolved: dict[str, Any]  # The config's sections with what the task has filled in, by name.
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = {}

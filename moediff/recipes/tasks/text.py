@@ -1,4 +1,4 @@
-"""Captioned pictures or latents, for PixArt, Stable Diffusion and SDXL."""
+"""Captioned images or latents, for PixArt, Stable Diffusion and SDXL."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -23,10 +23,10 @@ from moediff.diffusion.objective import Condition
 from moediff.distributed.device import default_device
 from moediff.engine.recipe import Preview
 from moediff.errors import UserError
-from moediff.interop.generation import ImageMaker
-from moediff.interop.stored import StoredModel
-from moediff.interop.text_conditioning import TextConditioning, text_conditioning, widened
-from moediff.models.network import Network
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel
+from moediff.families.base.text_conditioning import TextConditioning, text_conditioning, widened
+from moediff.inference.generation import ImageMaker
 from moediff.recipes.tasks.task import PREVIEW_IMAGES, Task
 from moediff.recipes.tasks.text_constants import Saved, saved_by_run, take_null_file
 from moediff.seeding import random_stream
@@ -58,7 +58,7 @@ class TextTask(Task):
         self._keep_full_buckets()
         first = self.source.read(int(self.kept[0]), View())
         caption = first.captions[0]
-        self.has_pictures, self.reads_text = first.deviation is None, isinstance(caption, str)
+        self.has_images, self.reads_text = first.deviation is None, isinstance(caption, str)
         self._stored_length = None if isinstance(caption, str) else len(caption["caption"])
 
     def prepare(self, run: Path, base: StoredModel | None) -> None:
@@ -107,7 +107,7 @@ class TextTask(Task):
                 f"{counts.max()} samples. Lower it."
             )
         self.buckets = self.source.bucket_of[self.kept] if len(self.source.buckets.sizes) > 1 else None
-        # The setting, and not the number kept, which a mended picture may change.
+        # The setting, and not the number kept, which a mended image may change.
         identity = f"{self.source.fingerprint} {self.data.min_bucket_size}"
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
@@ -127,7 +127,7 @@ class TextTask(Task):
             folders = f" (read from {', '.join(used)})" if used else ""
         return (
             f"{self.data.path or self.data.kind}, {len(self):,} "
-            f"{'pictures' if self.has_pictures else 'latents'} {sizes}, "
+            f"{'images' if self.has_images else 'latents'} {sizes}, "
             f"with {'captions' if self.reads_text else 'stored caption features'} of {self.length} tokens"
             f"{folders}"
         )
@@ -170,9 +170,7 @@ class TextTask(Task):
             name: torch.where(dropped.view(-1, *[1] * (values.dim() - 1)), null[name], values)
             for name, values in features.items()
         }
-        size = [
-            side * (1 if self.has_pictures else conditioning.downscale) for side in batch["data"].shape[2:]
-        ]
+        size = [side * (1 if self.has_images else conditioning.downscale) for side in batch["data"].shape[2:]]
         return features | conditioning.sizes(batch["original_size"], batch["ratio"], size)
 
     def clean_samples(self, batch: Batch) -> Tensor:
@@ -185,7 +183,7 @@ class TextTask(Task):
         if self.buckets is None:
             return super().pick_held_out(count)
         members = np.flatnonzero(self.buckets == np.bincount(self.buckets).argmax())
-        # Each sample has a lot of its own, so that a mended picture changes one of them at most.
+        # Each sample has a lot of its own, so that a mended image changes one of them at most.
         lots = random_stream(0, "held out").random(len(self.source))[self.kept[members]]
         return members[np.argsort(lots)[: min(count, len(members) // 2)]]
 

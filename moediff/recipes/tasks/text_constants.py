@@ -11,8 +11,8 @@ from moediff.checkpoint.reader import readable_checkpoints
 from moediff.config.section import validate
 from moediff.data.text.config import TextEncoderConfig
 from moediff.errors import DamagedCheckpointError, UserError
+from moediff.families.base.text_conditioning import TextConditioning
 from moediff.files import user_path
-from moediff.interop.text_conditioning import TextConditioning
 
 
 class Saved(NamedTuple):

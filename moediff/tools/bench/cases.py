@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from moediff.config.layout import check_expert_parallel
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.models.config import DiTConfig
+from moediff.models.dit_config import DiTConfig
 
 Target = Literal["experts", "step"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from moediff.kernels.weights import MlpShape
-from moediff.models.blocks import Attention
+from moediff.models.dit_blocks import Attention
 from moediff.moe.experts import FeedForward
 from moediff.moe.layer import MoELayer
 

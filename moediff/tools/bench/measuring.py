@@ -60,7 +60,7 @@ class Bench:
     rounds: int
     names: list[str]  # Each must work. With none, all that work here take part.
     compiled: bool = False
-    barred: frozenset[str] = frozenset()  # Back ends that have failed the check.
+    barred: frozenset[str] = frozenset()  # Backends that have failed the check.
 
     def measure(self, target: Target, case: Case) -> Result:
         result = Result(case.settings())
@@ -115,7 +115,7 @@ class Bench:
         return self._admit([*BACKEND_NAMES, *PEERS], make, fault, result), workload.floor_of(workload.layer)
 
     def _steps(self, case: Case, result: Result) -> tuple[dict[str, Contender], Floor]:
-        # Each back end needs graphs of its own, and past its limit torch.compile would run eagerly.
+        # Each backend needs graphs of its own, and past its limit torch.compile would run eagerly.
         torch.compiler.reset()
         torch._dynamo.config.recompile_limit = 8 * len(BACKEND_NAMES)
         workload = StepWorkload(case, self.cluster, self.dtype, self.compiled)

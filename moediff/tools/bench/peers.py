@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moediff.engine.deepspeed_moe import deepspeed_moe
+from moediff.engine.zero.deepspeed_moe import deepspeed_moe
 from moediff.kernels.extension import UnavailableError
 from moediff.kernels.selection import require_device, require_package, require_triton, use_kernel
 from moediff.kernels.weights import Weights, activation

@@ -15,7 +15,7 @@ from moediff.moe.context import RoutingContext
 
 
 class PlainLoop:
-    """DDP with every expert on every rank, the `reference` back end, fused AdamW, clipping and an EMA."""
+    """DDP with every expert on every rank, the `reference` backend, fused AdamW, clipping and an EMA."""
 
     def __init__(self, recipe: Recipe, read: RangeReader, cluster: Cluster, precision: str) -> None:
         self.recipe, self.device, self.dtype = recipe, cluster.device, DTYPES[precision]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.kernels.selection import use_kernel
-from moediff.models.config import DiTConfig
 from moediff.models.dit import DiT, meta_model
+from moediff.models.dit_config import DiTConfig
 from moediff.moe.context import RoutingContext
 from moediff.moe.layer import moe_layers
 from moediff.tools.bench.cases import Case
@@ -42,7 +42,7 @@ class Contender:
 
 
 class Workload:
-    """The back ends take turns on one module, so that they need the memory of one."""
+    """The backends take turns on one module, so that they need the memory of one."""
 
     def __init__(self, case: Case, cluster: Cluster, dtype: torch.dtype) -> None:
         self.case, self.device, self.dtype = case, cluster.device, dtype

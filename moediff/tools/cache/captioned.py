@@ -1,4 +1,4 @@
-"""From captioned pictures to shards: each one's latent, and the features of each of its captions."""
+"""From captioned images to shards: each one's latent, and the features of each of its captions."""
 
 import zlib
 from collections.abc import Generator, Sequence
@@ -136,10 +136,10 @@ class CaptionedCacheMaker:
 
     def _values(self, samples: list[CaptionedSample]) -> np.ndarray:
         """[sample, plain or mirrored, mean or deviation, C, H, W]"""
-        if not self.task.has_pictures:
+        if not self.task.has_images:
             return np.array([[(sample.values, sample.deviation)] for sample in samples])
-        pictures = torch.from_numpy(np.array([sample.values for sample in samples])).to(self.task.device)
-        sides, vae = [pictures, pictures.flip(-1)][: 1 + self.task.data.flip], self.task.vae
+        images = torch.from_numpy(np.array([sample.values for sample in samples])).to(self.task.device)
+        sides, vae = [images, images.flip(-1)][: 1 + self.task.data.flip], self.task.vae
         values = torch.stack(
             [torch.stack(vae.moments(side) if vae else [side], dim=1) for side in sides], dim=1
         )

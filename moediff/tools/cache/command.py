@@ -14,7 +14,7 @@ from moediff.config.loading import as_override
 from moediff.console import progress_bar
 from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache
 from moediff.distributed.cluster import Cluster
-from moediff.engine import internals
+from moediff.engine.zero import internals
 from moediff.errors import UserError, explain_os_errors
 from moediff.recipes.registry import recipe_class
 from moediff.recipes.tasks.text import TextTask
@@ -41,7 +41,7 @@ def cache_maker(config: Any, out: Path, device: torch.device) -> CacheMaker:
         if isinstance(recipe.task, TextTask):
             return CaptionedCacheMaker(recipe.task, shape)
     if config.vae is None:
-        raise UserError("The base has no VAE, so there are no latents to store. Train on the pictures.")
+        raise UserError("The base has no VAE, so there are no latents to store. Train on the images.")
     return LabelledCacheMaker(config.data, config.vae, shape, device)
 
 

@@ -31,7 +31,7 @@ PROBE_TOLERANCE = 1e-3  # JPEG decoders differ a little.
 
 
 class CacheMaker(Protocol):
-    """What differs between the caches of labelled and of captioned pictures."""
+    """What differs between the caches of labelled and of captioned images."""
 
     plan: Any  # A `BasePlan`. That of an earlier start takes its place.
     manifest_class: Any
@@ -112,5 +112,5 @@ def _earlier_plan(out: Path, maker: CacheMaker) -> BasePlan | None:
             f"{plan.samples:,}). Restore them, or change --out."
         )
     if np.median(np.abs(np.subtract(earlier.probes, plan.probes))) > PROBE_TOLERANCE:
-        raise UserError(f"The cache {out} was begun on other pictures with the same names. Change --out.")
+        raise UserError(f"The cache {out} was begun on other images with the same names. Change --out.")
     return earlier

@@ -1,4 +1,4 @@
-"""From labelled pictures to shards."""
+"""From labelled images to shards."""
 
 import math
 from collections.abc import Generator
@@ -96,7 +96,7 @@ def _read(source: Source, indices: range) -> Batch:
         ),
     }
     if samples[0].deviation is None:
-        return batch | {"pictures": torch.from_numpy(np.stack([sample.values for sample in samples]))}
+        return batch | {"images": torch.from_numpy(np.stack([sample.values for sample in samples]))}
     pairs = zip(samples, (source.read(index, mirrored=True) for index in indices), strict=True)
     moments = np.array([[(side.values, side.deviation) for side in pair] for pair in pairs])
     return batch | {"moments": torch.from_numpy(moments)}
@@ -105,9 +105,9 @@ def _read(source: Source, indices: range) -> Batch:
 def _encode(batch: Batch, vae: Vae, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     moments = batch.get("moments")
     if moments is None:
-        pictures = batch["pictures"].to(device, non_blocking=True)
-        # A VAE is not symmetric: the mirrored picture's latent is not the latent mirrored.
-        sides = [torch.stack(vae.moments(side), dim=1) for side in (pictures, pictures.flip(-1))]
+        images = batch["images"].to(device, non_blocking=True)
+        # A VAE is not symmetric: the mirrored image's latent is not the latent mirrored.
+        sides = [torch.stack(vae.moments(side), dim=1) for side in (images, images.flip(-1))]
         moments = torch.stack(sides, dim=1).float().cpu()
     if not moments.isfinite().all():
         raise UserError("The VAE makes latents that are not finite. Check the weights at vae.path.")

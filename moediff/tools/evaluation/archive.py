@@ -1,4 +1,4 @@
-"""ADM's npz files: pictures in `arr_0`, read a batch at a time, and perhaps Inception statistics."""
+"""ADM's npz files: images in `arr_0`, read a batch at a time, and perhaps Inception statistics."""
 
 import math
 import zipfile
@@ -13,7 +13,7 @@ import numpy as np
 from moediff.data.npy import Header, read_header
 from moediff.errors import UserError, explain_os_errors, summary
 
-PICTURES = "arr_0"
+IMAGES = "arr_0"
 
 
 class Archive:
@@ -24,7 +24,7 @@ class Archive:
         with self._opened() as archive:
             self.names = [name.removesuffix(".npy") for name in archive.namelist()]
         self.shape: tuple[int, int, int] | None
-        self.count, self.shape = self._describe_pictures() if PICTURES in self.names else (0, None)
+        self.count, self.shape = self._describe_images() if IMAGES in self.names else (0, None)
 
     def __len__(self) -> int:
         return self.count
@@ -32,7 +32,7 @@ class Archive:
     def batches(self, size: int) -> Iterator[np.ndarray]:
         """uint8 [B, H, W, C]. The checksum is compared as the last batch is read."""
         assert self.shape is not None
-        with self._array(PICTURES) as (_, file):
+        with self._array(IMAGES) as (_, file):
             for start in range(0, self.count, size):
                 raw = file.read(min(size, self.count - start) * math.prod(self.shape))
                 yield np.frombuffer(raw, np.uint8).reshape(-1, *self.shape)
@@ -44,23 +44,23 @@ class Archive:
             return None
         return self._floats(mean, (width,)), self._floats(covariance, (width, width))
 
-    def _describe_pictures(self) -> tuple[int, tuple[int, int, int]]:
-        with self._array(PICTURES) as (header, _):
+    def _describe_images(self) -> tuple[int, tuple[int, int, int]]:
+        with self._array(IMAGES) as (header, _):
             shape = (*header.shape, 1) if len(header.shape) == 3 else header.shape
         if header.dtype != np.uint8 or len(shape) != 4 or shape[3] not in (1, 3) or 0 in shape[1:]:
             raise UserError(
-                f"{PICTURES} in {self.path} is {header.dtype} {list(header.shape)}.\n"
-                "Save pictures as uint8 [N, height, width, 1 or 3]; latents must be decoded first."
+                f"{IMAGES} in {self.path} is {header.dtype} {list(header.shape)}.\n"
+                "Save images as uint8 [N, height, width, 1 or 3]; latents must be decoded first."
             )
         if header.fortran_order:
             raise UserError(
-                f"{PICTURES} in {self.path} is in Fortran order, which cannot be read in batches.\n"
+                f"{IMAGES} in {self.path} is in Fortran order, which cannot be read in batches.\n"
                 "Save it again after numpy.ascontiguousarray."
             )
         return shape[0], (shape[1], shape[2], shape[3])
 
     def _floats(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        cure = "Give a reference with ADM's Inception statistics, or with pictures alone."
+        cure = "Give a reference with ADM's Inception statistics, or with images alone."
         if name not in self.names:
             raise UserError(f"{self.path} holds statistics, but not {name}.\n{cure}")
         with self._array(name) as (header, file):

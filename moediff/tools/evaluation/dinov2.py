@@ -40,16 +40,16 @@ class Dinov2:
         self.device, self.module = device, module.to(device)
         self.pooled_width: int = module.config.hidden_size
 
-    def __call__(self, pictures: np.ndarray) -> Features:
+    def __call__(self, images: np.ndarray) -> Features:
         # Not the model's own processor, which is for classifying and cuts off the borders.
         with ThreadPoolExecutor() as threads:
-            pixels = torch.from_numpy(np.stack(list(threads.map(_resize, pictures)))).to(self.device) / 255
+            pixels = torch.from_numpy(np.stack(list(threads.map(_resize, images)))).to(self.device) / 255
         pixels = (pixels - pixels.new_tensor(MEAN)) / pixels.new_tensor(DEVIATION)
         return Features(self.module(pixels.permute(0, 3, 1, 2)).pooler_output)
 
 
-def _resize(picture: np.ndarray) -> np.ndarray:
-    return np.asarray(Image.fromarray(picture).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+def _resize(image: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
 
 
 def _shrink_positions(table: Tensor, side: int) -> Tensor:

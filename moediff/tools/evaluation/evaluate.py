@@ -31,13 +31,13 @@ def evaluate(
     """Hand the table to `show`. If a set fails, it and `out` still get the sets before it."""
     if out is not None:
         prepare_out_file(out, ".json")
-    sets, reference_pictures = open_inputs(sample_paths, reference_path)
+    sets, reference_images = open_inputs(sample_paths, reference_path)
     network = NETWORKS[features](model, default_device())
-    reference = summarise_reference(reference_pictures, network)
+    reference = summarise_reference(reference_images, network)
     report = Report(network, reference)
     try:
-        for pictures in sets:
-            samples = summarise(pictures, network)
+        for images in sets:
+            samples = summarise(images, network)
             report.add(samples, compare(samples, reference, network))
             if out is not None:
                 report.write(out)

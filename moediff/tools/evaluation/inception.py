@@ -51,8 +51,8 @@ class Inception:
             logger.warning(f"{path} is not the published file, so the figures may not compare with others'.")
         self.identity = Identity("inception", name, f"torch-fidelity {library.__version__}", sha256)
 
-    def __call__(self, pictures: np.ndarray) -> Features:
-        pooled, logits = self.module(torch.tensor(pictures, device=self.device).permute(0, 3, 1, 2))
+    def __call__(self, images: np.ndarray) -> Features:
+        pooled, logits = self.module(torch.tensor(images, device=self.device).permute(0, 3, 1, 2))
         return Features(pooled, self._spatial, logits)
 
     def _keep_spatial(self, module: Any, inputs: Any, output: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to sets of pictures of one size."""
+"""From the paths that a user gives to sets of images of one size."""
 
 import logging
 import re
@@ -6,26 +6,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moediff.errors import UserError, explain_os_errors
-from moediff.tools.evaluation.archive import PICTURES, Archive
-from moediff.tools.evaluation.folder import Folder, subfolders
+from moediff.tools.evaluation.archive import IMAGES, Archive
+from moediff.tools.evaluation.image_folder import Folder, subfolders
 from moediff.tools.evaluation.neighbours import NEIGHBOURS
 
 logger = logging.getLogger(__name__)
 
-Pictures = Archive | Folder
+Images = Archive | Folder
 
 SAMPLES_FILE = "samples.npz"
 SWEEP_MEMBER = "step-*-guidance-*"
 MAX_SIDE = 4096
 
 
-def open_inputs(sample_paths: Sequence[Path], reference_path: Path) -> tuple[list[Pictures], Pictures]:
+def open_inputs(sample_paths: Sequence[Path], reference_path: Path) -> tuple[list[Images], Images]:
     """The sample sets, with sweeps spread out, and the reference."""
     with explain_os_errors("read the samples or the reference"):
         paths = dict.fromkeys(found for path in sample_paths for found in _find_sets(path))
         reference_path, *others = _find_sets(reference_path)
     if others:
-        raise UserError(f"--reference must be one set of pictures. Name one, such as {reference_path}.")
+        raise UserError(f"--reference must be one set of images. Name one, such as {reference_path}.")
     sets, reference = [_open(path) for path in paths], _open(reference_path, may_be_statistics=True)
     _settle_shapes(sets, reference)
     return sets, reference
@@ -53,7 +53,7 @@ def _find_sets(path: Path) -> list[Path]:
             f"{path} is a run. Draw samples from it with `moediff sample`, and give their folder."
         )
     if path / "images" in inner:
-        logger.warning(f"{path} has no {SAMPLES_FILE}, so sampling may be unfinished. Its pictures are used.")
+        logger.warning(f"{path} has no {SAMPLES_FILE}, so sampling may be unfinished. Its images are used.")
     return [path]
 
 
@@ -63,29 +63,29 @@ def _numbers_by_value(path: Path) -> list[str | float]:
     return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def _open(path: Path, may_be_statistics: bool = False) -> Pictures:
-    pictures = Folder(path) if path.is_dir() else Archive(path)
-    if isinstance(pictures, Archive) and pictures.shape is None:
-        if may_be_statistics and "mu" in pictures.names:
-            return pictures
+def _open(path: Path, may_be_statistics: bool = False) -> Images:
+    images = Folder(path) if path.is_dir() else Archive(path)
+    if isinstance(images, Archive) and images.shape is None:
+        if may_be_statistics and "mu" in images.names:
+            return images
         raise UserError(
-            f"{path} has no {PICTURES}, but {', '.join(pictures.names[:5]) or 'nothing else either'}.\n"
-            "Save the pictures with numpy.savez(file, pictures)."
+            f"{path} has no {IMAGES}, but {', '.join(images.names[:5]) or 'nothing else either'}.\n"
+            "Save the images with numpy.savez(file, images)."
         )
-    if len(pictures) <= NEIGHBOURS:
-        raise UserError(f"Scoring takes at least {NEIGHBOURS + 1} pictures, and {path} has {len(pictures)}.")
-    return pictures
+    if len(images) <= NEIGHBOURS:
+        raise UserError(f"Scoring takes at least {NEIGHBOURS + 1} images, and {path} has {len(images)}.")
+    return images
 
 
-def _settle_shapes(sets: list[Pictures], reference: Pictures) -> None:
+def _settle_shapes(sets: list[Images], reference: Images) -> None:
     """Tell each folder what to crop to, and refuse what would compare one resolution with another."""
     for samples in sets:
         if samples.shape is None and isinstance(reference, Archive):
             samples.shape = reference.shape
         if samples.shape is None:
             raise UserError(
-                f"The pictures in {samples.path} differ in size, so there is no size to compare at.\n"
-                "Give samples of one size, or an npz of pictures as the reference."
+                f"The images in {samples.path} differ in size, so there is no size to compare at.\n"
+                "Give samples of one size, or an npz of images as the reference."
             )
         if samples.shape != sets[0].shape:
             raise UserError(f"{_describe(sets[0])}, but {_describe(samples)}. Score them in two commands.")
@@ -96,16 +96,16 @@ def _settle_shapes(sets: list[Pictures], reference: Pictures) -> None:
         raise UserError(f"{_describe(sets[0])}. The limit is {MAX_SIDE} pixels a side.")
     if isinstance(reference, Folder):
         reference.shape = sets[0].shape
-    if height != width and any(isinstance(pictures, Folder) for pictures in [*sets, reference]):
+    if height != width and any(isinstance(images, Folder) for images in [*sets, reference]):
         raise UserError(f"{_describe(sets[0])}, but folders are cropped to squares. Give npz files only.")
     if reference.shape is not None and reference.shape[:2] != (height, width):
         raise UserError(
             f"{_describe(sets[0])}, but {_describe(reference)}.\n"
-            "Give a reference of the samples' size, or a folder of pictures, which is cropped to it."
+            "Give a reference of the samples' size, or a folder of images, which is cropped to it."
         )
 
 
-def _describe(pictures: Pictures) -> str:
-    assert pictures.shape is not None
-    height, width, channels = pictures.shape
-    return f"{pictures.path} has {'grey' if channels == 1 else 'RGB'} pictures of {width}×{height}"
+def _describe(images: Images) -> str:
+    assert images.shape is not None
+    height, width, channels = images.shape
+    return f"{images.path} has {'grey' if channels == 1 else 'RGB'} images of {width}×{height}"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Features(NamedTuple):
-    """A row for each picture."""
+    """A row for each image."""
 
     pooled: Tensor
     spatial: Tensor | None = None
@@ -33,5 +33,5 @@ class Network(Protocol):
     pooled_width: int
     spatial_width: int | None  # Only Inception has these features, and statistics in ADM's files.
 
-    def __call__(self, pictures: np.ndarray) -> Features:
+    def __call__(self, images: np.ndarray) -> Features:
         """From uint8 [B, H, W, 3]."""

@@ -42,14 +42,14 @@ class Report:
 
     def table(self) -> str:
         """Markdown that reads well on a terminal too."""
-        lines = [["samples", "pictures", *self.results[0]["metrics"]]]
+        lines = [["samples", "images", *self.results[0]["metrics"]]]
         for result in self.results:
             figures = (f"{value:.{DECIMALS[name]}f}" for name, value in result["metrics"].items())
-            lines.append([result["path"], f"{result['pictures']:,}", *figures])
+            lines.append([result["path"], f"{result['images']:,}", *figures])
         identity, notes = self.network.identity, self._notes()
         heading = [
             f"Features: {identity.name} (SHA-256 {identity.sha256[:8]}, {identity.library})",
-            f"Reference: {self.reference['path']}, {self.reference['pictures']:,} pictures",
+            f"Reference: {self.reference['path']}, {self.reference['images']:,} images",
         ]
         return "\n".join([*heading, "", *markdown_table(lines), *[""] * bool(notes), *notes])
 
@@ -59,7 +59,7 @@ class Report:
             notes.append(f"- The reference's statistics for {' and '.join(stored)} are those stored in it.")
         for entry in [self.reference, *self.results]:
             if (used := entry["precision_recall_pictures"]) < entry["pictures"]:
-                notes.append(f"- Precision and recall use {used:,} of the pictures in {entry['path']}.")
+                notes.append(f"- Precision and recall use {used:,} of the images in {entry['path']}.")
         if any(result["pictures"] != PUBLISHED_COUNT for result in self.results):
             notes.append(f"- Scores depend on the count. Published ones are of {PUBLISHED_COUNT:,} samples.")
         return notes
@@ -67,8 +67,8 @@ class Report:
 
 def _describe(summary: Summary) -> dict[str, Any]:
     return {
-        "path": os.fsencode(summary.pictures.path).decode(errors="replace"),  # Any name must be printable.
-        "pictures": len(summary.pictures),
-        "shape": summary.pictures.shape,
+        "path": os.fsencode(summary.images.path).decode(errors="replace"),  # Any name must be printable.
+        "pictures": len(summary.images),
+        "shape": summary.images.shape,
         "precision_recall_pictures": len(summary.manifold.points) if summary.manifold else 0,
     }

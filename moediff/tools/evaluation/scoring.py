@@ -1,4 +1,4 @@
-"""One pass over each set of pictures, and the metrics between two sets."""
+"""One pass over each set of images, and the metrics between two sets."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from moediff.console import progress_bar
 from moediff.errors import UserError
 from moediff.tools.evaluation.archive import Archive
-from moediff.tools.evaluation.inputs import Pictures
+from moediff.tools.evaluation.inputs import Images
 from moediff.tools.evaluation.neighbours import Manifold, precision_and_recall
 from moediff.tools.evaluation.network import Features, Network
 from moediff.tools.evaluation.statistics import (
@@ -20,15 +20,15 @@ from moediff.tools.evaluation.statistics import (
 )
 
 MAX_BATCH, MAX_BATCH_PIXELS = 64, 2**24
-# Precision and recall take quadratic time, and depend on the counts. ADM's references have 10,000 pictures.
+# Precision and recall take quadratic time, and depend on the counts. ADM's references have 10,000 images.
 MAX_POINTS, MAX_REFERENCE_FOLDER_POINTS = 100_000, 10_000
 
 
 @dataclass
 class Summary:
-    """All that the metrics need of a set. A reference without pictures has only statistics."""
+    """All that the metrics need of a set. A reference without images has only statistics."""
 
-    pictures: Pictures
+    images: Images
     pooled: Gaussian
     spatial: Gaussian | None = None
     manifold: Manifold | None = None
@@ -36,13 +36,13 @@ class Summary:
     stored: tuple[str, ...] = ()  # The metrics whose statistics were read from the file.
 
 
-def summarise(pictures: Pictures, network: Network, max_points: int = MAX_POINTS) -> Summary:
+def summarise(images: Images, network: Network, max_points: int = MAX_POINTS) -> Summary:
     pooled = RunningGaussian(network.pooled_width, network.device)
     spatial = RunningGaussian(network.spatial_width or 0, network.device)
     score, points = RunningInceptionScore(), []
-    # Drawn, because every n-th picture could fall on the same few classes. RandomState never changes.
-    is_point = torch.from_numpy(np.random.RandomState(0).permutation(len(pictures)) < max_points)
-    for features in _features(pictures, network):
+    # Drawn, because every n-th image could fall on the same few classes. RandomState never changes.
+    is_point = torch.from_numpy(np.random.RandomState(0).permutation(len(images)) < max_points)
+    for features in _features(images, network):
         points.append(features.pooled[is_point[pooled.count : pooled.count + len(features.pooled)]])
         pooled.add(features.pooled)
         if features.spatial is not None:
@@ -50,7 +50,7 @@ def summarise(pictures: Pictures, network: Network, max_points: int = MAX_POINTS
         if features.logits is not None:
             score.add(features.logits)
     return Summary(
-        pictures,
+        images,
         pooled.result(),
         spatial.result() if spatial.count else None,
         Manifold.around(torch.cat(points)),
@@ -58,22 +58,22 @@ def summarise(pictures: Pictures, network: Network, max_points: int = MAX_POINTS
     )
 
 
-def summarise_reference(pictures: Pictures, network: Network) -> Summary:
-    """Statistics in the file, which are of a whole data set, go before those of its pictures."""
-    if not isinstance(pictures, Archive):
-        return summarise(pictures, network, MAX_REFERENCE_FOLDER_POINTS)
+def summarise_reference(images: Images, network: Network) -> Summary:
+    """Statistics in the file, which are of a whole data set, go before those of its images."""
+    if not isinstance(images, Archive):
+        return summarise(images, network, MAX_REFERENCE_FOLDER_POINTS)
     pooled = spatial = None
     if network.spatial_width is not None:
-        pooled = _stored(pictures, "", network.pooled_width, network.device)
-        spatial = _stored(pictures, "_s", network.spatial_width, network.device)
-    if len(pictures):
-        summary = summarise(pictures, network)
+        pooled = _stored(images, "", network.pooled_width, network.device)
+        spatial = _stored(images, "_s", network.spatial_width, network.device)
+    if len(images):
+        summary = summarise(images, network)
     elif pooled is not None:
-        summary = Summary(pictures, pooled)
+        summary = Summary(images, pooled)
     else:
         raise UserError(
-            f"{pictures.path} has no pictures, and its statistics serve Inception only.\n"
-            "Give a reference with pictures, or use --features inception."
+            f"{images.path} has no images, and its statistics serve Inception only.\n"
+            "Give a reference with images, or use --features inception."
         )
     summary.pooled, summary.spatial = pooled or summary.pooled, spatial or summary.spatial
     summary.stored = tuple(name for name, stored in [("FID", pooled), ("sFID", spatial)] if stored)
@@ -97,12 +97,12 @@ def _stored(archive: Archive, suffix: str, width: int, device: torch.device) -> 
     return Gaussian(*(torch.from_numpy(array).to(device) for array in arrays)) if arrays else None
 
 
-def _features(pictures: Pictures, network: Network) -> Iterator[Features]:
-    assert pictures.shape is not None
-    height, width, channels = pictures.shape
-    with progress_bar("picture") as bar:
-        task = bar.add_task(str(pictures.path), total=len(pictures))
-        for batch in pictures.batches(min(MAX_BATCH, MAX_BATCH_PIXELS // (height * width))):
+def _features(images: Images, network: Network) -> Iterator[Features]:
+    assert images.shape is not None
+    height, width, channels = images.shape
+    with progress_bar("image") as bar:
+        task = bar.add_task(str(images.path), total=len(images))
+        for batch in images.batches(min(MAX_BATCH, MAX_BATCH_PIXELS // (height * width))):
             # By default a GPU's convolutions round to TF32, and the figures would depend on the hardware.
             with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 features = network(batch.repeat(3, axis=3) if channels == 1 else batch)

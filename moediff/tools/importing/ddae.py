@@ -10,9 +10,9 @@ from torch import Tensor
 from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import flatten, validate
+from moediff.convert.upstream.checkpoint_file import load_torch_file
+from moediff.convert.upstream.ddae_layout import DdaeLayout
 from moediff.errors import UserError
-from moediff.interop.upstream.checkpoint_file import load_torch_file
-from moediff.interop.upstream.ddae_layout import DdaeLayout
 from moediff.recipes.pixel.config import PixelConfig
 from moediff.recipes.pixel.start import starting_point
 from moediff.tools.importing.fit import require_fit

@@ -7,16 +7,16 @@ from typing import Any
 from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, resolve
 from moediff.config.section import flatten, validate
-from moediff.errors import UserError, either
-from moediff.files import user_path
-from moediff.interop.upstream.checkpoint_file import (
+from moediff.convert.upstream.checkpoint_file import (
     UpstreamCheckpoint,
     read_upstream_checkpoint,
 )
-from moediff.interop.upstream.layout import UpstreamLayout
-from moediff.interop.upstream.translation import merged, published_settings
+from moediff.convert.upstream.layout import UpstreamLayout
+from moediff.convert.upstream.translation import merged, published_settings
+from moediff.errors import UserError, either
+from moediff.families.base.family import Network
+from moediff.files import user_path
 from moediff.models.dit import meta_model
-from moediff.models.network import Network
 from moediff.models.presets import PRESETS
 from moediff.moe.config import ProMoEConfig
 from moediff.recipes.pretrain.config import PretrainConfig

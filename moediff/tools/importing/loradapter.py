@@ -9,11 +9,11 @@ from torch import Tensor
 from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import validate
+from moediff.convert.upstream.loradapter import LAYERS_FILE, adapter_folders
 from moediff.data.vae import load_vae
 from moediff.errors import UserError
-from moediff.interop.conditional.steering import Steering
-from moediff.interop.conditional.weights import adapter_tensors, find_source
-from moediff.interop.upstream.loradapter import LAYERS_FILE, adapter_folders
+from moediff.inference.conditional.steering import Steering
+from moediff.inference.conditional.weights import adapter_tensors, find_source
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.from_base import with_base
 from moediff.tools.importing.run_folder import write_run

@@ -9,18 +9,18 @@ from torch import Tensor
 from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import validate
-from moediff.errors import UserError
-from moediff.interop.upstream.checkpoint_file import (
+from moediff.convert.upstream.checkpoint_file import (
     UpstreamCheckpoint,
     read_pixart_checkpoint,
 )
-from moediff.interop.upstream.pixart_layout import (
+from moediff.convert.upstream.pixart_layout import (
     NOT_WEIGHTS,
     NULL_CAPTION,
     PixArtLayout,
     has_micro_conditions,
     unsupported_features,
 )
+from moediff.errors import UserError
 from moediff.recipes.pixart.config import PixArtConfig
 from moediff.recipes.pixart.start import Start
 from moediff.tools.importing.fit import require_fit

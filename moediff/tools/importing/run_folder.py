@@ -8,7 +8,7 @@ from moediff.checkpoint.manifest import IMPORTED, Progress, RunState
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
-from moediff.models.network import Network
+from moediff.families.base.family import Network
 from moediff.output_folders import new_folder
 
 BYTES_IN_A_FILE = 2**29  # Bounds the memory that an import needs.

@@ -8,9 +8,9 @@ from moediff.config.layout import Layout
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten
-from moediff.engine.deepspeed_config import zero_settings
-from moediff.engine.deepspeed_file import DeepSpeedFile
-from moediff.tools.plan.activations import FP32
+from moediff.engine.zero.deepspeed_config import zero_settings
+from moediff.engine.zero.deepspeed_file import DeepSpeedFile
+from moediff.families.dit.activations import FP32
 from moediff.tools.plan.workload import Sizes, Workload
 
 STAGE_0_BUCKET = 500_000_000  # The gradients that DeepSpeed copies into one tensor to reduce them.

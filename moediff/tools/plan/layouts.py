@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from moediff.config.layout import Layout, check_sequence_parallel, plan_layout
 from moediff.config.schema import RunConfig
-from moediff.engine.deepspeed_file import read_deepspeed_file
-from moediff.engine.optimizer_trial import check_may_be_cut, may_be_cut
+from moediff.engine.optim.optimizer_trial import check_may_be_cut, may_be_cut
+from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError, either
 from moediff.tools.plan.workload import Workload
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from moediff.config.layout import micro_batch_sizes
-from moediff.engine.deepspeed_file import read_deepspeed_file
+from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.tools.plan.estimate import USABLE_SHARE, Estimate, Setup, estimate, with_gathering_settled
 from moediff.tools.plan.layouts import alternatives, changed, layout_of
 from moediff.tools.plan.timing import Hardware, StepTime, step_time

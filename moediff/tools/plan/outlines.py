@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from moediff.adapters.lora.layers import add_adapters
+from moediff.adapters.lora.targets import find_targets
 from moediff.config.dotted import is_dotted
 from moediff.config.loading import resolve
 from moediff.config.section import validate
+from moediff.convert.diffusers_folder import network_on_hub
 from moediff.errors import UserError
-from moediff.interop.conditional.steering import adapted_model
-from moediff.interop.diffusers_folder import network_on_hub
-from moediff.interop.loading import is_hub_name
-from moediff.models.lora.layers import add_adapters
-from moediff.models.lora.targets import find_targets
-from moediff.models.network import Network
-from moediff.models.pixart_config import CLASS_NAME, PixArtModelConfig
+from moediff.families.base.family import Network
+from moediff.families.pixart.config import CLASS_NAME, PixArtModelConfig
+from moediff.inference.conditional.steering import adapted_model
+from moediff.inference.loading import is_hub_name
 from moediff.recipes.base_config import FromBaseConfig
 from moediff.recipes.pixart.start import Start
 from moediff.recipes.pixel.start import starting_point

@@ -6,7 +6,7 @@ from typing import Any
 from moediff.config.timetable import Timetable
 from moediff.console import markdown_table
 from moediff.errors import UserError
-from moediff.models.cost import active_parameters
+from moediff.families.dit.cost import active_parameters
 from moediff.models.dit import DiT
 from moediff.tools.plan.estimate import USABLE_SHARE, checkpoint_bytes
 from moediff.tools.plan.layouts import alternatives, changed, nearest_workable

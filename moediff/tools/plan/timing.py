@@ -11,7 +11,7 @@ from moediff.tools.plan.workload import Workload, gradient_free_passes
 # These two are assumptions: the share of a data sheet's figure that a step reaches.
 ARITHMETIC_EFFICIENCY, LINK_EFFICIENCY = 0.5, 0.7
 
-# These come from `moediff bench host`, as docs/planning.md describes.
+# These come from `moediff bench host`, as docs/3-scale/planning.md describes.
 SECONDS_PER_OPERATION = 14e-6
 SECONDS_PER_GATHERED_PARAMETER = 650e-6  # ZeRO-3's bookkeeping in one forward and backward pass.
 RECOMPUTING_HOST_FACTOR = 1.8

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from moediff.interop.families import conditioning_of
-from moediff.models.network import Network, innermost_blocks
+from moediff.families.base.family import Network, innermost_blocks
+from moediff.inference.families import conditioning_of
 
 IN_16_BITS = (F.linear, F.conv2d, F.scaled_dot_product_attention)
 IN_FP32 = (F.layer_norm, F.group_norm)

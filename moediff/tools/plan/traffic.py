@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from moediff.models.cost import expert_rows
-from moediff.tools.plan.activations import FP32
+from moediff.families.dit.activations import FP32
+from moediff.families.dit.cost import expert_rows
 from moediff.tools.plan.estimate import Setup
 from moediff.tools.plan.workload import Workload, gradient_free_passes
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from moediff.config.layout import Layout
-from moediff.models.config import DiTConfig
-from moediff.models.cost import training_flops_per_sample
-from moediff.models.network import Network, innermost_blocks
+from moediff.families.base.family import Network, innermost_blocks
+from moediff.families.dit.activations import FP32, Activations
+from moediff.families.dit.cost import training_flops_per_sample
+from moediff.models.dit_config import DiTConfig
 from moediff.moe.config import ScheduledCapacityConfig
 from moediff.recipes.lcm.config import DistillationConfig
-from moediff.tools.plan.activations import FP32, Activations
 from moediff.tools.plan.tracing import Trace, trace_pass
 
 # Operations that the host dispatches for a block, forward and backward, as `moediff bench host` counts them.

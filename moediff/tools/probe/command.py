@@ -11,9 +11,9 @@ from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig
 from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError
+from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.files import prepare_out_file, write_json
-from moediff.interop.loading import Moved, is_export, open_model
-from moediff.interop.stored import StoredModel, WeightsName
+from moediff.inference.loading import Moved, is_export, open_model
 from moediff.models.unet import initial_unet_weights
 from moediff.tools.probe.features import GRID_LEVELS, PUBLISHED_TAP, Encoder, decoder_blocks
 from moediff.tools.probe.heads import Heads, Training
@@ -61,7 +61,7 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
         raise UserError("The hosts see different checkpoints or data. Give all of them the same files.")
     weights = "untrained" if request.is_untrained else stored.weights
     logger.info(
-        "Training %d head(s) on %s pictures, with the %s weights.",
+        "Training %d head(s) on %s images, with the %s weights.",
         len(encoder.taps),
         f"{len(train):,}",
         weights,
@@ -128,9 +128,9 @@ def _data(stored: StoredModel, request: Request) -> DataConfig:
 def _describe(result: dict[str, Any]) -> str:
     lines, counts = [], result["pictures"]
     if rows := result["validation"]:
-        lines.append(f"Accuracy on {counts['validation']:,} pictures held out of the training set:")
+        lines.append(f"Accuracy on {counts['validation']:,} images held out of the training set:")
         lines += [f"  level {row['level']:3}  block {row['block']:2}  {row['accuracy']:7.2%}" for row in rows]
     chosen = f"level {result['level']}, block {result['block']}"
     return "\n".join(
-        [*lines, f"Test accuracy: {result['accuracy']:.2%} of {counts['test']:,} pictures, at {chosen}"]
+        [*lines, f"Test accuracy: {result['accuracy']:.2%} of {counts['test']:,} images, at {chosen}"]
     )

@@ -38,7 +38,7 @@ class Heads:
     def fit(self, split: Split) -> None:
         epochs, size, lr, seed = self.training
         optimizer, cluster = torch.optim.Adam([self.weights], lr), self.cluster
-        with progress_bar("picture", is_shown=cluster.is_main) as bar:
+        with progress_bar("image", is_shown=cluster.is_main) as bar:
             task = bar.add_task("", total=epochs * len(split))
             for epoch in range(epochs):
                 optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * epoch / epochs)) / 2

@@ -1,4 +1,4 @@
-"""The pictures that a probe trains on, chooses on and is tested on."""
+"""The images that a probe trains on, chooses on and is tested on."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -16,7 +16,7 @@ from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError
 from moediff.seeding import random_stream
 
-MAX_PADDING = 4  # Pictures below 32 pixels get an eighth of their size.
+MAX_PADDING = 4  # Images below 32 pixels get an eighth of their size.
 VALIDATION_SHARE = 10  # One in so many.
 
 
@@ -35,7 +35,7 @@ class Split:
     ) -> Iterator[tuple[Batch, int]]:
         """This rank's share of each batch, which may be empty, and the size of the whole batch.
 
-        Each picture comes once. In an `epoch` of training they are shuffled, mirrored and shifted.
+        Each image comes once. In an `epoch` of training they are shuffled, mirrored and shifted.
         """
         order = (
             self.indices
@@ -58,11 +58,11 @@ class Split:
 
     def _example(self, index: int, seed: int, epoch: int | None) -> Example:
         random = random_stream(seed, "probe", self.name, epoch or 0, index)
-        picture, label, _ = self.source.read(index, mirrored=epoch is not None and random.random() < 0.5)
+        image, label, _ = self.source.read(index, mirrored=epoch is not None and random.random() < 0.5)
         if epoch is not None:
-            picture = _random_crop(picture, random)
-        noise = random.standard_normal(picture.shape, dtype=np.float32)
-        return {"data": picture, "noise": noise, "label": np.array(label)}
+            image = _random_crop(image, random)
+        noise = random.standard_normal(image.shape, dtype=np.float32)
+        return {"data": image, "noise": noise, "label": np.array(label)}
 
 
 class Splits(NamedTuple):
@@ -74,18 +74,14 @@ class Splits(NamedTuple):
 def open_splits(
     data: DataConfig, test_path: str | None, shape: Shape, limit: int | None, must_choose: bool
 ) -> Splits:
-    """`limit` caps the training and validation pictures together. Which ones they are depends on no seed."""
+    """`limit` caps the training and validation images together. Which ones they are depends on no seed."""
     source, test = open_source(data, shape, synthetic_classes=1), _test_source(data, test_path, shape)
     if test.num_classes > source.num_classes or test.class_names != source.class_names:
-        raise UserError(
-            "The test pictures have other classes than the training pictures. Give both the same."
-        )
+        raise UserError("The test images have other classes than the training images. Give both the same.")
     indices = random_stream(0, "probe split").permutation(len(source))[:limit]
     held = len(indices) // VALIDATION_SHARE if must_choose else 0
     if must_choose and not held:
-        raise UserError(
-            f"A choice among levels or blocks needs {VALIDATION_SHARE} training pictures or more."
-        )
+        raise UserError(f"A choice among levels or blocks needs {VALIDATION_SHARE} training images or more.")
     return Splits(
         Split("train", source, indices[held:], data.workers),
         Split("validation", source, indices[:held], data.workers) if held else None,
@@ -105,15 +101,15 @@ def _test_source(data: DataConfig, path: str | None, shape: Shape) -> Source:
         raise UserError(
             f"--test-path is for folder and webdataset, not for data.kind={data.kind}. Leave it out."
         )
-    # A picture in place of an unreadable one would be counted twice.
+    # An image in place of an unreadable one would be counted twice.
     return open_source(
         data.model_copy(update={"path": path, "max_unreadable": 0.0}), shape, synthetic_classes=1
     )
 
 
-def _random_crop(picture: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    _, height, width = picture.shape
+def _random_crop(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    _, height, width = image.shape
     margin = min(MAX_PADDING, height // 8)
-    padded = np.pad(picture, ((0, 0), (margin, margin), (margin, margin)), constant_values=-1)  # Black
+    padded = np.pad(image, ((0, 0), (margin, margin), (margin, margin)), constant_values=-1)  # Black
     top, left = random.integers(2 * margin + 1, size=2)
     return padded[:, top : top + height, left : left + width]

@@ -11,8 +11,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from moediff.tools.report.embedded_images import data_url
 from moediff.tools.report.history import Series, smoothed
-from moediff.tools.report.pictures import data_url
 
 
 class Pen(NamedTuple):

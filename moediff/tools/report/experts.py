@@ -13,10 +13,10 @@ from moediff.config.section import validate
 from moediff.diffusion.sampling import make_objective
 from moediff.distributed.device import default_device
 from moediff.errors import UserError
-from moediff.interop.loading import Moved, open_model
+from moediff.inference.loading import Moved, open_model
 from moediff.seeding import random_stream
+from moediff.tools.report.embedded_images import embedded
 from moediff.tools.report.maps import draw_map, enlarged, swatch
-from moediff.tools.report.pictures import embedded
 from moediff.tools.report.routing import LEVELS, NONE, SEVERAL, UNCONDITIONAL, BlockRouting, measure_routing
 from moediff.tools.report.runs import Run
 from moediff.tools.report.samples import MAX_CLASSES, Samples, find_samples, spread
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 class MapRow(NamedTuple):
     title: str
-    pictures: list[str]  # The sample, and its map at each noise level.
+    images: list[str]  # The sample, and its map at each noise level.
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def study_experts(run: Run, samples: int, moved: Moved) -> Experts:
         classes_left_out=null - len(classes),
         maps=_maps(
             blocks,
-            found.pictures(shown),
+            found.images(shown),
             [names[label] if label == null else f"class {names[label]}" for label in mapped],
         ),
         legend=_legend(moe.num_experts, columns),
@@ -141,12 +141,12 @@ def _class_name(samples: Samples, label: int) -> str:
 
 
 def _maps(
-    blocks: Mapping[int, BlockRouting], pictures: np.ndarray, titles: Sequence[str]
+    blocks: Mapping[int, BlockRouting], images: np.ndarray, titles: Sequence[str]
 ) -> dict[int, list[MapRow]]:
     return {
         block: [
-            MapRow(title, [*map(embedded, [enlarged(picture), *(draw_map(picture, each) for each in gates)])])
-            for title, picture, gates in zip(titles, pictures, blocks[block].gates, strict=True)
+            MapRow(title, [*map(embedded, [enlarged(image), *(draw_map(image, each) for each in gates)])])
+            for title, image, gates in zip(titles, images, blocks[block].gates, strict=True)
         ]
         for block in spread(list(blocks), MAPPED_BLOCKS)
     }

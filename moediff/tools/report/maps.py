@@ -1,4 +1,4 @@
-"""A picture with each patch in the colour of the expert that took it."""
+"""An image with each patch in the colour of the expert that took it."""
 
 import math
 from functools import cache, lru_cache
@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from moediff.tools.report.pictures import embedded
+from moediff.tools.report.embedded_images import embedded
 
 # Paul Tol's "muted" scheme, which colour-blind readers can tell apart. Further experts get stripes.
 COLOURS = ("#CC6677", "#332288", "#DDCC77", "#117733", "#88CCEE", "#882255", "#44AA99", "#999933", "#AA4499")
@@ -17,11 +17,11 @@ MAP_PIXELS, MIN_PATCH_PIXELS, SWATCH_PIXELS = 256, 22, 56
 MAX_BANDS = 4
 
 
-def draw_map(picture: np.ndarray, gates: np.ndarray) -> Image.Image:
-    """`picture` is uint8 [H, W, 3], and `gates` [T, E + 1] as in `BlockRouting`."""
+def draw_map(sample: np.ndarray, gates: np.ndarray) -> Image.Image:
+    """`sample` is uint8 [H, W, 3], and `gates` [T, E + 1] as in `BlockRouting`."""
     grid = math.isqrt(len(gates))
     size = max(MAP_PIXELS // grid, MIN_PATCH_PIXELS)
-    image = enlarged(picture, grid * size).convert("L").convert("RGBA")  # In grey, so that hues mean experts.
+    image = enlarged(sample, grid * size).convert("L").convert("RGBA")  # In grey, so that hues mean experts.
     for patch, row in enumerate(gates):
         strongest_first = np.argsort(-row, kind="stable")[: (~np.isneginf(row)).sum()]
         mark = _mark(tuple(strongest_first[:MAX_BANDS].tolist()), len(row) - 1, size, max(9, size // 4))
@@ -29,9 +29,9 @@ def draw_map(picture: np.ndarray, gates: np.ndarray) -> Image.Image:
     return image.convert("RGB")
 
 
-def enlarged(picture: np.ndarray, pixels: int = MAP_PIXELS) -> Image.Image:
-    method = Image.Resampling.NEAREST if pixels >= 2 * len(picture) else Image.Resampling.LANCZOS
-    return Image.fromarray(picture).resize((pixels, pixels), method)
+def enlarged(sample: np.ndarray, pixels: int = MAP_PIXELS) -> Image.Image:
+    method = Image.Resampling.NEAREST if pixels >= 2 * len(sample) else Image.Resampling.LANCZOS
+    return Image.fromarray(sample).resize((pixels, pixels), method)
 
 
 def swatch(experts: tuple[int, ...], num_experts: int) -> str:

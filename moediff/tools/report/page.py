@@ -11,10 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from moediff import __version__
 from moediff.errors import UserError, is_out_of_memory
 from moediff.files import prepare_out_file, replacing
-from moediff.interop.loading import NOTHING_MOVED, Moved
+from moediff.inference.loading import NOTHING_MOVED, Moved
 from moediff.tools.report.charts import HOTTEST, PENS, Pen, load_chart, loss_chart, shade
+from moediff.tools.report.embedded_images import previews
 from moediff.tools.report.experts import Experts, study_experts
-from moediff.tools.report.pictures import previews
 from moediff.tools.report.routing import LEVELS
 from moediff.tools.report.runs import Run, differences, open_runs, summarize
 

@@ -13,9 +13,9 @@ from moediff.config.dotted import is_dotted
 from moediff.config.loading import read_yaml
 from moediff.config.section import flatten
 from moediff.errors import UserError, explain_os_errors
+from moediff.families.base.family import Network
 from moediff.files import read_settings_text
-from moediff.interop.loading import is_export, open_model
-from moediff.models.network import Network
+from moediff.inference.loading import is_export, open_model
 from moediff.tools.report.history import History, read_history
 
 UNSET = "–"

@@ -15,9 +15,9 @@ from moediff.data.config import DataConfig
 from moediff.data.stream import collate
 from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError, explain_os_errors
-from moediff.interop.conditioning import LabelConditioning
-from moediff.interop.generation import ImageMaker, as_pictures
-from moediff.interop.stored import StoredModel
+from moediff.families.base.conditioning import LabelConditioning
+from moediff.families.base.stored import StoredModel
+from moediff.inference.generation import ImageMaker, as_images
 from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.tasks.classes import ClassTask
 from moediff.seeding import random_stream
@@ -33,9 +33,9 @@ class Samples:
     class_names: list[str] | None
     origin: str  # For the page.
 
-    def pictures(self, indices: Sequence[int]) -> np.ndarray:
+    def images(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [N, H, W, 3]. Latents without a VAE show their first channels."""
-        pixels = as_pictures(self.values[list(indices)], self.vae)
+        pixels = as_images(self.values[list(indices)], self.vae)
         return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
 
 

@@ -19,15 +19,15 @@ from moediff.distributed.cluster import Cluster
 from moediff.distributed.shared_folder import holding_together
 from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import DamagedCheckpointError, UserError, either
-from moediff.interop.conditional.runs import open_adapted
-from moediff.interop.families import image_maker_of
-from moediff.interop.generation import ImageMaker, with_overrides
-from moediff.interop.loading import Moved, is_export, open_model
-from moediff.interop.stored import StoredModel, WeightsName
+from moediff.families.base.stored import StoredModel, WeightsName
+from moediff.inference.conditional.runs import open_adapted
+from moediff.inference.families import image_maker_of
+from moediff.inference.generation import ImageMaker, with_overrides
+from moediff.inference.loading import Moved, is_export, open_model
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
-from moediff.tools.sampling.folder import OWN_FILES, SampleFolder
+from moediff.tools.sampling.sample_folder import OWN_FILES, SampleFolder
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +122,7 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
         job = Job(module, request.kernel, dtype, samples, dit.tokens_per_sample, has_backward=False)
         kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
         use_kernel(module, kernel)
-        logger.info("Sampling in %s with the back end %s.", request.precision, kernel)
+        logger.info("Sampling in %s with the backend %s.", request.precision, kernel)
     elif request.kernel != "auto":
         raise UserError(f"The model of {source} has only torch's own layers. Leave out --kernel.")
     for maker in makers:

@@ -11,21 +11,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from moediff.adapters.conditional.config import CONTROLNET
 from moediff.data.grids import sheet
 from moediff.errors import UserError, either
-from moediff.interop.conditional.generation import as_bytes, steered_images
-from moediff.interop.conditional.inputs import ConditionFiles
-from moediff.interop.conditional.runs import AdaptedRun, Changes
-from moediff.interop.conditional.steering import Steered
-from moediff.interop.generation import ImageMaker
-from moediff.models.conditional.config import CONTROLNET
+from moediff.inference.conditional.generation import as_bytes, steered_images
+from moediff.inference.conditional.inputs import ConditionFiles
+from moediff.inference.conditional.runs import AdaptedRun, Changes
+from moediff.inference.conditional.steering import Steered
+from moediff.inference.generation import ImageMaker
 
 GRID_COLUMNS, GRID_SAMPLES = 20, 10
 
 
 @dataclass(frozen=True)
 class ConditionRequest:
-    pictures: Mapping[str, Path] = field(default_factory=dict)
+    images: Mapping[str, Path] = field(default_factory=dict)
     encoded: Mapping[str, Path] = field(default_factory=dict)
     classes: Sequence[str] = ()
     withheld_steps: int = 0
@@ -76,7 +76,7 @@ class ConditionedMaker(ImageMaker):
         rows = [
             as_bytes(torch.stack([*map(files.read, indices)]), files.made_by)
             for files, indices in zip(self.files.values(), self._picks(shown).values(), strict=True)
-            if not (files.made_by and files.made_by.width)  # A vector is no picture.
+            if not (files.made_by and files.made_by.width)  # A vector is no image.
         ]
         return sheet(
             [
@@ -94,7 +94,7 @@ class ConditionedMaker(ImageMaker):
         return picks
 
     def _features(self, name: str, indices: list[int]) -> Tensor:
-        """A picture that serves several samples is encoded once."""
+        """An image that serves several samples is encoded once."""
         files, distinct = self.files[name], sorted(set(indices))
         values = torch.stack([*map(files.read, distinct)]).to(self.device)
         values = values if files.made_by else self.steered.encode(name, values)
@@ -102,7 +102,7 @@ class ConditionedMaker(ImageMaker):
 
 
 def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> ConditionedMaker:
-    steering, given = run.steered.steering, [*request.pictures, *request.encoded]
+    steering, given = run.steered.steering, [*request.images, *request.encoded]
     for name in given:
         if name not in steering.encoders:
             raise UserError(f"The run has no adapter called {name}. Name {either(steering.encoders)}.")
@@ -110,11 +110,11 @@ def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> Conditioned
             raise UserError(f"{name} has both --condition and --encoded. Give one of them.")
     files = {}
     for name, scale in _scales(run.steered).items():
-        if name in request.pictures:
-            files[name] = ConditionFiles(request.pictures[name], steering)
+        if name in request.images:
+            files[name] = ConditionFiles(request.images[name], steering)
         elif name in request.encoded:
             if steering.holds_encoder(name):
-                raise UserError(f"{name} has a tuned encoder, and takes only pictures. Use --condition.")
+                raise UserError(f"{name} has a tuned encoder, and takes only images. Use --condition.")
             files[name] = ConditionFiles(request.encoded[name], steering, steering.encoders[name])
         elif scale:
             raise UserError(

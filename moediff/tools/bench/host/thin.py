@@ -11,7 +11,7 @@ from moediff.data.stream import Batch
 from moediff.distributed.cluster import Cluster
 from moediff.engine.plan import DTYPES, RunPlan, plan_run
 from moediff.engine.recipe import Recipe
-from moediff.engine.state import initialize, load_unsaved
+from moediff.engine.saving.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
 from moediff.kernels.selection import select_backend, use_kernel
 from moediff.recipes.pretrain.recipe import PretrainRecipe

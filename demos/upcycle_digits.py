@@ -1,0 +1,82 @@
+"""How close to a dense DiT does each MoE family start when upcycled from it, and does it go on learning?"""
+
+import json
+import sys
+from typing import Any
+
+import torch
+
+from demos.digits import RUNS
+from moediff.config.loading import load_config
+from moediff.data.stream import collate
+from moediff.distributed.cluster import Cluster
+from moediff.engine.cluster import join_cluster
+from moediff.engine.loop import train
+from moediff.engine.plan import plan_run
+from moediff.engine.recipe import Models
+from moediff.inference.loading import load_model
+from moediff.moe.context import RoutingContext
+from moediff.moe.layer import ROUTERS
+from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.pretrain.recipe import PretrainRecipe
+
+FOLDER = RUNS / "upcycle_digits"
+SETTINGS = ["model.preset=dit_s", "train.global_batch_size=32", "validation.samples=128"]
+SETTINGS += ["parallel.zero_stage=0", "log.preview_every=0"]
+PARENT = ["train.steps=500"]
+CHILD = [f"init_from={FOLDER / 'parent'}", "seed=1", "train.steps=100", "optimizer.lr=1e-3"]
+CHILD += ["optimizer.warmup_steps=20"]
+TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1}  # Times the parent's loss.
+
+
+def recipe_for(name: str, *overrides: str) -> PretrainRecipe:
+    settings = [f"output_dir={FOLDER / name}", *SETTINGS, *overrides]
+    return PretrainRecipe(load_config(PretrainConfig, "digits", settings))
+
+
+@torch.no_grad()
+def held_out_loss(recipe: PretrainRecipe, model: Any) -> float:
+    """What a run logs as `held_out/loss`, which it does not do before its first step."""
+    batch = collate([recipe.held_out_example(number) for number in range(recipe.config.validation.samples)])
+    routing = RoutingContext(recipe.config.train.routing_group)
+    return recipe.held_out_losses(Models(model.eval(), model), batch, routing)["loss"].mean().item()
+
+
+def loss_at_start(recipe: PretrainRecipe) -> float:
+    model, read = recipe.build_model(), recipe.initial_weights()
+    state = {name: read(name, 0, each.numel()).view(each.shape) for name, each in model.state_dict().items()}
+    model.load_state_dict(state, assign=True)
+    return held_out_loss(recipe, model)
+
+
+def loss_after_training(recipe: PretrainRecipe, cluster: Cluster) -> float:
+    """In this process, since the runs are hardly longer than the start of a new one."""
+    train(recipe, plan_run(recipe.config, recipe.config.model.moe, ranks=1), cluster)
+    return held_out_loss(recipe, load_model(recipe.config.output_dir))
+
+
+def busiest_share(name: str) -> str:
+    """Of the routed rows in the last step, in the layer where it is largest."""
+    last = json.loads((FOLDER / name / "metrics.jsonl").read_text().splitlines()[-1])
+    shares = [max(load) for key, load in last.items() if key.startswith("expert_load/")]
+    return f"{max(shares):.0%}" if shares else ""
+
+
+def main() -> int:
+    missed = False
+    with join_cluster(900) as cluster:
+        parent = loss_after_training(recipe_for("parent", *PARENT), cluster)
+        print("| Model | At the start | Against the parent | After training | Busiest expert |")
+        print("| --- | --- | --- | --- | --- |")
+        for name in ("dense", *ROUTERS):
+            recipe = recipe_for(name, *CHILD, *([] if name == "dense" else [f"model.moe.router={name}"]))
+            start, end = loss_at_start(recipe), loss_after_training(recipe, cluster)
+            print(
+                f"| {name} | {start:.4f} | {start / parent - 1:+z.1%} | {end:.4f} | {busiest_share(name)} |"
+            )
+            missed |= end >= start or start > parent * TARGETS.get(name, torch.inf)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,76 @@
+"""Adapters in a model: peft's on its layers, and our own on stacked experts, which can be split."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from moediff.adapters.lora.settings import LoraSettings
+from moediff.adapters.lora.targets import Target
+from moediff.adapters.lora.weights import Adapter
+from moediff.moe.experts import Experts
+
+
+class StackAdapter(nn.Module):
+    """An adapter for each expert. Called with the stack of weights, it returns the adapted stack."""
+
+    def __init__(self, target: Target, settings: LoraSettings) -> None:
+        super().__init__()
+        self.scale = settings.scale
+        self.lora_A = nn.Parameter(torch.empty(target.count, settings.rank, target.columns))
+        self.lora_B = nn.Parameter(torch.empty(target.count, target.rows, settings.rank))
+        self.lora_magnitude_vector = (
+            nn.Parameter(torch.empty(target.count, target.rows)) if settings.dora else None
+        )
+
+    def forward(self, stack: Tensor) -> Tensor:
+        adapter = Adapter(self.lora_A, self.lora_B, self.lora_magnitude_vector)
+        with torch.autocast(stack.device.type, enabled=False):  # The sum is rounded once, by the experts.
+            precise = stack.to(torch.promote_types(stack.dtype, torch.float32))
+            return adapter.applied_to(precise, self.scale)
+
+
+def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) -> Any:
+    """Freeze `model`, whose parameters lie on the meta device, and give it adapters that lie there too."""
+    model.requires_grad_(False)
+    with torch.device("meta"):
+        if layers := [target for target in targets if not target.is_stack]:
+            inject_adapter_in_model(peft_config(layers, settings), model)
+        for target in targets:
+            if target.is_stack:
+                owner, _, stack = target.name.rpartition(".")
+                model.get_submodule(owner).adapters[stack] = StackAdapter(target, settings)
+    return model
+
+
+def peft_config(targets: Sequence[Target], settings: LoraSettings) -> LoraConfig:
+    return LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        target_modules=[target.name for target in targets if not target.is_stack],
+        target_parameters=[target.name for target in targets if target.is_stack] or None,
+        init_lora_weights="gaussian" if settings.init == "gaussian" else True,
+        use_dora=settings.dora,
+        use_rslora=settings.rslora,
+    )
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Inside, `model` is its base. For passes without gradients, as backward would find the adapters on.
+
+    peft's public switch also clears `requires_grad`, which ZeRO-3 relies on to tell frozen weights apart.
+    """
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer | Experts)]
+    were_off = [layer._disable_adapters for layer in layers]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer, was_off in zip(layers, were_off, strict=True):
+            layer._disable_adapters = was_off

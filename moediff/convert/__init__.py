@@ -1,0 +1,1 @@
+"""Other projects' configs and weights, and the files of an export."""

@@ -1,0 +1,85 @@
+"""`moediff.json`: what an export knows beyond diffusers' files, so that it reopens as its run."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.section import Section, validate
+from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel, Usage, WeightsName
+from moediff.files import read_json
+
+NOTES_FILE, NOTES_VERSION = "moediff.json", 1
+CONSTANTS_FILE = "moediff_constants.safetensors"
+
+
+class ExportNotes(Section):
+    format_version: int = NOTES_VERSION
+    usage: Usage
+    weights: WeightsName
+    step: int
+    class_names: list[str] | None = None
+    has_constants: bool = False
+
+
+def write_notes(stored: StoredModel, folder: Path) -> None:
+    notes = ExportNotes(
+        usage=stored.usage,
+        weights=stored.weights,
+        step=stored.step,
+        class_names=stored.class_names,
+        has_constants=bool(stored.constants),
+    )
+    (folder / NOTES_FILE).write_text(notes.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    if stored.constants:
+        constants = {name: values.contiguous().clone() for name, values in stored.constants.items()}
+        save_file(constants, folder / CONSTANTS_FILE)
+
+
+def write_network(stored: StoredModel, folder: Path) -> None:
+    """For its class's `from_pretrained`."""
+    stored.load().save_pretrained(folder)
+    write_notes(stored, folder)
+
+
+def noted_model(folder: Path, origin: str, network: Network, read: RangeReader) -> StoredModel | None:
+    """`None` for a folder that moediff did not write."""
+    path = folder / NOTES_FILE
+    if not path.exists():
+        return None
+    values = read_json(path)
+    if (version := values.get("format_version")) != NOTES_VERSION:
+        raise UserError(
+            f"{path} has format {version!r}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
+        )
+    if isinstance(usage := values.get("usage"), dict) and isinstance(usage.get("vae"), dict):
+        usage["vae"] = NO_LATENT_STATISTICS | usage["vae"]  # The first release applied none.
+    try:
+        notes = validate(ExportNotes, values)
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
+    own = _with_own_encoders(notes.usage, folder, origin)
+    stored = StoredModel(origin, network, read, own, notes.weights, notes.step, notes.class_names)
+    try:
+        return (
+            replace(stored, constants=load_file(folder / CONSTANTS_FILE)) if notes.has_constants else stored
+        )
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"The export in {folder} is damaged: cannot read {CONSTANTS_FILE}.") from error
+
+
+def _with_own_encoders(usage: Usage, folder: Path, origin: str) -> Usage:
+    """A pipeline has its own copies, wherever the run's were."""
+    changes = {"vae": {"path": origin, "subfolder": "vae"}, "text_encoder": {"path": origin}}
+    return usage.model_copy(
+        update={
+            name: section.model_copy(update=change)
+            for name, change in changes.items()
+            if (section := getattr(usage, name)) and (folder / name).is_dir()
+        }
+    )

@@ -1,0 +1,95 @@
+"""Saving in the background. Training waits for a copy to host memory, and for nothing else."""
+
+import logging
+import time
+from pathlib import Path
+from threading import Event, Thread
+
+import torch
+from torch import Tensor
+
+from moediff.checkpoint import writer
+from moediff.checkpoint.folders import checkpoint_folder, prune_checkpoints
+from moediff.checkpoint.manifest import RunState
+from moediff.engine.saving.state import run_state, state_pieces
+from moediff.engine.trainer import Trainer
+from moediff.errors import TrainingError
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.02
+
+
+class Saver:
+    """One save at a time. The writing threads meet through their files, never through a collective."""
+
+    def __init__(self, trainer: Trainer, run: Path) -> None:
+        self.trainer, self.run, self.cluster = trainer, run, trainer.cluster
+        self.saved_step, self.saved_at = trainer.progress.step, time.monotonic()
+        self._host_copies: dict[str, Tensor] = {}  # Reused: fresh memory is several times slower to fill.
+        self._thread = Thread()
+        self._abandoned = Event()
+        self._failure: str | None = None
+
+    def is_due_by_clock(self) -> bool:
+        minutes = self.trainer.config.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
+
+    def save(self) -> None:
+        """Start to save the present step, unless that has been done. All ranks call this together."""
+        if self.trainer.progress.step == self.saved_step:
+            return
+        started = time.monotonic()
+        self.wait()
+        pieces = [self._copy_to_host(piece) for piece in state_pieces(self.trainer)]
+        self.saved_step, self.saved_at = self.trainer.progress.step, time.monotonic()
+        arguments = pieces, run_state(self.trainer), self.saved_at - started
+        self._thread = Thread(target=self._write, args=arguments, daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Until the save under way is on disk. All ranks call this together."""
+        deadline = time.monotonic() + self.trainer.config.parallel.timeout_seconds
+        while True:
+            anyone_is_writing = self.cluster.gather(self._thread.is_alive() or None)
+            with self.cluster.together():
+                self.raise_if_failed()
+                if anyone_is_writing and time.monotonic() > deadline:
+                    raise TrainingError(f"Saving step {self.saved_step} outlasted parallel.timeout_seconds.")
+            if not anyone_is_writing:
+                return
+            time.sleep(POLL_SECONDS)
+
+    def raise_if_failed(self) -> None:
+        if self._failure:
+            raise TrainingError(self._failure)
+
+    def close(self) -> None:
+        """After an error, still let this rank finish its file: the checkpoint may yet become whole."""
+        self._abandoned.set()
+        if self._thread.is_alive():
+            self._thread.join(self.trainer.config.parallel.timeout_seconds)
+
+    def _copy_to_host(self, piece: writer.Piece) -> writer.Piece:
+        if piece.key not in self._host_copies or piece.values.dim() == 0:  # An int may have become a float.
+            self._host_copies[piece.key] = torch.empty_like(piece.values, device="cpu")
+        return piece._replace(values=self._host_copies[piece.key].copy_(piece.values))
+
+    def _write(self, pieces: list[writer.Piece], state: RunState, pause: float) -> None:
+        folder, settings = checkpoint_folder(self.run, state.progress.step), self.trainer.config.checkpoint
+        try:
+            writer.write_pieces(folder, self.cluster.rank, pieces)
+            if not self.cluster.is_main:
+                return
+            while not writer.all_written(folder, self.cluster.ranks):
+                if self._abandoned.wait(POLL_SECONDS):
+                    return
+            writer.commit(folder, self.cluster.ranks, state)
+            seconds = time.monotonic() - self.saved_at
+            logger.info("Saved %s in %.1f s; training paused for %.2f s", folder, seconds, pause)
+            prune_checkpoints(self.run, settings.keep, settings.keep_every)
+        except Exception as error:  # Whatever it is, the training thread must hear of it.
+            self._failure = (
+                f"Saving step {state.progress.step} failed. {error}\n"
+                "The newest whole checkpoint is intact. Repeat the command to resume from it."
+            )

@@ -1,0 +1,1 @@
+"""Models under DeepSpeed: sharding, stepping and the EMA of the shards."""

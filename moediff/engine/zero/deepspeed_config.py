@@ -1,0 +1,88 @@
+"""The DeepSpeed config of a run: a JSON file, completed from the YAML and the model."""
+
+import logging
+from typing import Any
+
+from torch import nn
+
+from moediff.config.layout import Layout
+from moediff.config.schema import RunConfig
+from moediff.engine.zero.deepspeed_file import DeepSpeedFile
+from moediff.moe.experts import Experts
+
+logger = logging.getLogger(__name__)
+
+UNLIMITED = 10**15  # More parameters than any model has.
+SMALLEST_BUCKET = 25 * 2**20 // 4  # Elements, as in torch's DDP. Stage 3 reduces block by block instead.
+# Under autocast, these classes' weights and gradients travel in 16 bits. The routers' stay in fp32.
+LOW_PRECISION_MODULES = (nn.Linear, nn.Conv2d, Experts)
+
+
+def complete_settings(
+    file: DeepSpeedFile,
+    config: RunConfig,
+    layout: Layout,
+    precision: str,
+    block_parameters: int,
+    keeps_gathered: bool = False,
+    has_flat_weights: bool = False,
+) -> dict[str, Any]:
+    """What `deepspeed.initialize` gets. `block_parameters` is the size of this rank's largest block."""
+    from_yaml = {
+        "train_batch_size": layout.global_batch * layout.sequence,  # DeepSpeed counts every rank's samples.
+        "train_micro_batch_size_per_gpu": layout.micro_batch,
+        "gradient_accumulation_steps": layout.accumulation,
+        "gradient_clipping": config.optimizer.max_grad_norm,
+    }
+    stage = config.parallel.zero_stage
+    zero = zero_settings(file, stage, block_parameters, keeps_gathered, has_flat_weights)
+    for note in file.notes:
+        logger.warning("%s", note)
+    for key, value in from_yaml.items():
+        if file.settings.get(key, value) != value:
+            logger.warning("%s sets %s, which comes from the YAML alone. Using %s.", file.path, key, value)
+
+    settings = {
+        "timers": {"throughput": {"enabled": False}},  # They wait for the device twice a micro-batch.
+        **file.settings,
+        **from_yaml,
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,  # SGD works element by element, so flat shards suit it.
+        "zero_force_ds_cpu_optimizer": False,  # torch has a fused AdamW for CPUs that needs no compiler.
+    }
+    if stage == 0:
+        settings["gradient_clipping"] = 0.0  # `Replicated.apply_step` clips.
+    if file.bf16_weights:
+        settings["bf16"] = {**file.settings["bf16"], "check_grad_overflow": True}
+    if precision != "fp32":
+        settings["torch_autocast"] = {
+            "enabled": True,
+            "dtype": {"bf16": "bfloat16", "fp16": "float16"}[precision],
+            "lower_precision_safe_modules": [
+                f"{kind.__module__}.{kind.__name__}" for kind in LOW_PRECISION_MODULES
+            ],
+        }
+    return settings
+
+
+def zero_settings(
+    file: DeepSpeedFile,
+    stage: int,
+    block_parameters: int,
+    keeps_gathered: bool,
+    has_flat_weights: bool = False,
+) -> dict[str, Any]:
+    """The file's `zero_optimization` section, over our defaults."""
+    # DeepSpeed's defaults allocate buffers larger than most models, and keep all weights gathered.
+    zero = {"stage": stage, "reduce_bucket_size": max(2 * block_parameters, SMALLEST_BUCKET * (stage < 3))}
+    if stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": block_parameters,
+            "stage3_max_live_parameters": UNLIMITED if keeps_gathered else 2 * block_parameters,
+            "stage3_max_reuse_distance": UNLIMITED if keeps_gathered else 0,
+            "stage3_param_persistence_threshold": 0,
+        }
+    if stage == 3 and has_flat_weights:
+        # Flat weights need neither DeepSpeed's slower `F.linear` nor a copy of their gradient in a bucket.
+        zero |= {"memory_efficient_linear": False, "contiguous_gradients": False}
+    return zero | file.settings.get("zero_optimization", {})

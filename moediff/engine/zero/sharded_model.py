@@ -1,0 +1,251 @@
+"""Models under DeepSpeed, with their experts split over ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.schema import RunConfig
+from moediff.distributed.cluster import Cluster
+from moediff.distributed.device import total_memory
+from moediff.engine.optim.optimizer import Treatment, build_optimizer, treatments
+from moediff.engine.optim.optimizer_state import GroupCounters
+from moediff.engine.plan import DTYPES, RunPlan
+from moediff.engine.recipe import Recipe
+from moediff.engine.zero import internals
+from moediff.engine.zero.deepspeed_config import complete_settings
+from moediff.engine.zero.placement import Placer, stored_buffers
+from moediff.engine.zero.sequence import HOOK, sequence_group
+from moediff.engine.zero.shards import Shard
+from moediff.engine.zero.stepping import Partitioned, Replicated, Stage
+from moediff.errors import UserError
+from moediff.families.base.family import innermost_blocks
+from moediff.families.pixart.training import use_fp32_self_attention
+from moediff.moe.layer import moe_layers
+
+
+class PlacedModel:
+    """Takes over `model`, whose parameters lie on the meta device. They start as zeros."""
+
+    engine: Any
+
+    def __init__(
+        self,
+        model: Any,
+        config: RunConfig,
+        plan: RunPlan,
+        cluster: Cluster,
+        treated: Mapping[str, Treatment],
+        flattens: bool,
+    ) -> None:
+        _check_size(model, cluster)
+        self.module: nn.Module = model
+        self.treated, self.keeps_gathered = treated, plan.keeps_gathered
+        self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
+        whole_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+        self.expert_groups = internals.create_expert_groups(expert_parallel) if expert_parallel > 1 else None
+        if self.expert_groups is not None:
+            for layer in moe_layers(model):
+                layer.split_experts(self.expert_groups.exchange)
+
+        # A frozen model without the hook computes the same on all ranks of a sequence group.
+        if plan.layout.sequence > 1 and hasattr(model, HOOK):
+            getattr(model, HOOK)(sequence_group(plan.layout.sequence))
+
+        self.has_fp32_attention = config.train.fp32_attention and use_fp32_self_attention(model)
+
+        self.blocks = innermost_blocks(model)
+        flattens = flattens and bool(self.blocks)
+        self.settings = _checked_settings(config, plan, _largest_part(model, self.blocks), flattens)
+        placer = Placer(
+            model,
+            whole_shapes,
+            self.expert_groups,
+            cluster.device,
+            torch.bfloat16 if plan.deepspeed_file.bf16_weights else torch.float32,
+            internals.Partitioner(self.settings) if self.zero_stage == 3 else None,
+        )
+        placer.place_buffers()
+        if flattens:
+            placer.flatten(self.blocks, treated, DTYPES[plan.precision])
+        placer.place_parameters()
+        self.placements, self.flats = placer.placements, placer.flats
+        self.frozen = [placed for placed in self.placements if not placed.parameter.requires_grad]
+        if self.zero_stage == 3 and self.expert_groups is not None:
+            internals.check_partitioned_among_replicas(self.placements, self.expert_groups)
+
+    def load_frozen(self, read: RangeReader) -> None:
+        """Before the first call of the model."""
+        for placement in self.frozen:
+            start, values = internals.local_range(placement)
+            if len(values):
+                values.copy_(read(placement.name, start, start + len(values)))
+
+    def load_buffers(self, read: RangeReader) -> None:
+        for name, buffer in stored_buffers(self.module).items():
+            if buffer.numel():
+                buffer.copy_(read(name, 0, buffer.numel()).view(buffer.shape))
+
+
+class ShardedModel(PlacedModel):
+    """The model in training."""
+
+    def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
+        model: Any = recipe.build_model()
+        config = recipe.config
+        _apply_options(model, config)
+        treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
+        # Stage 0 serves optimizers that need each weight's shape.
+        flattens = recipe.flattens_blocks and config.parallel.zero_stage > 0
+        super().__init__(model, config, plan, cluster, treated, flattens)
+        if config.train.fp32_attention and not self.has_fp32_attention:
+            raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
+        self.blocks = list(filter(recipe.may_gather_whole, self.blocks))
+        if self.expert_groups is not None and self.zero_stage < 3:
+            model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
+        if self.zero_stage == 3:
+            for block in set(self.blocks) - {flat.block for flat in self.flats}:
+                block.register_forward_pre_hook(internals.require_input_gradient)
+
+        trained = [placed for placed in self.placements if placed.parameter.requires_grad]
+        if not trained:
+            raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
+        members: dict[Treatment, list[nn.Parameter]] = {}
+        for placement in trained:
+            if placement.first == 0:
+                members.setdefault(treated[placement.name], []).append(placement.parameter)
+        groups = [treatment.as_group() | {"params": parameters} for treatment, parameters in members.items()]
+        self.optimizer = build_optimizer(config.optimizer, internals.with_experts_apart(groups))
+        self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks, self.flats)
+        self.counters = GroupCounters(self.optimizer)
+        # The cache would keep a 16-bit copy of every gathered weight until the forward pass ends.
+        torch.set_autocast_cache_enabled(False)
+
+        self.stage: Stage
+        if self.zero_stage == 0:
+            replicas = self.expert_groups.replicas if self.expert_groups else None
+            self.stage = Replicated(self.engine, trained, replicas, config.optimizer.max_grad_norm)
+        else:
+            self.stage = Partitioned(self.engine, trained, list({flat.block for flat in self.flats}))
+
+    def begin_step(self, learning_rate: float) -> None:
+        self.counters.begin_step()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate * group["lr_scale"]
+
+
+class FrozenModel(PlacedModel):
+    """A teacher, or a copy that follows the EMA. It runs in eval mode, without gradients."""
+
+    def __init__(
+        self,
+        model: Any,
+        recipe: Recipe,
+        plan: RunPlan,
+        cluster: Cluster,
+        follows: ShardedModel | None = None,
+    ) -> None:
+        """A copy is laid out like the model that it `follows`, so that their shards line up."""
+        # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
+        is_sharded, treated = recipe.config.parallel.zero_stage == 3, follows.treated if follows else {}
+        model.requires_grad_(False).eval()
+        super().__init__(model, recipe.config, plan, cluster, treated, recipe.flattens_blocks and is_sharded)
+        self.device, self.dtype = cluster.device, DTYPES[plan.precision]
+        self.engine = (
+            internals.initialize(model, None, self.settings, self.blocks, self.flats) if is_sharded else None
+        )
+
+    @torch.no_grad()
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if self.engine is not None:
+            return self.engine(*arguments, **options)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            return self.module(*arguments, **options)
+
+    def follow(self, model: ShardedModel, values: Sequence[Tensor]) -> None:
+        """Take `values` for the shards that `model` owns, and its buffers. All ranks call this together."""
+        owned = {shard.name: (shard, part) for shard, part in zip(model.stage.owned, values, strict=True)}
+        if self.engine is not None:
+            internals.forget_gathered_weights(self.engine)
+            for placement in self.placements:  # The two models' shards line up.
+                if placement.name in owned:
+                    internals.local_range(placement)[1].copy_(owned[placement.name][1])
+        else:
+            self._assemble(owned, unchanged={placement.name for placement in model.frozen})
+        for name, buffer in stored_buffers(model.module).items():
+            self.module.get_buffer(name).copy_(buffer)
+
+    def _assemble(self, owned: dict[str, tuple[Shard, Tensor]], unchanged: set[str]) -> None:
+        """Each element has one owner, so a sum with the others' zeros is exact."""
+        sums = []
+        for placement in self.placements:
+            if placement.name in unchanged:
+                continue
+            start, weights = internals.local_range(placement)
+            weights.zero_()
+            if placement.name in owned:
+                shard, values = owned[placement.name]
+                weights[shard.start - start : shard.stop - start].copy_(values)
+            group = self.expert_groups.replicas if self.expert_groups and placement.is_split else None
+            sums.append(dist.all_reduce(weights, group=group, async_op=True))
+        for work in sums:
+            work.wait()
+
+
+def _check_size(model: nn.Module, cluster: Cluster) -> None:
+    """Refuse what no layout could fit. The system would grant the memory, and then kill the job."""
+    weights = list(model.parameters())
+    # The least that any precision and optimizer need: 16 bits, and for training a master and a gradient.
+    needed = sum(each.numel() * (8 if each.requires_grad else 2) for each in weights) / cluster.ranks
+    if needed > (memory := total_memory(cluster.device)):
+        raise UserError(
+            f"The model's {sum(each.numel() for each in weights):,} weights need at least "
+            f"{needed / 2**30:,.0f} GiB on each rank, and a rank has {memory / 2**30:,.0f}.\n"
+            "Make it smaller, or use more ranks. `moediff plan` shows what fits."
+        )
+
+
+def _apply_options(model: Any, config: RunConfig) -> None:
+    if config.parallel.sequence_parallel > 1 and not hasattr(model, HOOK):
+        raise UserError(
+            f"parallel.sequence_parallel needs a model with {HOOK}(), and {type(model).__name__} has none.\n"
+            "Set it to 1. docs/3-scale/parallelism.md lists the models that have one, and how to write it."
+        )
+    options = {
+        "activation_checkpointing": "enable_gradient_checkpointing",
+        "compile": "compile_blocks",
+    }
+    for key, method in options.items():
+        if not getattr(config.train, key):
+            continue
+        if not hasattr(model, method):
+            raise UserError(
+                f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
+            )
+        getattr(model, method)()
+
+
+def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
+    """The parameters that are gathered at once. A model that names no blocks is gathered layer by layer."""
+    return max(
+        sum(parameter.numel() for parameter in module.parameters(recurse=bool(blocks)))
+        for module in blocks or model.modules()
+    )
+
+
+def _checked_settings(config: RunConfig, plan: RunPlan, largest_block: int, flattens: bool) -> dict[str, Any]:
+    settings = complete_settings(
+        plan.deepspeed_file, config, plan.layout, plan.precision, largest_block, plan.keeps_gathered, flattens
+    )
+    try:
+        internals.check_settings(settings)
+    except Exception as error:  # DeepSpeed reports bad settings with exceptions of many types.
+        reason = " ".join(
+            line.strip() for line in str(error).splitlines() if "errors.pydantic.dev" not in line
+        )
+        raise UserError(f"DeepSpeed refuses {plan.deepspeed_file.path}: {reason}") from error
+    return settings

@@ -1,0 +1,69 @@
+"""A trained model on disk, with all that it takes to use it. No weight is read until it is asked for."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from torch import Tensor
+
+from moediff.checkpoint.checksums import weights_checksum
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.section import Section
+from moediff.data.config import VaeConfig
+from moediff.data.text.config import TextEncoderConfig
+from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
+from moediff.families.base.family import Network
+
+WeightsName = Literal["ema", "live"]
+
+
+class Usage(Section):
+    """The sections of a run's config that say how its model is used."""
+
+    objective: ObjectiveConfig = FlowConfig()
+    sample: SampleConfig = SampleConfig()
+    vae: VaeConfig | None = None
+    text_encoder: TextEncoderConfig | None = None
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    origin: str  # The checkpoint or folder, as an absolute path; or a name on the hub.
+    network: Network
+    read: RangeReader
+    usage: Usage
+    weights: WeightsName = "ema"
+    step: int = 0
+    class_names: list[str] | None = None
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.network.build().state_dict().items()}
+
+    @property
+    def lacks_vae(self) -> bool:
+        """Whether it draws latents, and names no VAE for them."""
+        return self.usage.vae is None and self.network.sample_shape[0] not in (1, 3)
+
+    def renamed_class(self, names: list[str] | None) -> str | None:
+        """In words, the first label that `names` and the model's classes call differently."""
+        for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
+            if was != now:
+                return f"class {label} was {was!r} and is now {now!r}"
+        return None
+
+    def tensor(self, name: str) -> Tensor:
+        return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
+
+    def load(self) -> Any:
+        """Whole, on the CPU, in fp32 and in eval mode."""
+        model = self.network.build()
+        model.load_state_dict({name: self.tensor(name) for name in self.shapes}, assign=True)
+        return model.eval()
+
+    @cached_property
+    def checksum(self) -> str:
+        return weights_checksum(map(self.tensor, sorted(self.shapes)))

@@ -1,0 +1,1 @@
+"""Our class-conditional DiT, dense or with experts."""

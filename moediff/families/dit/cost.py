@@ -1,0 +1,90 @@
+"""What a model costs, from its config alone. No weights are allocated."""
+
+from typing import NamedTuple
+
+import torch
+
+from moediff.kernels.weights import MlpShape
+from moediff.models.dit import DiT
+from moediff.models.dit_blocks import Block
+from moediff.models.dit_config import DiTConfig
+from moediff.models.embeddings import TIMESTEP_FREQUENCIES
+from moediff.moe.config import DiffMoEConfig, ProMoEConfig
+from moediff.moe.layer import MoELayer, moe_layers
+from moediff.moe.routers.base import tokens_per_expert
+
+
+class ExpertRows(NamedTuple):
+    """The rows that one sample gives an MoE layer's experts, on average over label dropout."""
+
+    routed: float
+    unconditional: float
+
+
+def expert_rows(config: DiTConfig) -> ExpertRows:
+    """In training, once any capacity schedule has ended."""
+    moe, tokens = config.moe, config.tokens_per_sample
+    if moe is None:
+        return ExpertRows(0, 0)
+    rows = tokens * moe.experts_per_token
+    # DiffMoE rounds down over a whole routing group, which loses next to nothing.
+    if moe.experts_choose and not isinstance(moe, DiffMoEConfig):
+        rows = moe.num_experts * tokens_per_expert(tokens, moe.num_experts, moe.experts_per_token)
+    null = config.class_dropout_prob if isinstance(moe, ProMoEConfig) and moe.unconditional_expert else 0
+    return ExpertRows((1 - null) * rows, null * tokens)
+
+
+def active_parameters(model: DiT) -> int:
+    """Those that serve one token: all, less the experts that it does not go to, on average."""
+    unused = 0.0
+    for layer in moe_layers(model):
+        experts = layer.experts.count + (layer.unconditional is not None)
+        size = sum(stack[0].numel() for stack in layer.experts.parameters())
+        unused += (experts - layer.config.experts_per_token) * size
+    return model.num_parameters() - round(unused)
+
+
+def block_kinds(config: DiTConfig) -> list[tuple[Block, int]]:
+    """An even and an odd block on the meta device, each with the number of such blocks in the model."""
+    with torch.device("meta"):
+        return [(Block(config, 0), (config.depth + 1) // 2), (Block(config, 1), config.depth // 2)]
+
+
+def training_flops_per_sample(config: DiTConfig) -> int:
+    """Of the matrix products in the forward and the backward pass, with no recomputation.
+
+    A multiply-add is two FLOPs. Backward takes two products for each one of forward, or one where
+    the input needs no gradient.
+    """
+    size, tokens = config.hidden_size, config.tokens_per_sample
+    patch = config.in_channels * config.patch_size**2
+    on_inputs = tokens * patch * size + 2 * TIMESTEP_FREQUENCIES * size
+    timestep_and_head = 3 * size**2 + tokens * size * patch * (2 if config.learn_sigma else 1)
+    blocks = sum(count * _block_multiply_adds(block, config) for block, count in block_kinds(config))
+    return round(2 * (2 * on_inputs + 3 * timestep_and_head + blocks))
+
+
+def _block_multiply_adds(block: Block, config: DiTConfig) -> float:
+    size, tokens, width = config.hidden_size, config.tokens_per_sample, block.attention.proj.in_features
+    forward: float = 6 * size**2 + 4 * tokens * size * width + 2 * tokens**2 * width
+    layer = block.mlp
+    if not isinstance(layer, MoELayer):
+        return 3 * (forward + tokens * _mlp_weights(layer.shape))
+    forward += sum(expert_rows(config)) * _mlp_weights(layer.experts.shape)
+    if layer.shared is not None:
+        forward += tokens * _mlp_weights(layer.shared.shape)
+    return 3 * forward + _router_multiply_adds(layer, tokens, size)
+
+
+def _router_multiply_adds(layer: MoELayer, tokens: int, size: int) -> int:
+    moe = layer.config
+    scores = tokens * size * moe.num_experts
+    if isinstance(moe, DiffMoEConfig):  # The predictor reads detached tokens.
+        return 3 * scores + 2 * tokens * size**2 + 3 * scores
+    if isinstance(moe, ProMoEConfig) and moe.contrastive_weight:  # The mean of each expert's tokens.
+        return 3 * scores + 2 * scores
+    return 3 * scores
+
+
+def _mlp_weights(shape: MlpShape) -> int:
+    return shape.hidden_size * (shape.up_width + shape.width)

@@ -1,0 +1,1 @@
+"""PixArt (Chen et al.), as diffusers' own class."""

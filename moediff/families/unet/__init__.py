@@ -1,0 +1,1 @@
+"""Unconditional UNets for pixel-space diffusion."""

@@ -1,0 +1,1 @@
+"""Stored models, `load_model`, sampling and the pipeline."""

@@ -1,0 +1,83 @@
+"""Opening a run of adapters for sampling."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from moediff.adapters.conditional.config import CONTROLNET, Controls
+from moediff.adapters.conditional.model import AdaptedModel
+from moediff.checkpoint.folders import find_checkpoint
+from moediff.checkpoint.reader import Checkpoint
+from moediff.config.section import validate
+from moediff.errors import UserError, either
+from moediff.families.base.stored import StoredModel, WeightsName
+from moediff.inference.conditional.steering import Steered, Steering
+from moediff.inference.conditional.weights import adapter_tensors, stored_adapters
+from moediff.inference.families import image_maker_of
+from moediff.inference.generation import ImageMaker
+from moediff.inference.loading import NOTHING_MOVED, Moved, checkpoint_model, open_base, with_moved_parts
+
+
+@dataclass(frozen=True)
+class Changes:
+    """To a run's adapters and its ControlNet, by name."""
+
+    scales: Mapping[str, float] = field(default_factory=dict)
+    encoders: Mapping[str, str] = field(default_factory=dict)  # Where they are now, if they have moved.
+    controlnet: str | None = None
+
+
+class AdaptedRun(NamedTuple):
+    stored: StoredModel  # The base, with the run's settings, step and kind of weights.
+    model: AdaptedModel
+    steered: Steered
+    maker: ImageMaker  # By itself, it makes the images of the base.
+
+
+def open_adapted(
+    path: Path,
+    device: torch.device,
+    weights: WeightsName | None = None,
+    moved: Moved = NOTHING_MOVED,
+    changes: Changes | None = None,
+) -> AdaptedRun:
+    checkpoint = Checkpoint(find_checkpoint(path).resolve())
+    controls = _controls(checkpoint.run.config, changes or Changes())
+    base, own = open_base(checkpoint, moved), checkpoint_model(checkpoint, weights)
+    stored = replace(own, network=base.network, read=base.read, class_names=base.class_names)
+    stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), moved)
+    maker = image_maker_of(stored, base.network.build(), device)  # It gets the loaded model below.
+
+    steering = Steering(controls, base.network, maker.vae)
+    model, sources = steering.build_model(), stored_adapters(checkpoint, stored.weights)
+    state = {f"base.{name}": base.tensor(name) for name in base.shapes}
+    for name in steering.adapters:
+        state |= adapter_tensors(steering, model, name, sources[name], seed=0)
+    model.load_state_dict(state, assign=True)
+    model.requires_grad_(False).eval().to(device)
+    helpers = {name: module.to(device) for name, module in steering.helpers.items()}
+    return AdaptedRun(stored, model, Steered(steering, model, helpers), replace(maker, model=model.base))
+
+
+def _controls(config: dict[str, Any], changes: Changes) -> Controls:
+    # Nothing is trained here, so a scale may be 0.
+    adapters = {
+        name: each | {"optimize": False} for name, each in config["adapters"].items() if each["enable"]
+    }
+    sections = adapters | ({CONTROLNET: dict(config[CONTROLNET])} if config.get(CONTROLNET) else {})
+    for name in (*changes.scales, *changes.encoders, *([CONTROLNET] if changes.controlnet else [])):
+        if name not in sections:
+            raise UserError(f"The run has nothing called {name}. Name {either(sections)}.")
+    for name, scale in changes.scales.items():
+        sections[name]["scale" if name == CONTROLNET else "lora_scale"] = scale
+    for name, path in changes.encoders.items():
+        encoder = sections[name]["encoder"]
+        if "path" not in encoder:
+            raise UserError(f"The {encoder['kind']} encoder of {name} has no weights. Leave out --encoder.")
+        sections[name]["encoder"] = encoder | {"path": path}
+    if changes.controlnet:
+        sections[CONTROLNET]["path"] = changes.controlnet
+    return validate(Controls, {"adapters": adapters, CONTROLNET: sections.get(CONTROLNET)})

@@ -1,0 +1,199 @@
+"""Opening a run, a checkpoint, an export or a diffusers pipeline, without DeepSpeed or a process group."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.checkpoint.reader import Checkpoint
+from moediff.config.dotted import is_dotted
+from moediff.config.section import validate
+from moediff.convert.diffusers_folder import (
+    INDEX_FILE,
+    download_pipeline,
+    is_diffusers_folder,
+    open_component,
+    open_pipeline,
+)
+from moediff.data.config import VaeConfig
+from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel, Usage, WeightsName
+from moediff.files import read_json, user_path
+
+EXPORT_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Moved:
+    """Where the parts that a run refers to are now, if they have moved."""
+
+    vae: str | None = None
+    text_encoder: str | None = None
+    base: str | None = None
+
+
+NOTHING_MOVED = Moved()
+
+
+def load_model(
+    path: str | os.PathLike[str], weights: WeightsName = "ema", *, base: str | os.PathLike[str] | None = None
+) -> Any:
+    """The model of a run, a checkpoint or an export: whole, on the CPU, in fp32 and in eval mode.
+
+    `weights` picks the moving average (`"ema"`) or the weights that the optimizer trains (`"live"`).
+    A LoRA comes merged into its base. `base` says where that is now, if it has moved.
+    """
+    if weights not in ("ema", "live"):
+        raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
+    return open_model(user_path(path), weights, Moved(base=None if base is None else str(base))).load()
+
+
+def open_model(
+    source: str | Path, weights: WeightsName | None = None, moved: Moved = NOTHING_MOVED
+) -> StoredModel:
+    """A string may also name a pipeline on the hub. Without `weights`, the run's `sample.weights` decide."""
+    path = user_path(source)
+    if isinstance(source, str) and is_hub_name(source):
+        stored = open_pipeline(download_pipeline(source), source)
+    elif is_export(path):
+        stored = _open_export(path.resolve(), weights)
+    else:
+        stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, moved)
+    return with_moved_parts(stored, moved)
+
+
+def open_base(checkpoint: Checkpoint, moved: Moved = NOTHING_MOVED) -> StoredModel:
+    """The model that the adapters in `checkpoint` were trained on."""
+    recorded = checkpoint.run.config["base"]
+    cure = "Say where it is now with --base."
+    try:
+        base = open_model(moved.base or recorded["path"], recorded["weights"])
+    except UserError as error:
+        raise UserError(f"Cannot open the base of {checkpoint.folder}. {error}\n{cure}") from error
+    if base.checksum != recorded["checksum"]:
+        raise UserError(
+            f"{base.origin} is not the base of {checkpoint.folder}: its checksum is {base.checksum}, "
+            f"not {recorded['checksum']}.\n{cure}"
+        )
+    if changes := base.network.changes_since(checkpoint.run.architecture):
+        raise UserError(
+            f"{base.origin} is not the base of {checkpoint.folder}: {'; '.join(changes)}.\n{cure}"
+        )
+    return base
+
+
+def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> StoredModel:
+    """What a checkpoint holds by itself. For an adapter's, `read` gives only the adapter."""
+    run = checkpoint.run
+    usage = validate(Usage, {key: run.config[key] for key in Usage.model_fields if key in run.config})
+    chosen = weights or usage.sample.weights
+    return StoredModel(
+        origin=str(checkpoint.folder),
+        network=Network(run.model_class, run.architecture),
+        read=lambda name, start, stop: checkpoint.read(stored_key(checkpoint, name, chosen), start, stop),
+        usage=usage,
+        weights=chosen,
+        step=run.progress.step,
+        class_names=run.class_names,
+        constants=checkpoint.constants(),
+    )
+
+
+def is_export(path: Path) -> bool:
+    return is_diffusers_folder(path) and not list_checkpoints(path)
+
+
+def check_export_version(version: object) -> None:
+    if version != EXPORT_FORMAT_VERSION:
+        raise UserError(
+            f"This export has format {version}, and this moediff reads {EXPORT_FORMAT_VERSION}. "
+            "Upgrade moediff."
+        )
+
+
+def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
+    usage = stored.usage
+    for name, title, change in (("vae", "VAE", {"subfolder": None}), ("text_encoder", "text encoder", {})):
+        if (path := getattr(moved, name)) is None:
+            continue
+        section = VaeConfig() if name == "vae" and stored.lacks_vae else getattr(usage, name)
+        if section is None:
+            raise UserError(f"{stored.origin} needs no {title}. Leave out --{name.replace('_', '-')}.")
+        usage = usage.model_copy(update={name: section.model_copy(update={"path": path, **change})})
+    return replace(stored, usage=usage)
+
+
+def is_hub_name(name: str) -> bool:
+    """`runs/typo` is a mistake, and not worth a download."""
+    return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
+
+
+def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:
+    config = checkpoint.run.config
+    if is_dotted(config.get("recipe", "")):
+        raise UserError(
+            f"{checkpoint.folder} was trained by your own recipe, whose model moediff cannot build from a "
+            "checkpoint.\nRepeat its train command with snapshot.every=N, and load the snapshot."
+        )
+    stored = checkpoint_model(checkpoint, weights)
+    if config.get("adapters"):
+        raise UserError(
+            f"{checkpoint.folder} holds conditional adapters, which cannot be merged into a model. "
+            "Use it with `moediff sample --condition`."
+        )
+    if config.get("lora"):
+        from moediff.inference.lora_runs import merged_model  # peft is slow to import.
+
+        return merged_model(open_base(checkpoint, moved), stored, checkpoint)
+    if moved.base is not None:
+        raise UserError(f"{checkpoint.folder} holds a whole model, and needs no base. Leave out --base.")
+    model = stored.network.build()
+    checkpoint.require_tensors(
+        {name: each.shape for name, each in model.state_dict().items()}, _averaged(model)
+    )
+    return stored
+
+
+def _averaged(model: nn.Module) -> Iterator[str]:
+    for prefix, module in model.named_modules():
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if parameter.requires_grad and name.rpartition(".")[2] not in getattr(module, "fixed_tables", ()):
+                yield name
+
+
+def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
+    """Only trained tensors have an average. The EMA model shares the others."""
+    return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
+
+
+def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
+    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
+    is_ours = index.get("_class_name") == "MoEDiffPipeline"
+    stored = _open_own_pipeline(folder, index) if is_ours else open_pipeline(folder, str(folder))
+    # A pipeline from elsewhere has one set of weights, which goes by either name.
+    if (is_ours or stored.step) and weights not in (None, stored.weights):
+        raise UserError(f"{folder} holds only the {stored.weights} weights. Ask for those.")
+    return stored
+
+
+def _open_own_pipeline(folder: Path, index: dict[str, Any]) -> StoredModel:
+    check_export_version(index.get("format_version"))
+    vae = {"path": str(folder / "vae")} if index["vae"][0] else None
+    if vae and not index.get("uses_latent_statistics"):
+        vae |= NO_LATENT_STATISTICS
+    names = index["id2label"]
+    return StoredModel(
+        str(folder),
+        *open_component(folder / "transformer"),
+        validate(Usage, {"objective": index["objective"], "sample": index["sample"], "vae": vae}),
+        weights=index["weights"],
+        step=index["step"],
+        class_names=[names[label] for label in sorted(names, key=int)] or None,
+    )

@@ -1,0 +1,92 @@
+"""A LoRA run's adapter: merged into its base, or as a folder for peft."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moediff.adapters.lora.layers import add_adapters, peft_config
+from moediff.adapters.lora.settings import LoraSettings
+from moediff.adapters.lora.targets import Target, find_targets
+from moediff.adapters.lora.weights import merged_weights, read_adapter
+from moediff.checkpoint.folders import find_checkpoint
+from moediff.checkpoint.reader import Checkpoint
+from moediff.config.section import validate
+from moediff.errors import UserError
+from moediff.families.base.family import Network
+from moediff.families.base.stored import StoredModel, WeightsName
+from moediff.inference.loading import Moved, checkpoint_model, is_export, open_base
+
+
+def merged_model(base: StoredModel, adapter: StoredModel, checkpoint: Checkpoint) -> StoredModel:
+    """`adapter` is what `checkpoint` holds."""
+    lora, targets = _checked_settings(checkpoint, base.network)
+    return replace(adapter, read=merged_weights(base.read, adapter.read, targets, lora))
+
+
+def _checked_settings(checkpoint: Checkpoint, network: Network) -> tuple[LoraSettings, Sequence[Target]]:
+    """The checkpoint must hold the adapters that its `lora` section describes, and no others."""
+    lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), network.build()
+    targets = find_targets(model, lora.targets)
+    parameters = add_adapters(model, targets, lora).named_parameters()
+    shapes = {name: parameter.shape for name, parameter in parameters if parameter.requires_grad}
+    checkpoint.require_tensors(shapes, averaged=shapes)
+    return lora, targets
+
+
+def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
+    return not (lora.dora and any(target.is_stack for target in targets))
+
+
+def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, folder: Path) -> None:
+    """What `PeftModel.from_pretrained(base, folder)` reads. It needs none of the base's weights."""
+    checkpoint = None if is_export(run) else Checkpoint(find_checkpoint(run).resolve())
+    if checkpoint is None or not checkpoint.run.config.get("lora"):
+        raise UserError(f"{run} is no LoRA run, so it has no adapter for peft. Leave out --format.")
+    adapter, base = checkpoint_model(checkpoint, weights), checkpoint.run.config["base"]
+    (lora, found), model = _checked_settings(checkpoint, adapter.network), adapter.network.build()
+    targets = {target.name: target for target in found}
+    if not fits_peft(targets.values(), lora):
+        raise UserError(
+            f"{run} has DoRA on stacked experts, and peft has only plain LoRA for those.\n"
+            "Leave out --format, to export the model with the adapter merged into it."
+        )
+
+    config = peft_config(list(targets.values()), lora)
+    with torch.device("meta"):  # Only to learn what peft calls each tensor.
+        wrapped = get_peft_model(model, config)
+    tensors = {
+        f"{path}.{key}": values.contiguous()
+        for path, layer in wrapped.named_modules()
+        if isinstance(layer, LoraLayer)
+        for key, values in _layer_tensors(layer, targets[_target_name(path, layer)], adapter, lora)
+    }
+    config.base_model_name_or_path = open_base(checkpoint, moved).origin if moved.base else base["path"]
+    config.inference_mode = True
+    config.save_pretrained(str(folder))
+    save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", "base_checksum": base["checksum"]})
+
+
+def _target_name(path: str, layer: LoraLayer) -> str:
+    """For two stacks of one module, peft puts a wrapper inside a wrapper."""
+    name = path.removeprefix("base_model.model.").removesuffix(".base_layer")
+    return f"{name}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else name
+
+
+def _layer_tensors(
+    layer: Any, target: Target, adapter: StoredModel, lora: LoraSettings
+) -> Iterator[tuple[str, Tensor]]:
+    """peft joins the experts' factors along the rank: A's expert by expert, and B's interleaved."""
+    parts = [read_adapter(adapter.read, target, lora, index) for index in range(target.count)]
+    a, b = torch.cat([part.a for part in parts]), torch.stack([part.b for part in parts], dim=-1)
+    yield "lora_A.weight", a.view(layer.lora_A.default.weight.shape)
+    yield "lora_B.weight", b.view(layer.lora_B.default.weight.shape)
+    if (magnitude := parts[0].magnitude) is not None:
+        yield "lora_magnitude_vector", magnitude.view(layer.lora_magnitude_vector.default.weight.shape)

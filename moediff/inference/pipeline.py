@@ -1,0 +1,163 @@
+"""A trained model as a diffusers pipeline. It needs neither DeepSpeed nor a process group."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
+from diffusers.pipelines.pipeline_utils import DiffusionPipeline, ImagePipelineOutput
+from diffusers.utils import is_accelerate_available
+from diffusers.utils.torch_utils import randn_tensor
+from PIL import Image
+from torch import Tensor
+
+from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.config.section import validate
+from moediff.convert.diffusers_folder import WEIGHTS_FILE, open_component
+from moediff.data.vae import Vae, load_vae
+from moediff.errors import UserError
+from moediff.families.base.conditioning import LabelConditioning
+from moediff.families.base.stored import StoredModel, Usage
+from moediff.inference.generation import ImageMaker, with_overrides
+from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
+from moediff.models.dit import DiT
+
+
+class MoEDiffPipeline(DiffusionPipeline):
+    """Class-conditional images from a folder that `moediff export` wrote.
+
+    >>> pipeline = MoEDiffPipeline.from_pretrained("exported").to("cuda")
+    >>> pipeline([207, 360], guidance_scale=4, seed=0).images
+    """
+
+    model_cpu_offload_seq = "transformer->vae"
+    _optional_components = ["vae"]  # noqa: RUF012
+
+    def __init__(
+        self,
+        transformer: DiT,
+        vae: AutoencoderKL | None = None,
+        objective: dict[str, Any] | None = None,
+        sample: dict[str, Any] | None = None,
+        id2label: dict[str, str] | None = None,
+        weights: str = "ema",
+        step: int = 0,
+        format_version: int = EXPORT_FORMAT_VERSION,
+        uses_latent_statistics: bool = False,
+    ) -> None:
+        """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin.
+
+        With `uses_latent_statistics`, it was trained under the VAE's `latents_mean` and `latents_std`.
+        """
+        super().__init__()
+        check_export_version(format_version)
+        self.register_modules(transformer=transformer, vae=vae)
+        self.register_to_config(
+            objective=objective or {},
+            sample=sample or {},
+            id2label=id2label or {},
+            weights=weights,
+            step=step,
+            format_version=format_version,
+            uses_latent_statistics=uses_latent_statistics,
+        )
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> "MoEDiffPipeline":
+        options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Or diffusers would warn.
+        folder = Path(pretrained_model_name_or_path, "transformer")
+        if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
+            open_component(folder)  # diffusers would only warn of tensors that are missing or unknown.
+        return super().from_pretrained(pretrained_model_name_or_path, **options)
+
+    def __call__(
+        self,
+        class_labels: Sequence[int | str] | int | str,
+        *,
+        num_inference_steps: int | None = None,
+        guidance_scale: float | None = None,
+        solver: str | None = None,
+        seed: int | None = None,
+        generator: torch.Generator | list[torch.Generator] | None = None,
+        output_type: str = "pil",
+        return_dict: bool = True,
+    ) -> ImagePipelineOutput | tuple[Any]:
+        """One image for each label or class name, in one batch. What is left out is as the run had it.
+
+        With `seed`, image i starts from the noise of `moediff sample`'s image i. Otherwise it comes from
+        `generator`, or torch's own. `output_type` is `"pil"`, or `"np"` for floats [N, H, W, C] in [0, 1].
+        """
+        if output_type not in ("pil", "np"):
+            raise UserError(f"output_type should be 'pil' or 'np', not {output_type!r}.")
+        if seed is not None and generator is not None:
+            raise UserError("Give a seed or a generator, not both.")
+        maker = image_maker(
+            self, {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
+        )
+        labels = [
+            self._label(each)
+            for each in ([class_labels] if isinstance(class_labels, int | str) else class_labels)
+        ]
+        if not labels:
+            raise UserError("class_labels is empty. Give one label for each image.")
+
+        def drawn() -> Iterator[Tensor]:
+            shape = len(labels), *maker.shape
+            while True:
+                yield randn_tensor(shape, generator=generator, device=maker.device, dtype=torch.float32)
+
+        pixels = maker.images(labels, drawn() if seed is None else maker.noises(seed, range(len(labels))))
+        self.maybe_free_model_hooks()
+        images = pixels.astype(np.float32) / 255 if output_type == "np" else list(map(_to_image, pixels))
+        return ImagePipelineOutput(images=images) if return_dict else (images,)
+
+    def _label(self, label: Any) -> int:
+        if isinstance(label, str):
+            numbers = {name: int(number) for number, name in self.config.id2label.items()}
+            if label not in numbers:
+                raise UserError(
+                    f"The model has no class named {label!r}. Give its number, or a name in config.id2label."
+                )
+            return numbers[label]
+        if not 0 <= operator.index(label) < (rows := self.transformer.label_embedding.num_embeddings):
+            raise UserError(f"There is no label {label}: they run from 0 to {rows - 1}.")
+        return operator.index(label)
+
+
+def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
+    usage = stored.usage
+    vae = load_vae(usage.vae)[0] if usage.vae else None
+    return MoEDiffPipeline(
+        stored.load(),
+        vae.module_for_export() if vae else None,
+        objective=usage.objective.model_dump(mode="json"),
+        sample=usage.sample.model_dump(mode="json"),
+        id2label={str(label): name for label, name in enumerate(stored.class_names or [])},
+        weights=stored.weights,
+        step=stored.step,
+        uses_latent_statistics=bool(vae and vae.has_statistics),
+    )
+
+
+def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMaker:
+    usage = validate(Usage, {"objective": pipeline.config.objective, "sample": pipeline.config.sample})
+    model = pipeline.transformer.settings
+    statistics = {} if pipeline.config.uses_latent_statistics else NO_LATENT_STATISTICS
+    return ImageMaker(
+        pipeline.transformer,
+        LabelConditioning(model),
+        model.sample_shape,
+        None if pipeline.vae is None else Vae(pipeline.vae, **statistics),
+        usage.objective,
+        with_overrides(usage.sample, overrides),
+        pipeline._execution_device,
+    )
+
+
+def _to_image(pixels: np.ndarray) -> Image.Image:
+    if pixels.shape[2] not in (1, 3):
+        raise UserError(f"Samples of {pixels.shape[2]} channels are no images. Use output_type='np'.")
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -1,1 +1,0 @@
-"""Models from files: ours and other projects'."""

@@ -1,1 +1,0 @@
-"""Conditional adapters outside training: their encoders, their files, and pictures made with them."""

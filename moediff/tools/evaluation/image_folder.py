@@ -1,0 +1,95 @@
+"""A folder of images, flat or in class folders."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from moediff.console import progress_bar
+from moediff.data.image_formats import image_formats
+from moediff.data.images import image_to_sample, open_image, samples_to_bytes
+from moediff.data.listing import files_in, visible_entries
+from moediff.data.passed_over import PassedOver
+from moediff.errors import UserError
+
+
+class Folder:
+    """Images are brought to `shape`, [H, W, C] with H = W, by ADM's crop.
+
+    At first that is their own shape, or None if their shorter sides differ.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = _list_images(path)
+        self.shape = self._own_shape()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def batches(self, size: int) -> Iterator[np.ndarray]:
+        """uint8 [B, H, W, C]. Threads decode the next batch while this one is in use."""
+        with ThreadPoolExecutor() as threads:
+            coming = threads.map(self._read, self.files[:size])
+            for start in range(size, len(self) + size, size):
+                ready, coming = coming, threads.map(self._read, self.files[start : start + size])
+                yield samples_to_bytes(np.stack(list(ready)))
+
+    def _read(self, file: str) -> np.ndarray:
+        assert self.shape is not None
+        height, width, channels = self.shape
+        with _opened(file) as image:
+            return image_to_sample(image, (channels, height, width))
+
+    def _own_shape(self) -> tuple[int, int, int] | None:
+        """Reading every header also finds files that are no images, before hours are spent."""
+        sides, is_grey = set(), True
+        with progress_bar("header") as bar:
+            for file in bar.track(self.files, description=str(self.path)):
+                with _opened(file) as image:
+                    sides.add(min(image.size))
+                    is_grey &= Image.getmodebase(image.mode) == "L"
+        return (min(sides), min(sides), 1 if is_grey else 3) if len(sides) == 1 else None
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in visible_entries(folder) if entry.is_dir()]
+
+
+def _list_images(folder: Path) -> list[str]:
+    passed_over, suffixes, flat = PassedOver(), image_formats().suffixes, []
+    for entry in visible_entries(folder):
+        if entry.name.lower().endswith(suffixes) and not entry.is_dir():
+            flat.append(entry.path)
+        elif not entry.is_dir():
+            passed_over.add_by_suffix(entry.path)
+    listed = (
+        [str(each / name) for name in files_in(each, suffixes, passed_over)] for each in subfolders(folder)
+    )
+    classes = list(filter(None, listed))
+    if flat and classes:
+        raise UserError(
+            f"{folder} has images both of its own and in folders, such as {flat[0]} and {classes[0][0]}.\n"
+            "Move away those that do not belong, or name the inner folder."
+        )
+    if not flat and not classes:
+        raise UserError(
+            f"{folder} has no samples.npz and no images, flat or in class folders.\n"
+            "Give an npz file, or a folder with images such as .png or .jpg files."
+        )
+    passed_over.report(folder)
+    # The classes take turns: the Inception Score would be far too low on chunks with a few classes each.
+    return flat or [file for file in chain.from_iterable(zip_longest(*classes)) if file is not None]
+
+
+@contextmanager
+def _opened(file: str) -> Iterator[Image.Image]:
+    try:
+        with open_image(Path(file)) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"Cannot read the image {file}: {error}\nReplace or remove the file.") from error
