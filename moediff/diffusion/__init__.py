@@ -1,1 +1,1 @@
-"""Objectives and samplers."""
+"""Objectives and solvers."""

@@ -1,6 +1,7 @@
-"""Augmentation that the network is told about (Karras et al. 2022, appendix F.2), so that it does not leak.
+"""Non-leaking augmentation (Karras et al. 2022, appendix F.2).
 
-Sampling gives the label of the identity, which is all zeros.
+The network is conditioned on a label that describes the transform. Sampling passes the identity's label,
+which is all zeros, so generated images are not augmented.
 """
 
 import math
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-OCTAVES = 0.2  # Of a zoom or a stretch, for each standard deviation.
-SHIFT = 1 / 8  # Of the image's size, likewise.
+OCTAVES = 0.2  # The std of a zoom or a stretch, in octaves.
+SHIFT = 1 / 8  # The std of a shift, as a fraction of the image's size.
 
 
 class Augmentation(NamedTuple):
@@ -26,7 +27,7 @@ class Augmentation(NamedTuple):
 
     @classmethod
     def draw(cls, random: np.random.Generator, probability: float) -> "Augmentation":
-        """Each transform but the left-right flip takes part with `probability`."""
+        """The left-right flip is always enabled. Each other transform is enabled with `probability`."""
         flips, zooms, turns, stretches, shifts = random.random(5) < probability
         flip_x, flip_y, is_oblique = random.random(3) < 0.5
         zoom, stretch, shift_x, shift_y = random.standard_normal(4)
@@ -49,7 +50,7 @@ class Augmentation(NamedTuple):
         return np.array(entries, dtype=np.float32)
 
     def apply(self, image: np.ndarray) -> np.ndarray:
-        """float32 [C, H, W]"""
+        """Transform a float32 image [C, H, W]."""
         image = image[:, :: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1].copy()
         if not any((self.zoom, self.angle, self.stretch, self.shift_x, self.shift_y)):
             return image
@@ -58,7 +59,7 @@ class Augmentation(NamedTuple):
         points = np.stack(np.meshgrid(*map(np.arange, size)), axis=-1) - half
         sources = (points - SHIFT * size * (self.shift_x, self.shift_y)) @ self._to_source().T
         grid = torch.from_numpy(sources / half).float()
-        # Bilinear would blur fine detail, by an amount that the label does not tell.
+        # Bilinear interpolation would blur fine detail by an amount that the label does not describe.
         warped = F.grid_sample(
             torch.from_numpy(image)[None], grid[None], "bicubic", "reflection", align_corners=True
         )

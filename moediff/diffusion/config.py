@@ -35,12 +35,12 @@ class FlowConfig(BaseFlowConfig):
     kind: Literal["flow"] = "flow"
     """Rectified flow."""
     num_train_timesteps: PositiveInt = 1000
-    """The model is told this times σ."""
+    """The model's time input is σ multiplied by this number."""
 
 
 class DiffMoEFlowConfig(BaseFlowConfig):
     kind: Literal["diffmoe_flow"] = "diffmoe_flow"
-    """The same in DiffMoE's convention."""
+    """Rectified flow in DiffMoE's convention, where time runs from 0 at the noise to 1 at the data."""
     timestep_sampler: TimestepSampler = "uniform"
 
 
@@ -60,16 +60,16 @@ class DdpmConfig(Section):
     prediction: Literal["noise", "velocity"] = "noise"
     """What the model predicts."""
     variance_loss: bool = True
-    """Train the variance by the loss `vb`, where the model has the channels for it."""
+    """Train the variance with the loss `vb`, if the model has output channels for it."""
     min_snr: PositiveFloat | None = None
-    """Weighs the error by min(SNR, this) / SNR, or for the velocity by that over SNR + 1 (Hang et al.)."""
+    """Min-SNR's γ (Hang et al.). The weight is min(SNR, γ) over SNR, or over SNR + 1 for the velocity."""
     noise_offset: NonNegativeFloat = 0.0
-    """The deviation of further noise, drawn once for each sample and channel."""
+    """The std of offset noise, which is drawn once for each sample and channel."""
     time_input: Literal["index", "fraction"] = "index"
-    """For t from 1 to T, the model is told t − 1, as in diffusers, or t / T, as in DDAE."""
+    """For t from 1 to T, the model receives t − 1, as in diffusers, or t / T, as in DDAE."""
 
     def scheduler_settings(self) -> dict[str, Any]:
-        """What diffusers' schedulers call this schedule and prediction."""
+        """This schedule and prediction as arguments of diffusers' schedulers."""
         schedule = self.model_dump(include={"num_train_timesteps", "beta_start", "beta_end", "beta_schedule"})
         return schedule | {"prediction_type": "epsilon" if self.prediction == "noise" else "v_prediction"}
 
@@ -87,11 +87,11 @@ class EdmConfig(Section):
     kind: Literal["edm"] = "edm"
     """Diffusion in continuous σ (Karras et al.)."""
     sigma_data: PositiveFloat = 0.5
-    """The data's deviation."""
+    """The std of the data."""
     log_sigma_mean: Annotated[float, Field(ge=-10, le=10)] = -1.2
     """The mean of ln σ, which is normal in training."""
     log_sigma_std: Annotated[float, Field(gt=0, le=5)] = 1.2
-    """The deviation of ln σ."""
+    """The std of ln σ."""
     sigma_min: PositiveFloat = 0.002
     """The smallest σ of sampling, before the step to 0."""
     sigma_max: PositiveFloat = 80.0
@@ -99,7 +99,7 @@ class EdmConfig(Section):
     rho: Annotated[float, Field(ge=1)] = 7.0
     """Sampling takes even steps in σ^(1/ρ)."""
     time_scale: PositiveFloat = 1.0
-    """The model is told this times ln(σ) / 4."""
+    """The model's time input is ln(σ) / 4 multiplied by this number."""
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -117,38 +117,38 @@ ObjectiveConfig = Annotated[
 
 class SampleConfig(Section):
     solver: Solver | None = None
-    """One that suits the objective. Default: the objective's first solver."""
+    """The solver must suit the objective. Default: `euler` for flow, `ddpm` for DDPM, `heun` for EDM."""
     steps: Annotated[int, Field(gt=0, le=100_000)] = 50
     """The solver's steps. `heun` runs the model twice in a step."""
     guidance: float = 1.0
-    """v = v_null + guidance·(v_label − v_null). At 1 the null condition is not needed."""
+    """The scale w of classifier-free guidance: v = v_null + w·(v_label − v_null). 1 turns it off."""
     guided_channels: PositiveInt | None = None
-    """Guide only the first so many. DiT's published figures use 3. Default: all."""
+    """Apply guidance to this many leading channels only. DiT's published figures use 3. Default: all."""
     shift: PositiveFloat | None = None
     """For flows: replaces `objective.shift` in sampling. Default: the objective's."""
     spacing: Literal["even", "leading", "trailing"] = "even"
-    """For the solvers `ddpm` and `ddim`: which timesteps. `leading` and `trailing` are diffusers'."""
+    """For the solvers `ddpm` and `ddim`: how timesteps are chosen. The last two follow diffusers."""
     eta: Annotated[float, Field(ge=0, le=1)] = 0.0
     """For the solver `ddim` and the objective `edm`: how much fresh noise a step adds."""
     clip: bool = False
-    """For `ddpm` and `edm`: clamp each estimate of the image to ±1, and work out the noise from that.
+    """For `ddpm` and `edm`: clamp each estimate of the image to ±1, and recompute the noise from it.
     Not for latents or the `lcm` solver.
     """
     grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50
-    """The intervals in the `lcm` solver's grid."""
+    """The number of intervals in the `lcm` solver's grid of times."""
     weights: Literal["ema", "live"] = "ema"
-    """What previews, the held-out loss, `moediff sample` and `moediff export` use."""
+    """The weights that previews, the held-out loss, `moediff sample` and `moediff export` use."""
     labels: Literal["cycle", "random"] = "cycle"
     """Image i has label i mod the class count, or one drawn from the seed and i. Previews always cycle."""
     prompts: tuple[str, ...] = ()
-    """For text models: what previews show, and the default of `--prompt`."""
+    """For text models: the prompts of previews, and the default of `--prompt`."""
     num: PositiveInt | None = None
     """The default of `--num`."""
     batch_size: BatchSize = 128
-    """Images in one pass of `moediff sample`."""
+    """The number of images that `moediff sample` generates at once."""
 
     def require_fit(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
-        """`check_against`, for use outside a validator."""
+        """Like `check_against`, but raises a `UserError`, for callers outside a pydantic validator."""
         try:
             self.check_against(objective, channels, has_null_label)
         except ValueError as error:
@@ -173,7 +173,7 @@ class SampleConfig(Section):
         if self.solver == "lcm" and self.steps > self.grid_steps:
             raise ValueError(f"The lcm solver takes at most the {self.grid_steps} steps of its grid")
         if self.solver == "lcm" and self.shift is not None:
-            raise ValueError("The lcm solver keeps to the grid that it was distilled on. Remove the shift")
+            raise ValueError("The lcm solver uses the grid that it was distilled on. Remove the shift")
         if self.solver == "lcm" and self.clip:
             raise ValueError("The lcm solver does not clip. Set sample.clip to false")
         if self.eta and self.solver != "ddim" and not isinstance(objective, EdmConfig):

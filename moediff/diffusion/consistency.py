@@ -1,6 +1,6 @@
 """Consistency functions (Song et al.) on a teacher's grid of times, as in LCM (Luo et al.).
 
-A student stays a network of its teacher's objective. What changes is how its output is read, and the sampler.
+A student keeps its teacher's objective. Only the reading of its output and the sampler change.
 """
 
 from collections.abc import Iterator
@@ -16,28 +16,28 @@ from moediff.diffusion.objective import Model, Objective, per_sample
 from moediff.errors import UserError
 
 TIMESTEP_SCALING = 10
-DATA_DEVIATION = 0.5  # Fixed in diffusers' LCMScheduler.
+SIGMA_DATA = 0.5  # diffusers' LCMScheduler fixes this value.
 
 
 class Consistency(Protocol):
-    """`output` is always the model's, at `x` and `time`. All arithmetic is in fp32."""
+    """In every method, `output` is the model's output at `x` and `time`. All arithmetic is in fp32."""
 
     objective: Objective
-    grid: Tensor  # N + 1 rising times.
+    grid: Tensor  # The N + 1 times that bound the N intervals, in ascending order.
 
     def interval(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        """The times at which these intervals start and end, on the way down. 0 ends at the data."""
+        """The noisier and the cleaner end of each interval. Interval 0 ends at the data."""
         self.grid = self.grid.to(index.device)
         return self.grid[index + 1], self.grid[index]
 
     def timestep(self, time: Tensor) -> Tensor:
-        """What the model is told."""
+        """The model's time input at `time`."""
 
     def origin(self, output: Tensor, x: Tensor, time: Tensor) -> Tensor:
         """The consistency function f, which is x at time 0."""
 
     def solver_step(self, output: Tensor, x: Tensor, time: Tensor, end: Tensor) -> Tensor:
-        """One deterministic step down to `end`."""
+        """One deterministic solver step from `time` to the less noisy `end`."""
 
 
 class DdpmConsistency(Consistency):
@@ -86,16 +86,16 @@ def make_consistency(config: ObjectiveConfig, grid_steps: int) -> Consistency:
 
 
 def boundary_scalings(timestep: Tensor) -> tuple[Tensor, Tensor]:
-    """c_skip and c_out."""
+    """The paper's c_skip and c_out, which make the consistency function the identity at timestep 0."""
     scaled = TIMESTEP_SCALING * timestep
-    total = scaled.square() + DATA_DEVIATION**2
-    return DATA_DEVIATION**2 / total, scaled / total.sqrt()
+    total = scaled.square() + SIGMA_DATA**2
+    return SIGMA_DATA**2 / total, scaled / total.sqrt()
 
 
 def sample_consistency(
     consistency: Consistency, model: Model, noises: Iterator[Tensor], steps: int
 ) -> Tensor:
-    """Alternate f with fresh noise. The times are those that diffusers' LCMScheduler picks."""
+    """Denoise and add fresh noise in turn, at the times that diffusers' LCMScheduler picks."""
     x, intervals = next(noises), len(consistency.grid) - 1
     for index in range(steps):
         time = consistency.grid[intervals - index * intervals // steps].to(x.device).expand(len(x))

@@ -1,4 +1,4 @@
-"""DDPM (Ho et al.) with a learned variance (Nichol and Dhariwal), and DDIM (Song et al.).
+"""DDPM (Ho et al.) with a learned variance (Nichol and Dhariwal).
 
 The time is the index of a timestep, from 0 to T − 1. The model predicts the noise, or the velocity of
 Salimans and Ho. A second half of channels, if it has one, says where the variance lies between its bounds.
@@ -6,72 +6,21 @@ Salimans and Ho. A second half of channels, if it has one, says where the varian
 
 import math
 from collections.abc import Iterator
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moediff.diffusion.config import DdpmConfig, SampleConfig
-from moediff.diffusion.objective import Model, per_sample
+from moediff.diffusion.ddpm_schedule import Step, kept_timesteps, step_table
+from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.solvers import Estimate, ancestral, ddim
 
-HALF_BIN = 1 / 255  # Of a pixel in [-1, 1]. The published models keep the rule for latents.
-
-
-class Step(NamedTuple):
-    """The coefficients of one timestep, or of one for each sample."""
-
-    signal: Tensor  # √ᾱ
-    spread: Tensor  # √(1 − ᾱ)
-    data_weight: Tensor  # The posterior's mean is data_weight·data + noised_weight·x.
-    noised_weight: Tensor
-    log_beta: Tensor
-    log_posterior_variance: Tensor
-
-    def denoise(self, x: Tensor, noise: Tensor) -> Tensor:
-        return (x - self.spread * noise) / self.signal
-
-    def noise_between(self, x: Tensor, data: Tensor) -> Tensor:
-        return (x - self.signal * data) / self.spread
-
-    def posterior_mean(self, data: Tensor, x: Tensor) -> Tensor:
-        return self.data_weight * data + self.noised_weight * x
-
-    def log_variance(self, output: Tensor) -> Tensor:
-        return torch.lerp(self.log_posterior_variance, self.log_beta, (output + 1) / 2)
+# Half the gap between two pixel values in [-1, 1]. The published models use it for latents too.
+HALF_BIN = 1 / 255
 
 
-def step_table(alpha_bar: Tensor) -> Tensor:
-    """A row of `Step`s for the chain through these ᾱ, worked out in float64."""
-    before = torch.cat([alpha_bar.new_ones(1), alpha_bar[:-1]])
-    beta = 1 - alpha_bar / before
-    posterior_variance = beta * (1 - before) / (1 - alpha_bar)
-    posterior_variance[0] = posterior_variance[1]  # It is 0, which has no logarithm.
-    columns = Step(
-        signal=alpha_bar.sqrt(),
-        spread=(1 - alpha_bar).sqrt(),
-        data_weight=beta * before.sqrt() / (1 - alpha_bar),
-        noised_weight=(1 - before) * (1 - beta).sqrt() / (1 - alpha_bar),
-        log_beta=beta.log(),
-        log_posterior_variance=posterior_variance.log(),
-    )
-    return torch.stack(columns, dim=1).float()
-
-
-def kept_timesteps(total: int, steps: int, spacing: str = "even") -> list[int]:
-    """Ascending. `leading` starts at the first timestep, `trailing` ends at the last; `even` does both."""
-    if spacing == "leading":
-        return [index * (total // steps) for index in range(steps)]
-    if spacing == "trailing":
-        return [round(total * (index + 1) / steps) - 1 for index in range(steps)]
-    # Adding up the stride, not multiplying it, rounds as the published samplers do.
-    return [
-        round(position) for position in accumulate([(total - 1) / (steps - 1)] * (steps - 1), initial=0.0)
-    ]
-
-
-class Ddpm:
+class Ddpm(Objective):
     guides_in_one_batch = True
 
     def __init__(self, config: DdpmConfig) -> None:
@@ -89,29 +38,29 @@ class Ddpm:
 
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         step = self.steps_at(time)
-        return step.signal * data + step.spread * noise, self.timestep(time)
+        return step.signal * data + step.noise_std * noise, self.timestep(time)
 
     def timestep(self, time: Tensor) -> Tensor:
-        """What the model is told: the index, or t / T for a t that counts from 1."""
+        """The model's time input: the index, or t / T for a t that counts from 1."""
         return time if self.config.time_input == "index" else (time + 1) / self.total
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
         predicted, *variance = output.float().split(data.shape[1], dim=1)
         step, is_velocity = self.steps_at(time), self.config.prediction == "velocity"
-        target = step.signal * noise - step.spread * data if is_velocity else noise
+        target = step.signal * noise - step.noise_std * data if is_velocity else noise
         terms = {"mse": (target - predicted).square()}
-        if self.config.min_snr is not None:  # Hang et al.
-            snr = (step.signal / step.spread).square()
+        if self.config.min_snr is not None:  # Min-SNR weighting (Hang et al.).
+            snr = (step.signal / step.noise_std).square()
             terms["mse"] = terms["mse"] * snr.clamp(max=self.config.min_snr) / (snr + is_velocity)
         if variance and self.config.variance_loss:
             x, _ = self.model_inputs(data, noise, time)
-            # The bound trains the variance alone.
+            # The prediction is detached, so that the variational bound trains only the variance.
             mean = step.posterior_mean(step.denoise(x, self.noise_in(x, predicted.detach(), step)), x)
             log_variance = step.log_variance(variance[0])
             divergence = _gaussian_kl(
                 step.posterior_mean(data, x) - mean, step.log_posterior_variance, log_variance
             )
-            nats = torch.where(per_sample(time == 0), _pixel_surprise(data, mean, log_variance), divergence)
+            nats = torch.where(per_sample(time == 0), _discretized_nll(data, mean, log_variance), divergence)
             terms["vb"] = nats / math.log(2)
         return {name: values.mean((1, 2, 3)) for name, values in terms.items()}
 
@@ -119,34 +68,37 @@ class Ddpm:
         x, timesteps = next(noises), kept_timesteps(self.total, settings.steps, settings.spacing)
         steps = [Step(*row) for row in step_table(self.alpha_bar[timesteps]).to(x.device)]
         for index in reversed(range(len(steps))):
-            step, t = steps[index], torch.full((len(x),), float(timesteps[index]), device=x.device)
-            predicted, *variance = model(x, self.timestep(t)).split(x.shape[1], dim=1)
-            predicted = self.noise_in(x, predicted, step)
-            data = step.denoise(x, predicted)
-            if settings.clip:
-                data = data.clamp(-1, 1)
-                predicted = step.noise_between(x, data)
+            step = steps[index]
+            estimate = self._estimate(model, x, timesteps[index], step, settings.clip)
             if index == 0:
-                x = data
+                x = estimate.data
             elif settings.solver == "ddim":
-                if settings.eta:  # At 1, the fresh noise has the posterior's variance.
-                    share = settings.eta**2 * step.log_posterior_variance.exp() / steps[index - 1].spread ** 2
-                    predicted = (1 - share).clamp(min=0).sqrt() * predicted + share.sqrt() * next(noises)
-                x = steps[index - 1].signal * data + steps[index - 1].spread * predicted
+                x = ddim(estimate, step, steps[index - 1], settings.eta, noises)
             else:
-                log_variance = step.log_variance(variance[0]) if variance else step.log_beta
-                x = step.posterior_mean(data, x) + (log_variance / 2).exp() * next(noises)
+                x = ancestral(estimate, x, step, noises)
         return x
 
     def noise_in(self, x: Tensor, predicted: Tensor, step: Step) -> Tensor:
-        """The noise that the model sees in `x`, whichever quantity it predicts."""
+        """The model's estimate of the noise in `x`, whether it predicts the noise or the velocity."""
         return (
-            step.signal * predicted + step.spread * x if self.config.prediction == "velocity" else predicted
+            step.signal * predicted + step.noise_std * x
+            if self.config.prediction == "velocity"
+            else predicted
         )
 
     def steps_at(self, time: Tensor) -> Step:
         self._table = self._table.to(time.device)
         return Step._make(map(per_sample, self._table[time.long()].unbind(1)))
+
+    def _estimate(self, model: Model, x: Tensor, time: int, step: Step, clip: bool) -> Estimate:
+        times = torch.full((len(x),), float(time), device=x.device)
+        predicted, *variance = model(x, self.timestep(times)).split(x.shape[1], dim=1)
+        noise = self.noise_in(x, predicted, step)
+        data = step.denoise(x, noise)
+        if clip:
+            data = data.clamp(-1, 1)
+            noise = step.noise_between(x, data)
+        return Estimate(data, noise, step.log_variance(variance[0]) if variance else step.log_beta)
 
 
 def _gaussian_kl(mean_gap: Tensor, log_variance: Tensor, model_log_variance: Tensor) -> Tensor:
@@ -154,8 +106,8 @@ def _gaussian_kl(mean_gap: Tensor, log_variance: Tensor, model_log_variance: Ten
     return (-1 - log_ratio + log_ratio.exp() + mean_gap.square() * (-model_log_variance).exp()) / 2
 
 
-def _pixel_surprise(data: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
-    """Minus the log-probability of the bin that `data` lies in. The outermost bins reach to infinity."""
+def _discretized_nll(data: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
+    """The negative log-likelihood of the bin that `data` lies in. The outermost bins reach to infinity."""
 
     def below(edge: float) -> Tensor:
         z = (data - mean + edge) * (-log_variance / 2).exp()

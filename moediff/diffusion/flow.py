@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from moediff.diffusion.config import DiffMoEFlowConfig, FlowConfig, SampleConfig
-from moediff.diffusion.objective import Model, per_sample
+from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.solvers import ODE_SOLVERS
 
 
-class Flow:
-    """The model is told a multiple of σ, and predicts noise − data.
+class Flow(Objective):
+    """The model is conditioned on a multiple of σ, and predicts noise − data.
 
-    In DiffMoE's convention time runs the other way: it is told 1 − σ, and predicts data − noise.
+    In DiffMoE's convention time runs the other way: the model receives 1 − σ and predicts data − noise.
     """
 
     guides_in_one_batch = False
@@ -62,14 +63,11 @@ class Flow:
             time = torch.full((len(x),), sigma, dtype=torch.float32, device=x.device)
             return self.sign * model(x, self.timestep(time))[:, : x.shape[1]]
 
+        solver = ODE_SOLVERS[settings.solver or self.config.solvers[0]]
+        sigmas = sampling_levels(settings.steps, settings.shift or self.config.shift)
         x = next(noises)
-        for sigma, next_sigma in pairwise(
-            sampling_levels(settings.steps, settings.shift or self.config.shift)
-        ):
-            slope = velocity(x, sigma)
-            if settings.solver == "heun":
-                slope = (slope + velocity(x + (next_sigma - sigma) * slope, next_sigma)) / 2
-            x = x + (next_sigma - sigma) * slope
+        for sigma, next_sigma in pairwise(sigmas):
+            x = solver(velocity, x, sigma, next_sigma)
         return x
 
     def timestep(self, sigma: Tensor) -> Tensor:

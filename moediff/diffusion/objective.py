@@ -1,4 +1,4 @@
-"""What every objective offers. A `time` is its own measure of noise, one value for each sample."""
+"""The interface of a diffusion objective, and classifier-free guidance."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -10,26 +10,46 @@ from torch import Tensor
 from moediff.diffusion.config import SampleConfig
 
 Model = Callable[[Tensor, Tensor], Tensor]  # (x, t) → all output channels
-Condition = dict[str, Tensor]  # What a model is told beside x and t. The first axis is the batch.
+Condition = dict[str, Tensor]  # The model's inputs other than x and t. The first axis is the batch.
 ConditionedModel = Callable[[Tensor, Tensor, Condition], Tensor]
 
 
 class Objective(Protocol):
-    guides_in_one_batch: bool  # As its authors do. For DiffMoE, which pools a batch's tokens, it matters.
+    """How data is noised, what the model predicts, and how samples are drawn.
 
-    def draw_time(self, random: np.random.Generator) -> float: ...
+    A `time` is the objective's own measure of noise: σ for flow and EDM, a timestep's index for DDPM.
+    A recipe passes it on without interpreting it:
+
+        time = objective.draw_time(random)  # For each sample. The batch stacks them to [B].
+        x, t = objective.model_inputs(data, noise, time)
+        loss = objective.errors(model(x, t), data, noise, time)["mse"].mean()
+    """
+
+    # Whether guidance runs the conditional and unconditional inputs as one batch, as the objective's
+    # authors do. The choice changes DiffMoE's samples, because its router pools a batch's tokens.
+    guides_in_one_batch: bool
+
+    def draw_time(self, random: np.random.Generator) -> float:
+        """Draw the time of one training sample from the objective's training distribution."""
 
     def time_at(self, level: float) -> float:
-        """The time that lies the fraction `level` of the way from the data to pure noise."""
+        """The time at a fixed noise `level`, which runs from 0 at the data to 1 at pure noise."""
 
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        """The noised samples, and the timesteps that the model is told."""
+        """The model's input x [B, C, H, W] and its timestep input t [B].
+
+        `data` and the standard normal `noise` are [B, C, H, W], and `time` is [B].
+        """
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
-        """Each term of the loss, for each sample. `mse` is one of them."""
+        """The terms of the loss by name, each with one fp32 value per sample [B].
+
+        `output` is the model's output for `model_inputs(data, noise, time)`. The term `mse` is always
+        present. DDPM adds `vb` if the output has a second half of channels for the variance.
+        """
 
     def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
-        """Start from the first of `noises`. A solver that adds noise takes the next ones."""
+        """Generate samples, starting from the first of `noises`. A stochastic solver consumes more."""
 
 
 def guided(
@@ -39,7 +59,7 @@ def guided(
     settings: SampleConfig,
     in_one_batch: bool,
 ) -> Model:
-    """Guidance 1 is the conditional model and 0 the unconditional one (Ho and Salimans)."""
+    """Classifier-free guidance (Ho and Salimans). Scale 1 is the conditional model, 0 the unconditional."""
     if settings.guidance == 1:
         return lambda x, t: model(x, t, condition)
     assert null is not None, "the config refuses guidance without a null condition"

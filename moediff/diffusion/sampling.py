@@ -1,12 +1,16 @@
-"""Numbered samples. Each has random numbers of its own, so no batch size or rank count changes them."""
+"""Sampling with any objective.
 
-from collections.abc import Iterator, Sequence
+Each sample's noise and label depend on the seed and on its number, never on the batch size or rank count.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.diffusion.config import DdpmConfig, EdmConfig, ObjectiveConfig, SampleConfig
+from moediff.diffusion.config import ObjectiveConfig, SampleConfig
 from moediff.diffusion.consistency import make_consistency, sample_consistency
 from moediff.diffusion.ddpm import Ddpm
 from moediff.diffusion.edm import Edm
@@ -14,11 +18,16 @@ from moediff.diffusion.flow import Flow
 from moediff.diffusion.objective import Condition, ConditionedModel, Objective, guided
 from moediff.seeding import random_stream
 
+OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
+    "flow": Flow,
+    "diffmoe_flow": Flow,
+    "ddpm": Ddpm,
+    "edm": Edm,
+}
+
 
 def make_objective(config: ObjectiveConfig) -> Objective:
-    if isinstance(config, DdpmConfig):
-        return Ddpm(config)
-    return Edm(config) if isinstance(config, EdmConfig) else Flow(config)
+    return OBJECTIVES[config.kind](config)
 
 
 def numbered_labels(seed: int, numbers: Sequence[int], num_classes: int, settings: SampleConfig) -> list[int]:

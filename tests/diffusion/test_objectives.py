@@ -7,7 +7,8 @@ from safetensors.torch import load_file
 from scipy import stats
 
 from moediff.diffusion.config import DdpmConfig, DiffMoEFlowConfig, FlowConfig, SampleConfig
-from moediff.diffusion.ddpm import Ddpm, kept_timesteps
+from moediff.diffusion.ddpm import Ddpm
+from moediff.diffusion.ddpm_schedule import kept_timesteps
 from moediff.diffusion.flow import Flow, sampling_levels
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
 from moediff.seeding import normal_pair, random_stream

@@ -113,7 +113,7 @@ def test_heun(case, steps, eta):
 
 @pytest.mark.parametrize(("solver", "order"), [("euler", 1), ("heun", 2)])
 def test_edm_solvers_converge_at_their_order(solver, order):
-    """For normal data of deviation `sigma_data` the best network says 0, and the flow only scales."""
+    """For normal data with std `sigma_data`, the best network outputs 0 and the ODE only rescales x."""
     edm, start = Edm(EdmConfig()), torch.ones(1, 1, 1, 1)
     coarse, fine = (
         edm.sample(lambda x, _: 0 * x, iter([start]), SampleConfig(solver=solver, steps=steps)).item() - 0.5

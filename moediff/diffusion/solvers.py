@@ -1,0 +1,52 @@
+"""Step rules for sampling. Each takes one step towards the data, and knows no network and no objective.
+
+`euler` and `heun` integrate an ODE in a continuous noise level σ, for flow and for EDM.
+`ancestral` and `ddim` step along a discrete chain, from whatever estimate of the data they are given.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from moediff.diffusion.ddpm_schedule import Step
+
+Slope = Callable[[Tensor, float], Tensor]  # (x, σ) → dx/dσ
+OdeSolver = Callable[[Slope, Tensor, float, float], Tensor]  # (slope, x, σ, next σ) → x at the next σ
+
+
+def euler(slope: Slope, x: Tensor, sigma: float, next_sigma: float) -> Tensor:
+    """Euler's first-order step, with one evaluation of the model."""
+    return x + (next_sigma - sigma) * slope(x, sigma)
+
+
+def heun(slope: Slope, x: Tensor, sigma: float, next_sigma: float) -> Tensor:
+    """Heun's second-order step, which averages the slopes at both ends of an Euler step."""
+    at_start = slope(x, sigma)
+    at_end = slope(x + (next_sigma - sigma) * at_start, next_sigma)
+    return x + (next_sigma - sigma) * ((at_start + at_end) / 2)
+
+
+ODE_SOLVERS: dict[str, OdeSolver] = {"euler": euler, "heun": heun}
+
+
+class Estimate(NamedTuple):
+    """What a denoiser makes of a noised sample at one timestep of a chain."""
+
+    data: Tensor
+    noise: Tensor
+    log_variance: Tensor  # The log-variance of the reverse step, which may be learned.
+
+
+def ancestral(estimate: Estimate, x: Tensor, step: Step, noises: Iterator[Tensor]) -> Tensor:
+    """A draw from the reverse process (Ho et al., algorithm 2)."""
+    return step.posterior_mean(estimate.data, x) + (estimate.log_variance / 2).exp() * next(noises)
+
+
+def ddim(estimate: Estimate, step: Step, next_step: Step, eta: float, noises: Iterator[Tensor]) -> Tensor:
+    """DDIM (Song et al., eq. 12). It is deterministic at `eta` 0, and has the posterior variance at 1."""
+    noise = estimate.noise
+    if eta:
+        fresh_share = eta**2 * step.log_posterior_variance.exp() / next_step.noise_std**2
+        noise = (1 - fresh_share).clamp(min=0).sqrt() * noise + fresh_share.sqrt() * next(noises)
+    return next_step.signal * estimate.data + next_step.noise_std * noise
