@@ -58,7 +58,7 @@ def test_folder_to_cache_to_run_to_samples_to_scores_to_pipeline(tmp_path):
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(256, size=(20 + number, 40, 3), dtype=np.uint8)).save(path)
 
-    page, outputs = (ROOT / "docs" / "imagenet.md").read_text(), {}
+    page, outputs = (ROOT / "docs" / "1-start" / "imagenet.md").read_text(), {}
     for line in re.findall(r"```sh\n(.*)\n```", page):
         launched = re.fullmatch(r"deepspeed --hostfile hosts launch/(\w+)\.py (.*)", line)
         name, *arguments = shlex.split(
