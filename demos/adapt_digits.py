@@ -22,7 +22,7 @@ SHOWN = 40
 
 
 def write_inverted_digits(folder: Path) -> None:
-    """A folder as a user would bring it: images, each with its caption in a .txt file beside it."""
+    """Write a data set as a user would: images, each with its caption in a .txt file beside it."""
     folder.mkdir(parents=True, exist_ok=True)
     digits = load_digits()
     for number in range(IMAGES):
@@ -32,13 +32,13 @@ def write_inverted_digits(folder: Path) -> None:
 
 
 def share_inverted(images: np.ndarray) -> float:
-    """Of images that are brighter than mid-grey, as every inverted real digit is, and no other real one."""
+    """The share of images brighter than mid-grey. Among the real digits, exactly the inverted ones are."""
     return float((images.mean((1, 2, 3)) > 255 / 2).mean())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="of the samples")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the samples")
     seed = parser.parse_args().seed
     base = trained("pixart_digits")
     write_inverted_digits(RUNS / "inverted_digits")

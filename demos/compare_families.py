@@ -108,7 +108,8 @@ def train(size: Size, name: str, steps: int) -> None:
         settings += [f"train.steps={half}", f"init_from={checkpoint_folder(size.folder / 'dense', half)}"]
     else:
         settings += [f"train.steps={steps}", f"checkpoint.keep_every={half}"]
-    print(f"Training {name}; see {run / 'train.log'}\n", end="", flush=True)  # Whole, from any thread.
+    # A single write keeps the threads' lines apart.
+    print(f"Training {name}; see {run / 'train.log'}\n", end="", flush=True)
     result = subprocess.run(
         [sys.executable, "-m", "moediff", "train", "--config", CONFIG, *settings],
         env=os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"},
@@ -155,7 +156,7 @@ def gaussian(images: np.ndarray) -> Gaussian:
 
 
 def images_per_second(size: Size) -> dict[str, dict[str, float]]:
-    """Of training and sampling, by run. The runs take turns, since a machine's speed drifts."""
+    """Each run's training and sampling speed. The runs take turns, since a machine's speed drifts."""
     batch = size.config("dense").train.global_batch_size
     training, sampling = {}, {}
     for name in RUN_LIST:

@@ -33,7 +33,7 @@ def is_finished(run: Path) -> bool:
 
 
 def trained(config: str, *overrides: str) -> Path:
-    """The run of a bundled config, under its name. It is trained, or resumed, unless it has finished."""
+    """The folder runs/<config> of a bundled config, which is trained or resumed unless it has finished."""
     run = RUNS / config
     if not is_finished(run):
         moediff("train", "--config", config, f"output_dir={run}", *overrides)

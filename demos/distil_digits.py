@@ -63,7 +63,7 @@ def save_image(scores: list[Score], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("teacher", choices=CONFIGS)
-    parser.add_argument("--seed", type=int, default=0, help="of the samples")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the samples")
     arguments = parser.parse_args()
     teacher, student = map(trained, CONFIGS[arguments.teacher])
     guidance = read_yaml(str(student / "config.yaml"))[1]["lcm"]["guidance"]

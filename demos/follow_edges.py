@@ -16,7 +16,7 @@ from moediff.inference.conditional.runs import open_adapted
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe
 
-TARGET = 0.5  # Of the base's edge error.
+TARGET = 0.5  # The largest edge error allowed, as a fraction of the base model's.
 SEED = 0
 SHOWN = 16
 IMAGE = RUNS / "follow_edges.png"
@@ -29,7 +29,7 @@ def held_out_digits(run: Path) -> tuple[Tensor, Tensor]:
 
 
 def edge_errors(run: Path) -> tuple[float, float]:
-    """With the adapter, and without it. Writes the image."""
+    """The edge errors with and without the adapter. This also writes the comparison image."""
     digits, labels = held_out_digits(run)
     _, _, steered, maker = open_adapted(run, torch.device("cpu"))
     edges = steered.encode("edges", digits)
@@ -39,7 +39,7 @@ def edge_errors(run: Path) -> tuple[float, float]:
         scaled = torch.from_numpy(images).movedim(-1, 1) / 127.5 - 1
         return float((steered.encode("edges", scaled) != edges).float().mean())
 
-    # Both are told the true class, and start from the same noise.
+    # Both are conditioned on the true class, and start from the same noise.
     with_adapter, without = (
         steered_images(maker, steered, {"label": labels}, features, maker.noises(SEED, range(len(labels))))
         for features in ({"edges": edges}, {})

@@ -26,7 +26,7 @@ SETTINGS += ["parallel.zero_stage=0", "log.preview_every=0"]
 PARENT = ["train.steps=500"]
 CHILD = [f"init_from={FOLDER / 'parent'}", "seed=1", "train.steps=100", "optimizer.lr=1e-3"]
 CHILD += ["optimizer.warmup_steps=20"]
-TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1}  # Times the parent's loss.
+TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1}  # The largest starting loss, relative to the parent's.
 
 
 def recipe_for(name: str, *overrides: str) -> PretrainRecipe:
@@ -36,7 +36,7 @@ def recipe_for(name: str, *overrides: str) -> PretrainRecipe:
 
 @torch.no_grad()
 def held_out_loss(recipe: PretrainRecipe, model: Any) -> float:
-    """What a run logs as `held_out/loss`, which it does not do before its first step."""
+    """The metric `held_out/loss`. It is computed here, because a run does not log it before step 1."""
     batch = collate([recipe.held_out_example(number) for number in range(recipe.config.validation.samples)])
     routing = RoutingContext(recipe.config.train.routing_group)
     return recipe.held_out_losses(Models(model.eval(), model), batch, routing)["loss"].mean().item()
@@ -50,13 +50,13 @@ def loss_at_start(recipe: PretrainRecipe) -> float:
 
 
 def loss_after_training(recipe: PretrainRecipe, cluster: Cluster) -> float:
-    """In this process, since the runs are hardly longer than the start of a new one."""
+    """Train in this process, since starting a new one would take nearly as long as the run."""
     train(recipe, plan_run(recipe.config, recipe.config.model.moe, ranks=1), cluster)
     return held_out_loss(recipe, load_model(recipe.config.output_dir))
 
 
 def busiest_share(name: str) -> str:
-    """Of the routed rows in the last step, in the layer where it is largest."""
+    """The largest share of the routed tokens that one expert of any layer got in the last step."""
     last = json.loads((FOLDER / name / "metrics.jsonl").read_text().splitlines()[-1])
     shares = [max(load) for key, load in last.items() if key.startswith("expert_load/")]
     return f"{max(shares):.0%}" if shares else ""

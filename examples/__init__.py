@@ -1,1 +1,1 @@
-"""Small end-to-end runs that the manual reports. Start them from the repository's root."""
+"""Code to copy when you extend moediff. It uses only the names in `moediff.__all__`."""
