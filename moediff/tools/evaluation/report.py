@@ -41,15 +41,15 @@ class Report:
         write_json(path, content)
 
     def table(self) -> str:
-        """Markdown that reads well on a terminal too."""
+        """The scores as Markdown, with the network, the reference and any notes."""
         lines = [["samples", "images", *self.results[0]["metrics"]]]
         for result in self.results:
             figures = (f"{value:.{DECIMALS[name]}f}" for name, value in result["metrics"].items())
-            lines.append([result["path"], f"{result['images']:,}", *figures])
+            lines.append([result["path"], f"{result['pictures']:,}", *figures])
         identity, notes = self.network.identity, self._notes()
         heading = [
             f"Features: {identity.name} (SHA-256 {identity.sha256[:8]}, {identity.library})",
-            f"Reference: {self.reference['path']}, {self.reference['images']:,} images",
+            f"Reference: {self.reference['path']}, {self.reference['pictures']:,} images",
         ]
         return "\n".join([*heading, "", *markdown_table(lines), *[""] * bool(notes), *notes])
 
@@ -67,7 +67,8 @@ class Report:
 
 def _describe(summary: Summary) -> dict[str, Any]:
     return {
-        "path": os.fsencode(summary.images.path).decode(errors="replace"),  # Any name must be printable.
+        # A name that is not UTF-8 must still be printable.
+        "path": os.fsencode(summary.images.path).decode(errors="replace"),
         "pictures": len(summary.images),
         "shape": summary.images.shape,
         "precision_recall_pictures": len(summary.manifold.points) if summary.manifold else 0,
