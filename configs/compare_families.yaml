@@ -23,7 +23,7 @@ train:
 
 optimizer:
   name: adamw
-  lr: 1e-3  # Constant, so that a run's midpoint is a finished run of half the length: the parent to upcycle.
+  lr: 1e-3  # The rate is constant, so the midpoint that gets upcycled equals a finished run of half the length.
   warmup_steps: 100
 
 parallel:

@@ -10,7 +10,7 @@ model:
 data:
   kind: cifar10
   path: data/cifar-10-batches-py
-  flip: false  # DDAE flips here too, which empties the flip label of meaning. Set it to repeat that.
+  flip: false  # DDAE also flips here, which makes the augmentation's flip label meaningless. true repeats that.
   workers: 4
 
 augment_probability: 0.12

@@ -1,4 +1,4 @@
-# The small twin of pixart_lcm.yaml, for a CPU. It distils the run of configs/pixart_digits.yaml.
+# A small version of pixart_lcm.yaml, for a CPU. It distils the run of configs/pixart_digits.yaml.
 recipe: lcm
 output_dir: runs/pixart_lcm_digits
 seed: 0

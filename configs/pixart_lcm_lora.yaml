@@ -8,7 +8,7 @@ base:
   path: PixArt-alpha/PixArt-XL-2-1024-MS
 
 lcm:
-  guidance: 5.5  # PixArt counts from 0, and calls this 4.5.
+  guidance: 5.5  # PixArt counts guidance from 0, and calls this 4.5.
   grid_steps: 50
   loss: huber
   huber_c: 0.001

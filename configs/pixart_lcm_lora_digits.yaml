@@ -1,4 +1,4 @@
-# The small twin of pixart_lcm_lora.yaml, for a CPU. It adapts the run of configs/pixart_digits.yaml.
+# A small version of pixart_lcm_lora.yaml, for a CPU. It adapts the run of configs/pixart_digits.yaml.
 recipe: lcm_lora
 output_dir: runs/pixart_lcm_lora_digits
 seed: 0

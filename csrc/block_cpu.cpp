@@ -1,4 +1,4 @@
-// Norm + modulate and gate + residual on CPUs. The stream and the terms of each sample are fp32.
+// Norm + modulate and gate + residual on CPUs. The residual stream and each sample's shift, scale and gate are fp32.
 // Shapes: B samples, T tokens a sample, D hidden size.
 
 #include <cmath>
@@ -16,7 +16,7 @@ struct Shape {
 
   float* terms(const Tensor& tensor) const { return float_data(tensor, samples * width); }
 
-  // body(where a token's row starts, where its sample's terms start). One thread takes a whole sample.
+  // Calls body(offset of a token's row, offset of its sample's modulation). One thread takes a whole sample.
   template <typename Body>
   void for_tokens(const Body& body) const {
     for_row_ranges(samples, length * width, [&](int64_t begin, int64_t end) {

@@ -95,7 +95,7 @@ void add_bias_term(const T* dy, const T* bias, int64_t rows, int64_t size, float
   });
 }
 
-// Fills the pre-activations h [R, H] and the experts' outputs y [R, D], but for their spare rows.
+// Fills the pre-activations h [R, H] and the experts' outputs y [R, D], except their spare rows.
 void experts_forward(
     Tensor x, Tensor token, Tensor offsets, Tensor up, Bias up_bias, Tensor down, Bias down_bias, Tensor h, Tensor y) {
   const int64_t rows = token.numel(), size = x.size(1), h_width = up.size(1), width = down.size(2);
@@ -125,7 +125,7 @@ void experts_forward(
   }
 }
 
-// Fills dx [R, D] and d_gate [R], but for their spare rows, and the weights' gradients.
+// Fills dx [R, D] and d_gate [R], except their spare rows, and the weights' gradients.
 // An idle expert's products have no terms, and so fill its gradients with zeros.
 void experts_backward(Tensor dy, Tensor x, Tensor h, Tensor token, Tensor gate, Tensor offsets, Tensor up, Tensor down,
                       Bias down_bias, Tensor dx, Tensor d_gate, Tensor d_up, Bias d_up_bias, Tensor d_down,

@@ -63,7 +63,7 @@ struct alignas(Lanes > 1 ? 16 : sizeof(T)) Pack {
   T values[Lanes];
 };
 
-// An index outside the source reads as zeros: a GPU cannot raise, and must not read astray.
+// An index outside the source reads as zeros: a GPU cannot raise, and must not read out of bounds.
 template <typename T, int Lanes>
 struct Permute {
   const Pack<T, Lanes>* x;

@@ -28,7 +28,7 @@ srun --kill-on-bad-exit --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" bash -c '
   export OMP_NUM_THREADS=${OMP_NUM_THREADS:-${SLURM_CPUS_PER_TASK:-1}}
   exec moediff train "$@"' rank --config "$config" "$@" "output_dir=$run"
 
-# A run that failed has ended this script already. One that finished, or met a STOP file, stays down.
+# A failed run has already ended this script. A run that finished or found a STOP file is not requeued.
 if [ "$(cat "$run/status")" = interrupted ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi

@@ -10,14 +10,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 
-class PatientConsole(Console):
+class PipeTolerantConsole(Console):
     def on_broken_pipe(self) -> None:
-        """rich would exit. A stopped launcher closes its ssh connections while the ranks still save."""
+        """Go quiet instead of exiting as rich does.
+
+        A stopped launcher closes its ssh connections while the ranks are still saving.
+        """
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-console = PatientConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = PipeTolerantConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 class ConsoleHandler(logging.Handler):
@@ -33,7 +36,7 @@ class ConsoleHandler(logging.Handler):
 
 
 def progress_bar(label: str, is_shown: bool = True) -> Progress:
-    """A bar whose tasks' descriptions follow it. It is drawn on terminals only."""
+    """A progress bar followed by the task's description. It is drawn on terminals only."""
     columns = (
         TextColumn(label),
         MofNCompleteColumn(),
@@ -47,7 +50,10 @@ def progress_bar(label: str, is_shown: bool = True) -> Progress:
 
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    """The library, for loading a model. Every rank would draw a bar, and list the weights that go unused."""
+    """Yield the transformers module with its logging silenced.
+
+    Otherwise every rank that loads a model draws a progress bar and lists the unused weights.
+    """
     import transformers  # Slow to import.
 
     log = transformers.logging
@@ -63,7 +69,10 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 def markdown_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines that read well on a terminal too. The first row has the headings, and the first column names."""
+    """A Markdown table, padded so that it also reads well on a terminal.
+
+    The first row holds the headings. The first column is aligned left and the others right.
+    """
     first, *others = widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return [

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 
 
 class UserError(ValueError):
-    """Something that the user can mend. The message names the cause and the cure."""
+    """A mistake that the user can fix. The message says what is wrong and what to do."""
 
 
 class DamagedCheckpointError(UserError):
-    """A checkpoint whose files are missing, cut short or changed. An older one may still serve."""
+    """A checkpoint whose files are missing, truncated or corrupt. An older one may still be usable."""
 
 
 class TrainingError(RuntimeError):
-    """A run that cannot go on, through no mistake that could have been named at its start."""
+    """A failure during training that could not have been detected before the run started."""
 
 
 def either(options: Iterable[object]) -> str:
@@ -25,7 +25,7 @@ def either(options: Iterable[object]) -> str:
 
 @contextmanager
 def explain_os_errors(action: str) -> Iterator[None]:
-    """Turn a missing file, a full disk or a lack of rights into `Cannot <action>: <reason>.`"""
+    """Turn a missing file, a full disk or a permission error into `Cannot <action>: <reason>.`"""
     try:
         yield
     except OSError as error:
@@ -33,7 +33,10 @@ def explain_os_errors(action: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On the host or on a GPU. This module imports no torch, so it knows the latter by its name."""
+    """Whether the host or a GPU ran out of memory.
+
+    This module must not import torch, so it recognises torch's error by name.
+    """
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or (isinstance(error, RuntimeError) and "can't allocate memory" in str(error))
 
@@ -52,13 +55,13 @@ def explain_lack_of_memory() -> Iterator[None]:
 
 
 def summary(error: Exception) -> str:
-    """An unforeseen error in one line."""
+    """The type and first line of an unexpected error."""
     first_line, _, _ = str(error).strip().partition("\n")
     return f"{type(error).__name__}: {first_line.rstrip('.')}"
 
 
 def summary_with_place(error: Exception) -> str:
-    """For an error caught around a user's code: its deepest line outside installed libraries, if any."""
+    """The `summary` of an error in a user's code, with its innermost line outside installed libraries."""
     frames = traceback.extract_tb(error.__traceback__)
     frame = ([each for each in frames[1:] if "-packages" not in each.filename] or frames)[-1]
     return f"{summary(error)} ({frame.filename}, line {frame.lineno})"

@@ -1,4 +1,4 @@
-"""Finding the files that ship with moediff, reading users' text, and writing without loss."""
+"""Finding the files that ship with moediff, reading users' text, and writing files atomically."""
 
 import codecs
 import json
@@ -27,24 +27,24 @@ STRAY_NAMES = (
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With `~` expanded as a shell would: `Path.expanduser` raises on an unknown user."""
+    """Expand `~` as a shell does. `Path.expanduser` would raise on an unknown user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def located(name: str) -> str:
-    """An absolute path, so that it holds in any working folder; or else a name on the hub."""
+    """The absolute path if `name` exists on disk, and otherwise `name`, as a Hugging Face repository."""
     return str(user_path(name).resolve()) if user_path(name).exists() else name
 
 
 def require_utf8(path: Path) -> None:
-    """safetensors maps a file for torch by its name as text."""
+    """Refuse a path that is not UTF-8, because safetensors passes it to torch as text."""
     spelt = os.fsencode(path.resolve()).decode(errors="backslashreplace")
     if spelt != str(path.resolve()):
         raise UserError(f"The path {spelt} is not UTF-8, as that of a checkpoint must be. Rename the folder.")
 
 
 def is_stray(name: str) -> bool:
-    """Whether a system or an editor left this file or folder among a user's own."""
+    """Whether this is a hidden or system file, such as an operating system or an editor leaves behind."""
     return name.startswith(".") or name in STRAY_NAMES
 
 
@@ -53,7 +53,7 @@ def cache_home() -> Path:
 
 
 def bundled_folder(name: str) -> Path:
-    """`configs`, `ds_configs` or `csrc`: inside the package in a wheel, beside it in a checkout."""
+    """Find `configs`, `ds_configs` or `csrc`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parent
     installed = package / "bundled" / name
     return installed if installed.is_dir() else package.parent / name

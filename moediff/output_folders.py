@@ -1,7 +1,7 @@
-"""The one rule for every folder that a command writes. docs/2-train/checkpoints.md states it for users.
+"""Locking and safely writing the folders that commands output. See docs/2-train/checkpoints.md.
 
-One job at a time holds a folder. It removes the drafts that a killed job has left, and never
-what it did not write.
+Only one job at a time may use a folder. It removes the temporary files (drafts) that a killed job has
+left, and never removes a file that moediff did not write.
 """
 
 import fcntl
@@ -27,12 +27,12 @@ LAST_TO_APPEAR = ("model_index.json", "config.json", "adapter_config.json", "che
 
 @contextmanager
 def holding(folder: Path, option: str, own_files: Sequence[str] = ()) -> Iterator[None]:
-    """Make `folder`, which the user gave as `option`, and keep other jobs out of it.
+    """Create and lock `folder`. `option` is the flag or key that named it, for error messages.
 
     `own_files` are patterns for the files that the command writes through `replacing`.
     """
     with explain_os_errors(f"use {folder} as {option}"):
-        target = Path(os.path.realpath(folder))  # A link may lead to a folder that is yet to be made.
+        target = Path(os.path.realpath(folder))  # A symlink may point to a folder that does not exist yet.
         is_new = not target.exists()
         target.mkdir(parents=True, exist_ok=True)
         lock = _take_lock(target / LOCK_FILE, folder, option)
@@ -46,11 +46,11 @@ def holding(folder: Path, option: str, own_files: Sequence[str] = ()) -> Iterato
         lock.close()
         with suppress(OSError):
             if is_new:
-                target.rmdir()  # Only if the command has written nothing.
+                target.rmdir()  # This succeeds only if the command has written nothing.
 
 
 def refuse_strangers(folder: Path, patterns: Iterable[str]) -> None:
-    """For a folder that no record shows to be ours: refuse it if the command would replace a file in it."""
+    """Refuse a folder of unknown origin if the command would overwrite a file that matches `patterns`."""
     if found := next((file for pattern in patterns for file in folder.glob(pattern)), None):
         raise UserError(
             f"This command would replace {found}, which is of unknown origin. "
@@ -59,7 +59,7 @@ def refuse_strangers(folder: Path, patterns: Iterable[str]) -> None:
 
 
 def require_empty(folder: Path) -> None:
-    """Hidden files and a volume's lost+found do not count."""
+    """Refuse a folder that has content. Hidden files and a volume's lost+found do not count."""
     with explain_os_errors(f"use {folder} as --out"):
         if folder.exists() and (names := [each.name for each in folder.iterdir() if not is_stray(each.name)]):
             raise UserError(
@@ -70,7 +70,7 @@ def require_empty(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a draft to fill, whose content appears in `folder`, which is new or empty, once it is whole."""
+    """Yield a temporary folder, whose content moves to the new or empty `folder` once it is complete."""
     require_empty(folder)
     target = Path(os.path.realpath(folder))
     # A folder that exists may be a volume or someone's working folder, and so cannot be replaced.
@@ -94,11 +94,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
 
 
 def finish_files(draft: Path) -> None:
-    """Put a folder's files on the disk, with the mode that the umask asks for. safetensors ignores that."""
+    """Flush a folder's files to disk, and give them the umask's mode, which safetensors ignores."""
     mode = draft.stat().st_mode & 0o666
     for path in (*draft.rglob("*"), draft):
         if path.is_file():
-            with suppress(PermissionError):  # Some mounts have no modes.
+            with suppress(PermissionError):  # Some file systems do not support modes.
                 path.chmod(mode)
         flush_to_disk(path)
 
@@ -126,7 +126,7 @@ def _explain_write_errors(folder: Path) -> Iterator[None]:
 
 
 def _take_lock(path: Path, folder: Path, option: str) -> TextIO:
-    """A POSIX lock ends with its process however that ends, and loader workers do not inherit it."""
+    """Take a POSIX lock, which is released however the process ends and which workers do not inherit."""
     while True:
         file = path.open("a+", errors="replace")
         try:
@@ -141,7 +141,7 @@ def _take_lock(path: Path, folder: Path, option: str) -> TextIO:
             logger.warning(
                 "%s cannot be locked (%s), so nothing keeps a second job out of it.", folder, error.strerror
             )
-        # The job before may have deleted this very file between our opening and our locking it.
+        # The previous job may have deleted this file after we opened it and before we locked it.
         if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
             break
         file.close()
@@ -152,7 +152,7 @@ def _take_lock(path: Path, folder: Path, option: str) -> TextIO:
 
 
 def _delete_drafts(folder: Path, own_files: Sequence[str]) -> None:
-    """`replacing` puts a process's number before a file's name."""
+    """Delete the temporary files of `replacing`, which are named `.<pid>.<name>`."""
     for own in map(Path, own_files):
         for draft in (folder / own.parent).glob(f".[0-9]*.{own.name}"):
             if (name := re.fullmatch(r"\.\d+\.(.*)", draft.name)) and Path(name[1]).match(own.name):

@@ -1,4 +1,4 @@
-"""Running a command that may crash or hang, and surviving either."""
+"""Running a command in a child process, so that its crash or hang does not affect the caller."""
 
 import os
 import signal

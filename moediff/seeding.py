@@ -1,4 +1,4 @@
-"""Random numbers that depend on what they are for, never on who draws them or when."""
+"""Random numbers that depend on a seed and a purpose, never on the rank or on the order of draws."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ def random_stream(seed: int, *purpose: str | int) -> np.random.Generator:
 
 
 def normal_pair(random: np.random.Generator, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Two independent standard normal float32 arrays, by Box and Muller: twice as fast as NumPy's own."""
+    """Two independent standard normal float32 arrays, by Box-Muller, which is twice as fast as NumPy's."""
     uniform, turn = random.random((2, *shape), dtype=np.float32)
     radius, angle = np.sqrt(-2 * np.log(1 - uniform)), np.float32(2 * np.pi) * turn
     return radius * np.cos(angle), radius * np.sin(angle)

@@ -13,7 +13,7 @@ def tensor_checksum(values: Tensor) -> int:
 
 
 def weights_checksum(tensors: Iterable[Tensor]) -> str:
-    """Of a whole model in fp32, so that it survives a move and an export."""
+    """The checksum of a model's weights in fp32, which stays the same after a move or an export."""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.float().cpu().contiguous().numpy().data)

@@ -32,12 +32,12 @@ def step_of(folder: Path) -> int:
 
 
 def list_checkpoints(run: Path) -> list[Path]:
-    """Oldest first, by step rather than by file time."""
+    """A run's checkpoints, oldest first. They are ordered by step, not by file time."""
     return _by_step(run / "checkpoints")
 
 
 def saved_after(run: Path, step: int) -> list[Path]:
-    """Checkpoints and snapshots."""
+    """The checkpoints and snapshots that are later than `step`."""
     return [
         folder for folder in (*list_checkpoints(run), *_by_step(run / "snapshots")) if step_of(folder) > step
     ]
@@ -85,7 +85,7 @@ def keep_for(base: Path, run: Path) -> None:
 def prune_checkpoints(run: Path, keep: int, keep_every: int | None) -> None:
     """Delete all but the newest `keep` and those at multiples of `keep_every` steps.
 
-    One that the user has moved away and linked back stays, and so does one with further files in it.
+    A checkpoint is also kept if it is a symlink, or if it holds files that moediff did not write.
     """
     with explain_os_errors(f"delete old checkpoints in {run}"):
         for folder in list_checkpoints(run)[:-keep]:
@@ -93,19 +93,19 @@ def prune_checkpoints(run: Path, keep: int, keep_every: int | None) -> None:
                 continue
             names = (entry.name for entry in folder.iterdir())
             if others := [name for name in names if not (is_stray(name) or OWN_FILE.fullmatch(name))]:
-                _tell_kept(folder, min(others))
+                _log_kept_once(folder, min(others))
             else:
-                # Renamed first, so that a half-deleted folder never passes for a checkpoint.
+                # It is renamed first, so that a half-deleted folder is never taken for a checkpoint.
                 shutil.rmtree(folder.rename(folder.with_suffix(UNFINISHED_SUFFIX)))
 
 
 @cache
-def _tell_kept(folder: Path, name: str) -> None:
+def _log_kept_once(folder: Path, name: str) -> None:
     logger.info("%s is not pruned, because it holds %s.", folder, name)
 
 
 def delete_unfinished(run: Path) -> None:
-    """Only while no rank is saving."""
+    """Delete partly written checkpoints and snapshots. Call it only while no rank is saving."""
     for kind in "checkpoints", "snapshots":
         for folder in run.glob(f"{kind}/step-*{UNFINISHED_SUFFIX}"):
             if not re.fullmatch(r"step-\d+", folder.stem):
@@ -122,7 +122,7 @@ def previews_after(run: Path, step: int) -> list[Path]:
 
 
 def set_aside(run: Path, paths: list[Path]) -> Path:
-    """Move checkpoints, snapshots and previews, with a copy of the metrics, to where nothing touches them."""
+    """Move checkpoints, snapshots and previews, with a copy of the metrics, to a new `set-aside/<n>/`."""
     place = next(path for number in count(1) if not (path := run / "set-aside" / str(number)).exists())
     with explain_os_errors(f"move checkpoints to {place}"):
         (place / "checkpoints").mkdir(parents=True)

@@ -11,7 +11,9 @@ from moediff.files import json_checksum
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
-IMPORTED = "imported"  # As a data fingerprint it matches no data, so nothing resumes without optimizer state.
+# The data fingerprint of an import. It matches no data, so an import, which has no optimizer state, is never
+# resumed.
+IMPORTED = "imported"
 NO_LATENT_STATISTICS: dict[str, Any] = {"latents_mean": [], "latents_std": []}
 
 
@@ -37,8 +39,9 @@ class StoredTensor(BaseModel):
 
 
 class Progress(BaseModel):
-    step: NonNegativeInt = 0  # Updates applied.
-    examples_seen: NonNegativeInt = 0  # Includes the batches of skipped steps, but none that is still reused.
+    step: NonNegativeInt = 0  # The number of optimizer updates applied.
+    # The data position. It counts the batches of skipped steps, but not a batch that is still being reused.
+    examples_seen: NonNegativeInt = 0
 
 
 class RunState(BaseModel):
@@ -88,7 +91,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _fill_in_later_keys(config: dict[str, Any]) -> None:
-    """The first release did not write these, and their present defaults are not what it did."""
+    """Add the keys that the first release did not write, with the values that match its behaviour."""
     if isinstance(config.get("data"), dict):
         config["data"].setdefault("reading", 1)
     if isinstance(config.get("vae"), dict):

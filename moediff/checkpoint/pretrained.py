@@ -1,4 +1,4 @@
-"""What diffusers and transformers pass over when they load a model. Both would go on without an error."""
+"""Checks that diffusers and transformers omit when they load a model: unused tensors and absurd sizes."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,10 @@ logger = logging.getLogger(__name__)
 
 
 def spare_tensors(module: nn.Module, report: Mapping[str, Any]) -> list[str]:
-    """Stored ones that `module` has no place for. Whole other parts, such as T5's decoder, do not count."""
+    """The stored tensors that `module` did not load.
+
+    Parts that it lacks entirely, such as T5's decoder, do not count.
+    """
     parts = {name for name, _ in module.named_children()}
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     inside = (
@@ -27,7 +30,10 @@ def spare_tensors(module: nn.Module, report: Mapping[str, Any]) -> list[str]:
 
 
 def check_spare_tensors(spare: list[str], source: object, is_expected: bool = False) -> None:
-    """They are only worth a warning if a run was made with these very weights, or the user has cut them."""
+    """Refuse weights with unused tensors, or only warn if they are expected.
+
+    They are expected if a run was trained with these very weights, or if the user removed layers.
+    """
     if not spare:
         return
     finding = f"{source} holds {len(spare)} tensor(s) that its model has no place for, such as {spare[0]}"

@@ -26,7 +26,7 @@ def reader_of(tensors: Mapping[str, Tensor]) -> RangeReader:
 
 class Checkpoint:
     def __init__(self, folder: Path, names_alternative: bool = True) -> None:
-        """With `names_alternative`, an error on damage also names the newest older one that is whole."""
+        """With `names_alternative`, an error about damage also names the newest intact older checkpoint."""
         require_utf8(folder)
         self.folder, self._names_alternative = folder, names_alternative
         try:
@@ -55,7 +55,7 @@ class Checkpoint:
         return self.read(key, 0, math.prod(shape)).view(shape)
 
     def constants(self, *prefixes: str) -> dict[str, Tensor]:
-        """All, or those whose names begin with one of `prefixes`."""
+        """The stored constants whose names begin with one of `prefixes`, or all if none is given."""
         wanted = tuple(f"constants/{prefix}" for prefix in prefixes or [""])
         keys = (key for key in self.tensors if key.startswith(wanted))
         return {key.removeprefix("constants/"): self.read_whole(key) for key in keys}
@@ -65,8 +65,9 @@ class Checkpoint:
         stored = {
             key: each.shape for key, each in self.tensors.items() if key.startswith(("weights/", "ema/"))
         }
-        # Reading reports a missing weight, but would take it in place of a missing average.
-        # An import has only the averages that its file had.
+        # A missing weight is reported when it is read, but a missing EMA tensor would silently fall back to
+        # the live weight.
+        # Imports are exempt, because they have only the EMA tensors that their file had.
         has_ema = self.run.data_fingerprint != IMPORTED and any(key.startswith("ema/") for key in stored)
         if has_ema and (missing := [name for name in averaged if f"ema/{name}" not in stored]):
             raise self._damaged(f"it lacks ema/{missing[0]}")
@@ -114,7 +115,7 @@ def _has_whole_weights(folder: Path) -> bool:
 
 
 def readable_checkpoints(run: Path) -> Iterator[Checkpoint]:
-    """Newest first. Those with a damaged manifest are passed over: resuming reports them."""
+    """A run's checkpoints, newest first. Those with a damaged manifest are skipped; resuming reports them."""
     for folder in reversed(list_checkpoints(run)):
         try:
             checkpoint = Checkpoint(folder, names_alternative=False)

@@ -28,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
-    """Write this rank's part of the checkpoint that `commit` will publish. The values lie on the CPU."""
+    """Write this rank's part of the checkpoint that `commit` will publish. The values must be on the CPU."""
     path = _rank_file(folder, rank)
     tensors, index = {}, {}
     for key, shape, start, values in pieces:
@@ -46,7 +46,7 @@ def write_pieces(folder: Path, rank: int, pieces: Iterable[Piece]) -> None:
 
 
 def all_written(folder: Path, ranks: int) -> bool:
-    """A rank's file gets its name only once it is whole and on disk."""
+    """Whether every rank's file exists. A file gets its name only once it is complete and on disk."""
     present = set(folder.with_suffix(UNFINISHED_SUFFIX).iterdir())
     return all(_rank_file(folder, rank) in present for rank in range(ranks))
 

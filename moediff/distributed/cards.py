@@ -6,15 +6,15 @@ PCIE_4, PCIE_5 = 32, 64
 
 
 class Card(NamedTuple):
-    mark: str  # A part of the name that the driver reports.
+    name_part: str  # A part of the name that the driver reports.
     gib: float
-    tflops: float  # Dense, in 16 bits, with sums in fp32.
+    tflops: float  # The dense 16-bit peak, with fp32 accumulation.
     tf32_tflops: float
     fp32_tflops: float
     link: float  # GB/s in one direction to the other GPUs of its node: NVLink, or else PCIe.
 
 
-# The first whose `mark` matches counts, so variants stand before their base names.
+# The first card whose `name_part` matches is chosen, so variants are listed before their base names.
 CARDS = {
     "a100-40": Card("A100-SXM4-40GB", 40, 312, 156, 19.5, 300),
     "a100-pcie-40": Card("A100-PCIE-40GB", 40, 312, 156, 19.5, PCIE_4),
@@ -34,5 +34,5 @@ CARDS = {
 
 
 def card_called(hardware: str) -> Card | None:
-    """`hardware` is the driver's name for it."""
-    return next((card for card in CARDS.values() if card.mark in hardware), None)
+    """The card that the driver calls `hardware`, if moediff knows it."""
+    return next((card for card in CARDS.values() if card.name_part in hardware), None)

@@ -19,13 +19,14 @@ from moediff.distributed.collectives import all_gather
 from moediff.distributed.device import keep_freed_memory, uses_gpu
 from moediff.errors import DamagedCheckpointError, TrainingError, UserError, summary
 
-# Ranks import, list their data and load at different speeds, however short the run's own time-out.
+# Start-up has a long time-out of its own, because ranks import, list data and load at different speeds.
 START_UP_TIMEOUT = timedelta(minutes=30)
 SHARED_ERRORS = (DamagedCheckpointError, UserError, TrainingError)
 
-ErrorReport = tuple[int, str, str]  # The index among `SHARED_ERRORS`, the message and who saw it.
+# The index among `SHARED_ERRORS`, the message, and the rank that raised it.
+ErrorReport = tuple[int, str, str]
 
-_MEETINGS: list[tuple[dist.Store, int, int]] = []
+_RENDEZVOUS: list[tuple[dist.Store, int, int]] = []
 _RUNS = count()
 
 
@@ -34,14 +35,18 @@ class Cluster:
     rank: int
     ranks: int
     device: torch.device
-    host_group: dist.ProcessGroup | None = None  # All ranks over Gloo, to agree without waiting for a GPU.
+    # A Gloo group of all ranks, in which they can exchange decisions without waiting for a GPU.
+    host_group: dist.ProcessGroup | None = None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """All ranks' JSON values other than `None`, in rank order. One tiny collective if there are none."""
+        """All ranks' JSON values other than `None`, in rank order.
+
+        If all are `None`, it costs one small all-reduce.
+        """
         text = b"" if value is None else json.dumps(value).encode()
         group, longest = self.host_group or dist.group.WORLD, np.array([len(text)])
         assert group is not None
@@ -63,7 +68,7 @@ class Cluster:
         self.raise_first(self.gather(report))
 
     def describe_error(self, error: Exception) -> ErrorReport:
-        """One of the `SHARED_ERRORS`, in a form that `gather` takes."""
+        """Convert one of the `SHARED_ERRORS` to JSON values that `gather` can send."""
         kind = [isinstance(error, kind) for kind in SHARED_ERRORS].index(True)
         return kind, str(error), f"rank {self.rank} on {socket.gethostname()}"
 
@@ -76,19 +81,23 @@ class Cluster:
 
 @contextmanager
 def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
-    """Start the default process group, unless the caller has one. A run may allow its start more time."""
+    """Start the default process group, unless the caller has one.
+
+    `timeout_seconds` can only lengthen the start-up time-out.
+    """
     device = _claim_device()
     is_ours = not dist.is_initialized()
     timeout = max(START_UP_TIMEOUT, timedelta(seconds=timeout_seconds))
     try:
         if is_ours:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            store, rank, ranks = _meeting_place(timeout)
+            store, rank, ranks = _rendezvous(timeout)
             # The store keeps the addresses of an earlier run's groups, which have the same names.
             store = dist.PrefixStore(f"run-{next(_RUNS)}", store)
             dist.init_process_group(backend, timeout=timeout, store=store, rank=rank, world_size=ranks)
         yield Cluster(dist.get_rank(), dist.get_world_size(), device, _host_group(timeout))
-        # Not after an error: the others may be waiting in a collective, and the launcher ends them.
+        # An error skips this barrier. The other ranks may be stuck in a collective, and the launcher ends
+        # them.
         dist.barrier()
     except RuntimeError as error:
         if not is_lost_contact(error):
@@ -102,15 +111,15 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
         dist.destroy_process_group()
 
 
-def _meeting_place(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The launcher's store with this rank's number and the count of ranks, kept for the whole process."""
+def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """The launcher's store, this rank's number and the world size. They are kept for the whole process."""
     # A lone rank needs no port, so any number of them can share a machine.
     if "WORLD_SIZE" not in os.environ:
         return dist.HashStore(), 0, 1
-    if not _MEETINGS:
-        _MEETINGS.append(next(dist.rendezvous("env://", timeout=timeout)))
-        _MEETINGS[0][0].set_timeout(timeout)
-    return _MEETINGS[0]
+    if not _RENDEZVOUS:
+        _RENDEZVOUS.append(next(dist.rendezvous("env://", timeout=timeout)))
+        _RENDEZVOUS[0][0].set_timeout(timeout)
+    return _RENDEZVOUS[0]
 
 
 def _host_group(timeout: timedelta) -> dist.ProcessGroup | None:
@@ -137,7 +146,7 @@ def neighbours(size: int, stride: int = 1) -> dist.ProcessGroup | None:
 
 @cache
 def _subgroup(_world: dist.ProcessGroup | None, size: int, stride: int) -> dist.ProcessGroup:
-    """Kept for each world, since a process may join one after another."""
+    """Subgroups are cached for each default group, because a process may join several in turn."""
     ranks = torch.arange(dist.get_world_size()).view(-1, size, stride).mT.flatten(0, 1)
     return dist.new_subgroups_by_enumeration(ranks.tolist())[0]
 
@@ -147,7 +156,7 @@ def _claim_device() -> torch.device:
     # Without this variable, DeepSpeed on a CPU starts `numactl` for every bucket of gradients.
     local_ranks = int(os.environ.setdefault("LOCAL_SIZE", os.environ.get("LOCAL_WORLD_SIZE", "1")))
     if "OMP_NUM_THREADS" not in os.environ:
-        # Each rank would otherwise have a pool as large as the host, which even pinning a batch wakes.
+        # Each rank would otherwise start a thread for every core, and even pinning a batch wakes them all.
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks))
     if uses_gpu():
         if local_rank >= torch.cuda.device_count():

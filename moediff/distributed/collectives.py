@@ -27,7 +27,7 @@ def all_gather(values: Tensor, group: ProcessGroup, dim: int) -> Tensor:
 
 @torch.compiler.disable
 def all_gather_with_gradient(values: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """Each rank's input receives the gradients of its part of all ranks' results."""
+    """Like `all_gather`. Each rank's input receives the gradients of its part of all ranks' results."""
     return _AllGather.apply(values, group, dim)
 
 
@@ -49,10 +49,10 @@ class AllToAll:
         self, tables: Sequence[Tensor], send: list[int], receive: list[int], group: ProcessGroup
     ) -> None:
         self._route = _Route(send, receive, group)
-        self._ticket = _Depart.apply(self._route, *tables)
+        self._ticket = _StartTransfer.apply(self._route, *tables)
 
     def wait(self) -> tuple[Tensor, ...]:
-        return _Arrive.apply(self._ticket, self._route)
+        return _FinishTransfer.apply(self._ticket, self._route)
 
     def send_back(self, *tables: Tensor) -> "AllToAll":
         return AllToAll(tables, self._route.receive, self._route.send, self._route.group)
@@ -90,16 +90,21 @@ class _Route:
     send: list[int]
     receive: list[int]
     group: ProcessGroup
-    # Only while a transfer is under way: the autograd graph keeps this object until backward.
+    # These are set only during a transfer, because the autograd graph keeps this object until backward.
     work: Any = None
     received: Tensor | None = None
     widths: Sequence[int] = ()
     dtypes: Sequence[torch.dtype] = ()
 
     def start(self, tables: Sequence[Tensor], send: list[int], receive: list[int]) -> Tensor:
-        """Returns a ticket that links the two ends in the graph, so that nothing can read rows too early."""
+        """Start the transfer.
+
+        The returned placeholder links its start to its finish in the autograd graph, so that nothing can read
+        the rows too early.
+        """
         first, *others = (table.contiguous() for table in tables)
-        parts = [first, *(table.view(first.dtype) for table in others)]  # The bits, not the values.
+        # This reinterprets the bits, and does not convert the values.
+        parts = [first, *(table.view(first.dtype) for table in others)]
         self.widths, self.dtypes = [part.shape[1] for part in parts], [table.dtype for table in tables]
         rows = torch.cat(parts, dim=1) if others else first
         self.received = rows.new_empty(sum(receive), rows.shape[1])
@@ -121,7 +126,7 @@ class _Route:
         return first, *(part.view(dtype) for part, dtype in zip(others, self.dtypes[1:], strict=True))
 
 
-class _Depart(torch.autograd.Function):
+class _StartTransfer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, route: _Route, *tables: Tensor) -> Tensor:
         ctx.route = route
@@ -132,7 +137,7 @@ class _Depart(torch.autograd.Function):
         return None, *ctx.route.finish()
 
 
-class _Arrive(torch.autograd.Function):
+class _FinishTransfer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Tensor, route: _Route) -> tuple[Tensor, ...]:
         ctx.route = route

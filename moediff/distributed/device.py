@@ -1,4 +1,4 @@
-"""What this process computes on."""
+"""The device that this process computes on, and its memory."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def uses_gpu() -> bool:
-    """`DS_ACCELERATOR=cpu` is the way to CPU ranks: DeepSpeed's launcher rewrites `CUDA_VISIBLE_DEVICES`."""
+    """Users select CPU ranks with `DS_ACCELERATOR=cpu`, as the launcher rewrites `CUDA_VISIBLE_DEVICES`."""
     return os.environ.get("DS_ACCELERATOR") != "cpu" and torch.cuda.is_available()
 
 
@@ -45,7 +45,7 @@ def tf32_matmuls() -> Iterator[None]:
 
 
 def free_memory(device: torch.device, local_ranks: int) -> int:
-    """The bytes that this rank may still take. CPU ranks share their host's."""
+    """The bytes that this rank can still allocate. CPU ranks divide their host's memory equally."""
     if device.type == "cuda":
         return (
             torch.cuda.mem_get_info(device)[0]
@@ -56,7 +56,7 @@ def free_memory(device: torch.device, local_ranks: int) -> int:
 
 
 def total_memory(device: torch.device) -> int:
-    """The most bytes that a rank could have: all of its host's and of its GPU's."""
+    """An upper bound on a rank's memory in bytes: all of its host's plus all of its GPU's."""
     on_gpu = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     return psutil.virtual_memory().total + on_gpu
 
@@ -71,5 +71,5 @@ def keep_freed_memory() -> None:
     """Have glibc keep freed tensors' memory, which each step would otherwise fault in page by page."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt is not None:
-        mallopt(M_MMAP_THRESHOLD, 2**25)  # The most that it allows.
+        mallopt(M_MMAP_THRESHOLD, 2**25)  # This is glibc's maximum.
         mallopt(M_TRIM_THRESHOLD, 2**30)

@@ -1,4 +1,4 @@
-"""Ranks that share the tokens of the same samples."""
+"""The group of ranks that split the tokens of the same samples under sequence parallelism."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from moediff.errors import UserError
 
 @dataclass(frozen=True, eq=False)
 class SequenceGroup:
-    """What a model's `configure_sequence_parallel` is given. All ranks of a group make the same calls.
+    """The argument of a model's `configure_sequence_parallel`. All ranks of a group make the same calls.
 
     A rank's loss may be a mean over its own tokens, or over all of them after `gather`: a run minimises
     the mean of the ranks' losses, and gradients flow back through every exchange.
@@ -33,7 +33,7 @@ class SequenceGroup:
         return self.process_group.rank()
 
     def split(self, values: Tensor, dim: int = 1) -> Tensor:
-        """This rank's run of the tokens along `dim`."""
+        """This rank's contiguous share of the tokens along `dim`."""
         check_sequence_parallel(self.size, tokens=values.shape[dim])
         return values.chunk(self.size, dim)[self.rank]
 

@@ -11,18 +11,21 @@ from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError, explain_os_errors
 from moediff.output_folders import holding
 
-SECONDS_TO_BECOME_VISIBLE = 10  # Network file systems cache what is not there.
+SECONDS_TO_BECOME_VISIBLE = 10  # Network file systems cache the absence of a file.
 
 
 @contextmanager
 def holding_together(folder: Path, cluster: Cluster, option: str, own_files: Sequence[str]) -> Iterator[None]:
-    """`holding` for all ranks. It also refuses a folder that some host cannot see."""
+    """Lock `folder` for the whole job, as `holding` does.
+
+    It also refuses a folder that some host cannot see.
+    """
     with ExitStack() as stack:
         proof = None
         with cluster.together(), explain_os_errors(f"use {folder} as {option}"):
             if cluster.is_main:
                 stack.enter_context(holding(folder, option, own_files))
-                for stale in folder.glob(f".proof-{'[0-9a-f]' * 16}"):  # Of a job that was killed.
+                for stale in folder.glob(f".proof-{'[0-9a-f]' * 16}"):  # A killed job left it.
                     stale.unlink()
                 proof = f".proof-{secrets.token_hex(8)}"
                 (folder / proof).touch()
@@ -37,11 +40,11 @@ def holding_together(folder: Path, cluster: Cluster, option: str, own_files: Seq
 
 def _check_shared(folder: Path, proof: str, option: str) -> None:
     deadline = time.monotonic() + SECONDS_TO_BECOME_VISIBLE
-    while not any(folder.glob(f"{proof}*")):  # Listing the folder refreshes such a cache.
+    while not any(folder.glob(f"{proof}*")):  # Listing the folder refreshes a network file system's cache.
         if time.monotonic() > deadline:
             raise UserError(
                 f"{folder} is not the same folder on every host. Put {option} on a shared file system."
             )
         time.sleep(0.2)
     if not os.access(folder, os.W_OK):
-        raise UserError(f"Cannot write to {folder}. Every host needs to.")
+        raise UserError(f"Cannot write to {folder}. Every host needs write access.")

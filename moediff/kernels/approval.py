@@ -1,7 +1,7 @@
-"""What checks have found about our own GPU kernels, for each kind of card and each precision.
+"""Cached results of checking our own GPU kernels, for each kind of card and each precision.
 
-A fault in them could hang a job or spoil its CUDA context, which no trial inside the job would survive.
-So `auto` tries them only after a check in another process has gone well.
+A faulty kernel could hang a job or corrupt its CUDA context, so it cannot be tested inside the job.
+`model.kernel=auto` therefore considers these backends only after they pass a check in another process.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ NEED_APPROVAL = ("fused_cuda", "triton")
 
 
 def recorded_faults(card: str, dtype: torch.dtype) -> dict[str, str | None]:
-    """By backend, its fault, or `None` if it passed. One that has not been checked is absent."""
+    """Each checked backend's fault, or `None` if it passed. Backends that were not checked are absent."""
     try:
         faults = json.loads(_record(card, dtype).read_bytes())["faults"]
         return {name: faults[name] for name in NEED_APPROVAL if name in faults}
@@ -37,7 +37,7 @@ def record_faults(card: str, dtype: torch.dtype, faults: Mapping[str, str | None
 
 
 def _identity(card: str, dtype: torch.dtype) -> dict[str, str]:
-    """Another version of the kernels or of their compiler needs a check of its own."""
+    """The key of a record. A change in the kernels or in their compiler requires a new check."""
     triton = next((found.version for found in metadata.distributions(name="triton")), "none")
     sources = [*Path(__file__).with_name("triton").glob("*.py"), *bundled_folder("csrc").glob("*.*")]
     kernels = hashlib.sha256(b"".join(source.read_bytes() for source in sorted(sources))).hexdigest()

@@ -1,7 +1,7 @@
 """What each fused operation saves, and which operator gives its gradients.
 
 These functions save the weights as they are given, and cast them again in backward. A saved cast would
-outlive ZeRO-3's release of the weights that it gathered.
+keep a whole copy in memory after ZeRO-3 has released the gathered weights.
 """
 
 from collections.abc import Callable
@@ -17,12 +17,12 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Apply `once_differentiable` only while a graph is being built, as it costs as much as a launch."""
+    """Apply `once_differentiable` only while a graph is being built, since it costs a kernel launch."""
     guarded = once_differentiable(backward)
     return lambda *arguments: (guarded if torch.is_grad_enabled() else backward)(*arguments)
 
 
-def _in_place_of(weights: list[Tensor | None], gradients: list[Tensor]) -> list[Tensor | None]:
+def _aligned_with(weights: list[Tensor | None], gradients: list[Tensor]) -> list[Tensor | None]:
     present = iter(gradients)
     return [None if weight is None else next(present) for weight in weights]
 
@@ -40,7 +40,7 @@ class Mlp(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, h, *weights = ctx.saved_tensors
         dx, *gradients = operators.mlp_backward(ctx.backend, dy.contiguous(), x, h, weights)
-        return None, dx, *_in_place_of(weights, gradients)
+        return None, dx, *_aligned_with(weights, gradients)
 
 
 class Experts(torch.autograd.Function):
@@ -48,7 +48,7 @@ class Experts(torch.autograd.Function):
     def forward(
         ctx: Any, backend: str, keeps_h: bool, x: Tensor, base: Tensor | None, *tensors: Any
     ) -> Tensor:
-        """`tensors` are the plan's four, then the weights."""
+        """`tensors` are the four tensors of the routing plan, followed by the weights."""
         y, h = operators.experts_forward(backend, x, list(tensors[:4]), list(tensors[4:]), base)
         ctx.backend, ctx.has_base = backend, base is not None
         ctx.save_for_backward(x, h if keeps_h else None, *tensors)
@@ -61,7 +61,7 @@ class Experts(torch.autograd.Function):
         plan, weights = tensors[:4], tensors[4:]
         dx, d_gate, *gradients = operators.experts_backward(ctx.backend, dy.contiguous(), x, h, plan, weights)
         d_base = dy if ctx.has_base else None
-        return None, None, dx, d_base, None, d_gate, None, None, *_in_place_of(weights, gradients)
+        return None, None, dx, d_base, None, d_gate, None, None, *_aligned_with(weights, gradients)
 
 
 class Permute(torch.autograd.Function):

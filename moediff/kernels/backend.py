@@ -1,4 +1,4 @@
-"""What a backend computes, in the slow and obvious way that the others are tested against."""
+"""The reference backend: slow and obvious operations, which the other backends are tested against."""
 
 from itertools import pairwise
 from typing import Any
@@ -12,17 +12,17 @@ from moediff.kernels.weights import Weights, activation
 
 NORM_EPSILON = 1e-6
 
-BACKENDS: dict[str, Any] = {}  # Those that have been loaded, by name.
+BACKENDS: dict[str, Any] = {}  # The backends that have been loaded, by name.
 
 
 class Backend:
-    """Plain operations under autograd, with a Python loop over the experts. The others override them.
+    """Plain operations under autograd, with a Python loop over the experts. Other backends override them.
 
-    All multiply in the dtype of `x`, whatever the weights' dtype.
+    All operations multiply in the dtype of `x`, whatever the weights' dtype.
     """
 
     name = "reference"
-    counts_rows = True  # Whether it reads the experts' row counts on the host anyway.
+    counts_rows = True  # Whether the backend reads the experts' row counts on the host anyway.
 
     def __init__(self) -> None:
         BACKENDS[self.name] = self
@@ -31,7 +31,7 @@ class Backend:
         return make_plan(choice)
 
     def mlp(self, x: Tensor, weights: Weights) -> Tensor:
-        """Every token of `x` [N, D] through one MLP, which may come as a stack of one."""
+        """Apply one MLP to every token of `x` [N, D]. The weights may be a stack of one expert."""
         weights = weights.unstacked().to(x.dtype)
         hidden = activation(F.linear(x, weights.up, weights.up_bias), weights.swiglu)
         return F.linear(hidden, weights.down, weights.down_bias)
@@ -51,11 +51,11 @@ class Backend:
         return (total if base is None else base + total).to(x.dtype)
 
     def permute(self, x: Tensor, plan: RoutingPlan) -> Tensor:
-        """Tokens [N, D] to rows [R, D]. The plan must have no spare rows."""
+        """Copy tokens [N, D] to their rows [R, D]. The plan must have no spare rows."""
         return x[plan.token]
 
     def combine(self, rows: Tensor, plan: RoutingPlan, base: Tensor | None = None) -> Tensor:
-        """Rows [R, D] to tokens [N, D], by plain sums onto `base`. The plan must have no spare rows."""
+        """Add rows [R, D] to their tokens in `base` [N, D], ungated. The plan must have no spare rows."""
         base = rows.new_zeros(len(plan.slots), rows.shape[1]) if base is None else base
         return base.index_add(0, plan.token, rows)
 

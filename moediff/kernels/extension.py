@@ -1,6 +1,6 @@
 """Compile a source from csrc/ on first use, and register its operators with torch.
 
-One compiler call does it. `torch.utils.cpp_extension.load` would need ninja, and waits for ever
+This calls the compiler directly. `torch.utils.cpp_extension.load` would need ninja, and waits for ever
 on the lock file of a build that was killed.
 """
 
@@ -53,7 +53,7 @@ def cpu_compiler() -> Compiler:
 
 
 def cuda_compiler(architecture: int) -> Compiler:
-    """For GPUs of one compute capability, such as 90."""
+    """The compiler for GPUs of one compute capability, such as 90."""
     home = os.environ.get("CUDA_HOME")
     nvcc = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     return Compiler(
@@ -69,7 +69,7 @@ def load_extension(name: str, cuda_architecture: int | None = None) -> None:
     compiler = cpu_compiler() if cuda_architecture is None else cuda_compiler(cuda_architecture)
     source = bundled_folder("csrc") / f"{name}.cpp"
     texts = [file.read_bytes() for file in (source, *sorted(source.parent.glob("*.h")))]
-    # Unlike machines may share one home folder.
+    # Different machines may share one home folder, so the platform is part of the library's name.
     toolkit = cuda_architecture and Path(compiler.command[0]).resolve()
     identity = repr((texts, toolkit, COMMON_FLAGS, compiler.flags, platform.machine(), platform.libc_ver()))
     folder = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache_home() / "torch_extensions") / "moediff"
@@ -86,7 +86,7 @@ def load_extension(name: str, cuda_architecture: int | None = None) -> None:
 
 
 def compile_source(compiler: Compiler, source: Path, library: Path) -> str:
-    """Returns what the compiler had to say."""
+    """Build `library`, and return the compiler's diagnostics."""
     if not compiler.is_installed:
         raise UnavailableError(compiler.if_missing)
     torch_home = Path(torch.__file__).parent

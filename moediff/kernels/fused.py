@@ -74,7 +74,7 @@ class FusedBackend(Backend, ABC):
     def experts_forward(
         self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Return the output and h, whose row order is the backend's own business."""
+        """Return the output and h, whose rows may be in any order that the backend chooses."""
 
     @abstractmethod
     def experts_backward(
@@ -82,7 +82,7 @@ class FusedBackend(Backend, ABC):
     ) -> tuple[Tensor, Tensor, Weights]:
         """Return the gradients of `x`, the gates and the weights. Without `h`, compute it again.
 
-        The weights come uncast, so that a kernel can write their gradients in that dtype.
+        The weights arrive in their stored dtype, so that a kernel can write their gradients in it.
         """
 
 

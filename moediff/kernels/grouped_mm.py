@@ -67,7 +67,7 @@ class GroupedMmBackend(FusedBackend):
 
 
 class FusedCudaBackend(GroupedMmBackend):
-    """The same, with `NativeRouting`."""
+    """The `grouped_mm` backend with the CUDA routing kernels of `NativeRouting`."""
 
     name = "fused_cuda"
 
@@ -91,12 +91,13 @@ def _pad_groups(plan: RoutingPlan) -> RoutingPlan:
         plan.token.new_zeros(size).scatter_(0, position, plan.token),
         gate.new_zeros(size).scatter(0, position, gate),
         offsets,
-        F.pad(position.int(), (0, 1), value=-1)[plan.slots],  # An empty slot's -1 finds the added -1.
+        # An empty slot's index of -1 selects the appended -1.
+        F.pad(position.int(), (0, 1), value=-1)[plan.slots],
     )
 
 
 def _groups(plan: RoutingPlan) -> tuple[Tensor, Tensor]:
-    """Where each expert's rows end [E], and each row's expert [R]. Spare rows count as the last one's."""
+    """Where each expert's rows end [E], and each row's expert [R]. Spare rows go to the last expert."""
     row = torch.arange(len(plan.token), dtype=torch.int32, device=plan.token.device)
     return plan.offsets[1:], torch.searchsorted(plan.offsets[1:-1], row, right=True)
 
@@ -105,7 +106,7 @@ def _aligned(matrix: Tensor, axes: int) -> Tensor:
     """Pad the last `axes` axes with zeros, in the rare model whose widths need it."""
     if matrix.shape[-1] % ALIGNMENT or matrix.shape[-axes] % ALIGNMENT:
         return F.pad(matrix, [n for size in reversed(matrix.shape[-axes:]) for n in (0, -size % ALIGNMENT)])
-    # CUDA wants the start aligned too, and 16-bit weights are views into ZeRO's flat buffer.
+    # CUDA also needs an aligned start, which 16-bit weights may lack as views into ZeRO's flat buffer.
     return matrix.clone() if matrix.storage_offset() % ALIGNMENT else matrix
 
 

@@ -1,6 +1,6 @@
 """MegaBlocks' (Gale et al.) gather and scatter around our own expert products.
 
-Its `dMoE` layer cannot serve: it has no bias for each expert, and copies the counts to the host.
+Its `dMoE` layer is not used, because it has no per-expert bias, and copies the counts to the host.
 """
 
 import sys
@@ -18,11 +18,11 @@ from moediff.kernels.plan import RoutingPlan
 from moediff.kernels.routing import TorchRouting
 from moediff.kernels.weights import Weights
 
-MAX_ELEMENTS = 2**31  # Its kernels form addresses in 32 bits.
+MAX_ELEMENTS = 2**31  # MegaBlocks' kernels compute addresses in 32 bits.
 
 
 class MegaBlocksBackend(GroupedMmBackend):
-    """Its kernels move every slot, empty or not. For expert choice that is a temporary of [N, E, D]."""
+    """MegaBlocks' kernels move every slot, empty or not, so expert choice needs a temporary [N, E, D]."""
 
     name = "megablocks"
 
@@ -30,7 +30,8 @@ class MegaBlocksBackend(GroupedMmBackend):
         # The package always imports its CUDA extension, which the two Triton operations do not use.
         if "megablocks_ops" not in sys.modules and find_spec("megablocks_ops") is None:
             sys.modules["megablocks_ops"] = ModuleType("megablocks_ops")
-        with warnings.catch_warnings(action="ignore"):  # About the parts that are not installed.
+        # It warns about optional parts that are not installed.
+        with warnings.catch_warnings(action="ignore"):
             from megablocks import ops
         self.ops = ops
         super().__init__(TorchRouting())

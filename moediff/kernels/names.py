@@ -1,4 +1,4 @@
-"""The values of `model.kernel`, apart from the backends so that reading a config needs no torch."""
+"""The values of `model.kernel`. They have their own module so that reading a config imports no torch."""
 
 from typing import Literal, get_args
 

@@ -1,4 +1,4 @@
-"""The fused backends' kernels as custom operators, which `torch.compile` traces past and not into.
+"""The fused backends' kernels as custom operators, which `torch.compile` treats as opaque.
 
 An operator takes only tensors and plain values, so it gets its backend by name. Weights come as they
 are stored, and their gradients go back in the same dtype, leaving out those of absent biases.

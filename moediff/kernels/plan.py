@@ -1,6 +1,6 @@
 """The routing plan: any router's choice, as rows sorted by expert.
 
-Shapes here and in the backends: N tokens, K slots a token, E experts, R rows,
+Shapes here and in the backends: N tokens, K slots per token, E experts, R rows,
 D hidden size, W expert width, H pre-activation width (W, or 2W for SwiGLU).
 """
 
@@ -17,18 +17,22 @@ class Choice(NamedTuple):
     expert: Tensor  # [N, K] int64: the expert in each slot, `num_experts` in an empty one
     gate: Tensor  # [N, K] float32
     num_experts: int
-    # Bounds the filled slots, and so keeps every shape static. Without it the host waits to count them.
+    # An upper bound on the filled slots, which keeps shapes static. Without it, counting them syncs the
+    # device.
     max_rows: int | None
 
     def load(self) -> Tensor:
-        """Each expert's rows [E], counted with no host read."""
+        """The number of rows of each expert [E], counted without a device synchronisation."""
         expert = self.expert.flatten()
         counts = expert.new_zeros(self.num_experts + 1).index_add_(0, expert, torch.ones_like(expert))
         return counts[:-1].float()
 
 
 class RoutingPlan(NamedTuple):
-    """One row for each chosen (token, expert) pair. Rows from `offsets[-1]` on are spare."""
+    """One row for each chosen (token, expert) pair.
+
+    Rows from `offsets[-1]` on are spare: they only pad the plan to a static size.
+    """
 
     token: Tensor  # [R] int32: the token that each row reads
     gate: Tensor  # [R] float32: the weight of each row's output; carries the router's gradient

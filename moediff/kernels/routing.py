@@ -19,7 +19,10 @@ class TorchRouting:
         return x.index_select(0, token) if len(x) else x.new_zeros(len(token), x.shape[1])
 
     def sum_slots(self, rows: Tensor, slots: Tensor, gate: Tensor | None, base: Tensor | None) -> Tensor:
-        """`base` plus each token's rows, summed in fp32 slot by slot. With no atomics, every run agrees."""
+        """`base` plus each token's rows, summed in fp32 slot by slot.
+
+        It uses no atomics, so it is deterministic.
+        """
         if len(rows) == 0:
             return rows.new_zeros(len(slots), rows.shape[1]) if base is None else base.clone()
         total, has_one_slot = base, slots.shape[1] == 1
@@ -51,7 +54,7 @@ class NativeRouting(TorchRouting):
             raise UnavailableError(f"the routing kernels do not start. {summary(error)}") from error
 
     def sort_slots(self, expert: Tensor, num_experts: int) -> SortedSlots:
-        # One thread walks each chunk, and one walks over the chunks: the root keeps both walks short.
+        # One thread scans each chunk, and one scans across the chunks. √n chunks keep both scans short.
         chunks, bins = math.isqrt(expert.numel()) + 1, num_experts + 1
         scratch, order, offsets, slots = (
             expert.new_empty(shape, dtype=torch.int32)

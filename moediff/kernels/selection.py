@@ -1,4 +1,4 @@
-"""From the name in `model.kernel` to a backend."""
+"""Finding and loading the backend that `model.kernel` names."""
 
 import logging
 import os
@@ -37,13 +37,14 @@ def use_kernel(model: nn.Module, name: str) -> None:
             module.kernel = name
 
 
-@torch.compiler.assume_constant_result  # torch.compile cannot trace a loader, but can take a name from one.
+# torch.compile cannot trace the loading of a backend, but can treat its name as a constant.
+@torch.compiler.assume_constant_result
 def _backend_name(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
     return select_backend(kernel, device, dtype).name
 
 
 def select_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The backend for tokens of this kind. Only `auto` ever chooses; a named one works or raises."""
+    """The backend for this device and dtype. Only `auto` falls back; a named backend works or raises."""
     if name == "auto":
         return load_backend(_default_name(device) if dtype in FUSED_DTYPES else "reference", device)
     if name != "reference" and dtype not in FUSED_DTYPES:

@@ -1,4 +1,4 @@
-"""Checking one backend on awkward cases, in a child process that may crash or hang."""
+"""Checking one backend on edge cases, in a child process that may crash or hang."""
 
 import sys
 import tempfile
@@ -50,7 +50,7 @@ def trials(cases: Sequence[Case], device: torch.device, dtype: torch.dtype) -> I
 
 
 def fault_in_child(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What is wrong with the backend `name`, if anything."""
+    """Check the backend `name` in a child process. Return what is wrong with it, or `None`."""
     command = [sys.executable, "-m", __name__, name, str(device), str(dtype).removeprefix("torch.")]
     with tempfile.TemporaryDirectory() as folder:
         return run_isolated(command, Path(folder) / "output", TIMEOUT_SECONDS)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 WARMUP_ROUNDS = 2
-CALLS_ON_GPU = 5  # Back to back, so that the host queues work ahead as it does in training.
+CALLS_ON_GPU = 5  # The calls run back to back, so that the host queues work ahead as in training.
 
 
 def time_interleaved(

@@ -1,4 +1,4 @@
-"""Holding a backend to the reference on the device at hand, before it is trusted with a run."""
+"""Comparing a backend with the reference on the run's own device, before it is used for training."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from moediff.kernels.backend import Backend
 from moediff.kernels.plan import Choice
 from moediff.kernels.weights import MlpShape, Weights
 
-# The largest error in a tensor, over that tensor's largest value.
+# The largest error that a tensor may have, relative to its largest value.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 NULL_EVERY = 10
 
@@ -25,7 +25,7 @@ class Routed(NamedTuple):
     num_experts: int
     expert: Tensor  # [N, K], as in `Choice`
     has_unconditional: bool
-    exchanges: bool  # Whether rows are permuted and combined apart, as for experts on other ranks.
+    exchanges: bool  # Whether to also run permute and combine on their own, as expert parallelism does.
 
 
 class Trial:
@@ -86,7 +86,10 @@ class Trial:
         return backend.add_gated(stream, inputs["gate"], branch.view(stream.shape))
 
     def fault(self, backend: Backend, repeats: int = 0) -> str | None:
-        """What is wrong with `backend`, if anything. A race shows as bits that change in `repeats`."""
+        """What is wrong with `backend`, or `None`.
+
+        `repeats` further runs must give the same bits, which catches races.
+        """
         try:
             results = self.run(backend)
             errors = {name: relative_error(results[name], want) for name, want in self._wanted.items()}
@@ -94,7 +97,7 @@ class Trial:
                 for name, values in self.run(backend).items():
                     if math.isfinite(errors[name]) and not torch.equal(values, results[name]):
                         return f"{name} changes from run to run"
-        except Exception as error:  # Kernels fail on an unknown card in any way they like.
+        except Exception as error:  # On an unknown card, a kernel may raise any kind of error.
             return summary(error)
         worst = max(errors, key=errors.__getitem__)
         return f"{worst} is off by {errors[worst]:.2g}" if errors[worst] > TOLERANCES[self.dtype] else None
@@ -120,14 +123,17 @@ class Trial:
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
-    """Infinite if `got` holds a NaN, or anything at all where `want` is all zeros."""
+    """The largest error over the largest value.
+
+    It is infinite if `got` holds a NaN, or is nonzero while `want` is all zeros.
+    """
     if want.numel() == 0 or torch.equal(got, want):
         return 0.0
     return ((got - want).abs().max() / want.abs().max()).nan_to_num(math.inf, math.inf).item()
 
 
 def random_experts(tokens: int, num_experts: int, per_token: float, by_expert: bool) -> Tensor:
-    """A `Choice.expert` of the form that token choice gives, or expert choice."""
+    """A random `Choice.expert`, as token choice gives it or, with `by_expert`, as expert choice does."""
     scores = torch.rand(tokens, num_experts, generator=torch.Generator().manual_seed(0))
     if by_expert:
         return torch.where(scores < per_token / num_experts, torch.arange(num_experts), num_experts)
@@ -135,7 +141,7 @@ def random_experts(tokens: int, num_experts: int, per_token: float, by_expert: b
 
 
 def awkward_experts(tokens: int, num_experts: int) -> dict[str, Tensor]:
-    """The choices that kernels get wrong, for four experts or more."""
+    """Routing edge cases that kernels tend to get wrong. They need four experts or more."""
     scores = torch.rand(tokens, num_experts, generator=torch.Generator().manual_seed(0))
     demand = torch.linspace(0, 1, tokens)[:, None]
     return {

@@ -1,4 +1,4 @@
-"""The weights of an MLP, and what they compute in."""
+"""The weights of an MLP, its activation, and the dtype of its matmuls."""
 
 from typing import NamedTuple
 
@@ -39,13 +39,13 @@ class Weights(NamedTuple):
         return Weights._make(None if tensor is None else tensor.to(dtype) for tensor in self)
 
     def unstacked(self) -> "Weights":
-        """The only MLP of a stack of one. Weights that are no stack stay as they are."""
+        """The only MLP of a stack of one. Weights that are not stacked are returned as they are."""
         if self.up.dim() == 2:
             return self
         return Weights._make(None if tensor is None else tensor.squeeze(0) for tensor in self)
 
     def by_expert(self) -> list["Weights"]:
-        """Views of a stack. Autograd joins their gradients in one pass, where indexing would take E."""
+        """Each expert's view of a stack. With `unbind`, autograd joins their gradients in one pass, not E."""
         parts = ([None] * len(self.up) if tensor is None else tensor.unbind() for tensor in self)
         return [Weights._make(own) for own in zip(*parts, strict=True)]
 

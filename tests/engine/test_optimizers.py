@@ -55,11 +55,11 @@ def test_real_optimizers_pass_their_trial(overrides):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["optimizer.name=came"], "ZeRO stages 1 to 3 would hand it flat pieces"),
+        (["optimizer.name=came"], "ZeRO stages 1 to 3 would give it flat shards"),
         (["optimizer.name=came", WHOLE, "parallel.expert_parallel=2"], "parallel.expert_parallel=1"),
         (["optimizer.name=came", VOUCHED], "elementwise would have no effect"),
         (["optimizer.name=came", "optimizer.betas=[0.9, 0.9]"], "came takes 3 betas"),
-        (["optimizer.name=torch.optim.Adafactor"], "vouch for it with optimizer.elementwise=true"),
+        (["optimizer.name=torch.optim.Adafactor"], "or set optimizer.elementwise=true"),
         (["optimizer.name=torch.optim.Adafactor", VOUCHED], "takes other steps there"),
         (["optimizer.name=torch.optim.LBFGS", WHOLE], "cannot take a plain step()"),
         (["optimizer.name=pytorch_optimizer.Prodigy", WHOLE], "could not be resumed"),

@@ -14,7 +14,7 @@ from moediff.errors import UserError
 
 
 class Treatment(NamedTuple):
-    """What the parameters of one group have in common."""
+    """The settings that define an optimizer group: a learning-rate scale, and whether weights decay."""
 
     lr_scale: float
     decays: bool
@@ -26,7 +26,7 @@ class Treatment(NamedTuple):
 
 
 def treatments(model: nn.Module, config: OptimizerConfig) -> dict[str, Treatment]:
-    """For each trained parameter, from the config and from its own `lr_scale` and `no_weight_decay`."""
+    """Each trained parameter's group settings, from the config and its `lr_scale` and `no_weight_decay`."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for key in "lr_scales", "no_decay":
         for pattern in getattr(config, key):
@@ -57,7 +57,7 @@ def _first_match(name: str, scales: Mapping[str, float], default: float) -> floa
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """By name, because diffusers, transformers and users each have an RMSNorm of their own."""
+    """Norms are recognised by class name, because diffusers, transformers and users each have an RMSNorm."""
     return any(kind.__name__.rstrip("123d").endswith("Norm") for kind in type(module).__mro__)
 
 

@@ -12,13 +12,13 @@ from moediff.engine.zero.shards import Shard
 from moediff.errors import UserError
 
 Number = bool | int | float
-GroupNumbers = dict[str, dict[str, Number]]  # By the name of the group's treatment.
+GroupNumbers = dict[str, dict[str, Number]]  # The key is a group's "treatment" entry, which is its name.
 
 
 class Stored(Protocol):
     @property
     def tensors(self) -> Mapping[str, Any]:
-        """Each with its `shape`."""
+        """The stored tensors by key. Each entry has a `shape`."""
 
     def read(self, key: str, start: int, stop: int) -> Tensor: ...
 
@@ -32,7 +32,7 @@ def optimizer_pieces(optimizer: Optimizer, owned: Iterable[Shard]) -> Iterator[P
             if isinstance(values, Tensor) and values.shape == shard.master.shape:
                 yield Piece(f"optimizer/{key}", shard.whole_shape, shard.start, shard.within(values))
             elif shard.start > 0 or values is None:
-                continue  # The rest is written by whoever has the parameter's first element.
+                continue  # State that is not per element is written by the rank that has the first element.
             elif isinstance(values, Tensor):
                 yield Piece(f"optimizer/{key}", values.shape, 0, values)
             elif isinstance(values, Number):
@@ -71,7 +71,7 @@ def restore_optimizer(optimizer: Optimizer, held: Sequence[Shard], stored: Store
 
 
 class GroupCounters:
-    """The numbers that an optimizer changes in its groups, where many keep their step count."""
+    """Tracks the numbers that an optimizer changes in its groups. Many keep their step count there."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.groups = list(optimizer.param_groups)
@@ -84,7 +84,7 @@ class GroupCounters:
         self._at_step_start = [_numbers(group) for group in self.groups]
 
     def _rewind(self, optimizer: Optimizer, *_: Any) -> None:
-        """ZeRO-3 steps the whole optimizer once for each of its buffers, and each call would count."""
+        """Reset the counters, because ZeRO-3 calls `step()` once per buffer and each call would count."""
         self._depth += 1
         for group, numbers in zip(self.groups, self._at_step_start, strict=True):
             if self._depth == 1 and any(group is stepped for stepped in optimizer.param_groups):
@@ -101,7 +101,7 @@ class GroupCounters:
         return found if any(found.values()) else {}
 
     def restore(self, changed: GroupNumbers) -> None:
-        """A group that a change of the config has made goes on from the first group's numbers."""
+        """Restore the counters. A group that is new since the checkpoint takes those of the first group."""
         first = next(iter(changed.values()), {})
         for group, initial in zip(self.groups, self.initial, strict=True):
             _replace_numbers(group, initial | changed.get(group["treatment"], first))

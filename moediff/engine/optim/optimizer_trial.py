@@ -1,4 +1,4 @@
-"""Whether an optimizer suits a run. One from outside proves on a toy problem that it can be resumed."""
+"""Whether an optimizer suits a run. A user's class is tried on a toy problem, to see that it resumes."""
 
 import logging
 
@@ -21,8 +21,9 @@ ELEMENTWISE = (
     *(f"torch.optim.{name}" for name in ("Adadelta", "Adam", "Adamax", "AdamW", "NAdam", "RAdam")),
     *("torch.optim.RMSprop", "torch.optim.SGD"),
 )
-KEEP_WHOLE = "Set parallel.zero_stage=0 and parallel.expert_parallel=1"
-SHAPE, SAVED_AT, STEPS = (6, 4), 7, 20  # Long enough for most things that an optimizer does now and then.
+DISABLE_SHARDING = "Set parallel.zero_stage=0 and parallel.expert_parallel=1"
+# These steps are enough to reach most periodic behaviour of an optimizer.
+SHAPE, SAVED_AT, STEPS = (6, 4), 7, 20
 
 
 def may_be_cut(settings: OptimizerConfig) -> bool:
@@ -30,18 +31,18 @@ def may_be_cut(settings: OptimizerConfig) -> bool:
 
 
 def check_may_be_cut(config: RunConfig) -> None:
-    if not _is_cut(config) or may_be_cut(config.optimizer):
+    if not _is_sharded(config) or may_be_cut(config.optimizer):
         return
     if (name := config.optimizer.name) == "came":
         raise UserError(
             "CAME keeps statistics for the rows and columns of each whole tensor. ZeRO stages 1 to 3 would "
-            "hand it flat pieces, and expert parallelism parts, and its steps would silently differ.\n"
-            f"{KEEP_WHOLE}, or use adamw or lion."
+            "give it flat shards, and expert parallelism only some experts, so its steps would be wrong.\n"
+            f"{DISABLE_SHARDING}, or use adamw or lion."
         )
     raise UserError(
-        f"{name} is not known to work element by element. ZeRO stages 1 to 3 would hand it flat pieces "
-        "of the parameters, and expert parallelism parts, which changes any use of shapes or norms.\n"
-        f"{KEEP_WHOLE}, or vouch for it with optimizer.elementwise=true."
+        f"{name} is not known to work element by element. ZeRO stages 1 to 3 would give it flat shards "
+        "and expert parallelism only some experts, which changes any use of shapes or norms.\n"
+        f"{DISABLE_SHARDING}, or set optimizer.elementwise=true if it does."
     )
 
 
@@ -54,11 +55,13 @@ def check_optimizer(config: RunConfig) -> None:
     for key in sorted(settings.arguments.keys() - named_arguments(type(whole.optimizer))):
         logger.warning("%s takes optimizer.arguments.%s only through **kwargs, and may ignore it.", name, key)
     _check_resuming(whole, _Toy(settings, [SHAPE]), name)
-    if _is_cut(config) and not _works_in_pieces(settings, whole):
-        raise UserError(f"{name} fails on pieces of a parameter, or takes other steps there.\n{KEEP_WHOLE}.")
+    if _is_sharded(config) and not _works_in_pieces(settings, whole):
+        raise UserError(
+            f"{name} fails on pieces of a parameter, or takes other steps there.\n{DISABLE_SHARDING}."
+        )
 
 
-def _is_cut(config: RunConfig) -> bool:
+def _is_sharded(config: RunConfig) -> bool:
     return config.parallel.zero_stage > 0 or config.parallel.expert_parallel > 1
 
 
@@ -74,7 +77,8 @@ class _Toy:
         if len(shapes) == 1:
             group["params"] = self.parameters
         self.optimizer = build_optimizer(settings.model_copy(update={"lr": 0.01}), [group])
-        self.optimizer.param_groups[0]["params"] = self.parameters  # As ZeRO puts in its pieces.
+        # ZeRO swaps in its shards in the same way.
+        self.optimizer.param_groups[0]["params"] = self.parameters
         self.counters = GroupCounters(self.optimizer)
         self.shards = [Shard("toy", torch.Size(SHAPE), 0, self.sizes[0], self.parameters[0], 0)]
 
@@ -84,7 +88,8 @@ class _Toy:
     def train(self, steps: range) -> None:
         for step in steps:
             noise = torch.randn(sum(self.sizes), generator=torch.Generator().manual_seed(step))
-            gradient = self.start + noise  # With a drift, or optimizers that adapt their rate would not.
+            # Optimizers that adapt their learning rate only do so if the gradient has a steady part.
+            gradient = self.start + noise
             for parameter, part in zip(self.parameters, gradient.split(self.sizes), strict=True):
                 parameter.grad = part.view_as(parameter)
             self.counters.begin_step()

@@ -13,7 +13,7 @@ from moediff.config.schema import RunConfig
 from moediff.config.timetable import Timetable
 from moediff.errors import UserError, summary, summary_with_place
 
-COSINE_SHARE = 0.667  # Of the run, after which PixArt's `cosine_to_constant` is flat.
+COSINE_SHARE = 0.667  # PixArt's `cosine_to_constant` is flat after this fraction of the run.
 
 
 class Schedule:
@@ -58,8 +58,8 @@ def _users_schedule(config: RunConfig, peak: float, steps: int) -> Callable[[int
     path, key = config.optimizer.schedule, "optimizer.schedule_arguments"
     found, arguments = import_class("optimizer.schedule", path), config.optimizer.schedule_arguments
     if issubclass(found, LRScheduler):
-        replay = _Replay(lambda optimizer: instantiate(key, found, arguments, optimizer), peak)
-        # Going through all the steps of a long run would hold up every start.
+        replay = _ReplayedScheduler(lambda optimizer: instantiate(key, found, arguments, optimizer), peak)
+        # Only a declared length is checked, because replaying a long run would delay every start.
         if (total := getattr(replay.scheduler, "total_steps", steps)) < steps:
             raise UserError(f"{path} ends after {total:,} steps, but the run has {steps:,}. Change {key}.")
         return partial(_checked_value, path, replay)
@@ -71,7 +71,7 @@ def _users_schedule(config: RunConfig, peak: float, steps: int) -> Callable[[int
 
 
 def _checked_value(path: str, schedule: Callable[[int], object], step: int) -> float:
-    cure = "Mend it, or change optimizer.schedule, and repeat the command."
+    cure = "Fix it, or change optimizer.schedule, and repeat the command."
     try:
         value = schedule(step)
     except Exception as error:  # It is the user's code, and may fail in any way.
@@ -81,11 +81,11 @@ def _checked_value(path: str, schedule: Callable[[int], object], step: int) -> f
     return value
 
 
-class _Replay:
-    """One of torch's schedulers. Its state is never saved: after a resume it goes through the steps again."""
+class _ReplayedScheduler:
+    """A torch scheduler whose state is never saved. After a resume, it is stepped again from step 0."""
 
     def __init__(self, make: Callable[[torch.optim.Optimizer], LRScheduler], peak: float) -> None:
-        # With no setting but the rate, it makes a scheduler that would change others refuse.
+        # This optimizer has only a learning rate, so a scheduler that changes momentum raises an error.
         trial, self.optimizer = (torch.optim.Optimizer([torch.zeros(1)], {"lr": peak}) for _ in range(2))
         try:
             self._advance(make(trial))

@@ -13,7 +13,8 @@ from moediff.moe.experts import Experts
 logger = logging.getLogger(__name__)
 
 UNLIMITED = 10**15  # More parameters than any model has.
-SMALLEST_BUCKET = 25 * 2**20 // 4  # Elements, as in torch's DDP. Stage 3 reduces block by block instead.
+# 25 MiB of fp32 elements, as in torch's DDP. Stage 3 reduces block by block instead.
+SMALLEST_BUCKET = 25 * 2**20 // 4
 # Under autocast, these classes' weights and gradients travel in 16 bits. The routers' stay in fp32.
 LOW_PRECISION_MODULES = (nn.Linear, nn.Conv2d, Experts)
 
@@ -27,7 +28,7 @@ def complete_settings(
     keeps_gathered: bool = False,
     has_flat_weights: bool = False,
 ) -> dict[str, Any]:
-    """What `deepspeed.initialize` gets. `block_parameters` is the size of this rank's largest block."""
+    """The config for `deepspeed.initialize`. `block_parameters` is the size of this rank's largest block."""
     from_yaml = {
         "train_batch_size": layout.global_batch * layout.sequence,  # DeepSpeed counts every rank's samples.
         "train_micro_batch_size_per_gpu": layout.micro_batch,
@@ -43,7 +44,8 @@ def complete_settings(
             logger.warning("%s sets %s, which comes from the YAML alone. Using %s.", file.path, key, value)
 
     settings = {
-        "timers": {"throughput": {"enabled": False}},  # They wait for the device twice a micro-batch.
+        # These timers would synchronise the device twice per micro-batch.
+        "timers": {"throughput": {"enabled": False}},
         **file.settings,
         **from_yaml,
         "zero_optimization": zero,
@@ -72,7 +74,7 @@ def zero_settings(
     keeps_gathered: bool,
     has_flat_weights: bool = False,
 ) -> dict[str, Any]:
-    """The file's `zero_optimization` section, over our defaults."""
+    """The file's `zero_optimization` section, with our defaults for the keys that it omits."""
     # DeepSpeed's defaults allocate buffers larger than most models, and keep all weights gathered.
     zero = {"stage": stage, "reduce_bucket_size": max(2 * block_parameters, SMALLEST_BUCKET * (stage < 3))}
     if stage == 3:

@@ -1,4 +1,4 @@
-"""Reading a DeepSpeed file, and keeping of it what is known to train correctly."""
+"""Reading a DeepSpeed file, and keeping only the keys that are known to train correctly."""
 
 import difflib
 import json
@@ -17,7 +17,7 @@ from moediff.engine.zero.deepspeed_keys import ZERO
 from moediff.errors import UserError, summary
 from moediff.files import bundled_folder, check_nesting, find_settings_file, read_settings_text
 
-AUTO = "auto"  # Files written for accelerate and for Hugging Face's Trainer leave values to the caller so.
+AUTO = "auto"  # In files for accelerate or Hugging Face's Trainer, this leaves a value to the caller.
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class DeepSpeedFile:
 
     path: Path
     settings: dict[str, Any]
-    notes: list[str] = field(default_factory=list)  # On what the file sets in vain.
+    notes: list[str] = field(default_factory=list)  # Warnings about keys that have no effect.
 
     @property
     def bf16_weights(self) -> bool:
@@ -40,11 +40,11 @@ def read_deepspeed_file(config: RunConfig) -> DeepSpeedFile:
         if name
         else bundled_folder("ds_configs") / f"zero{stage}.json"
     )
-    written = _in_present_spelling(_parse(path))
-    file = DeepSpeedFile(path, {}, list(_take_open_sections(path, written, config)))
+    written = _normalise_old_keys(_parse(path))
+    file = DeepSpeedFile(path, {}, list(_remove_auto_sections(path, written, config)))
     unused: dict[str, dict[str, None]] = {}
     for key, value in _values(written):
-        if reason := _sort(file, key, value):
+        if reason := _classify(file, key, value):
             shown = (keys.entry_for(key) or key.partition(".")[0]).removeprefix(f"{ZERO}.")
             unused.setdefault(reason, {})[shown] = None
     for reason, names in unused.items():
@@ -54,7 +54,7 @@ def read_deepspeed_file(config: RunConfig) -> DeepSpeedFile:
     return file
 
 
-def _sort(file: DeepSpeedFile, key: str, value: Any) -> str | None:
+def _classify(file: DeepSpeedFile, key: str, value: Any) -> str | None:
     """Put the key into the file's settings, or refuse it, or say why it is left out."""
     entry, section = keys.entry_for(key), key.partition(".")[0]
     if entry is None:
@@ -66,9 +66,9 @@ def _sort(file: DeepSpeedFile, key: str, value: Any) -> str | None:
         named = f"{entry}.enabled" if entry in keys.SWITCHED_SECTIONS else key
         raise UserError(f"{file.path} sets {named}, but {keys.REFUSED[entry][1]}.")
     if key == "communication_data_type" and value != "fp32":
-        return "train.precision in the YAML sets the type in which gradients travel"
+        return "train.precision in the YAML sets the dtype in which gradients are sent"
     if key == "steps_per_print" and not (isinstance(value, int | float) and value >= 1):
-        return "it is no number of steps"
+        return "it is not a positive number of steps"
     if entry in keys.PASSED_ON or entry in keys.FROM_YAML:
         *sections, name = key.split(".")
         home = file.settings
@@ -79,7 +79,7 @@ def _sort(file: DeepSpeedFile, key: str, value: Any) -> str | None:
 
 
 def _values(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """By dotted key, without what is left to the caller or switched off."""
+    """The values by dotted key, except those that are "auto", null or in a disabled section."""
     for name, value in section.items():
         key = prefix + name
         if value in (AUTO, None):
@@ -90,7 +90,7 @@ def _values(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield from _values(value, f"{key}.")
 
 
-def _take_open_sections(path: Path, written: dict[str, Any], config: RunConfig) -> Iterator[str]:
+def _remove_auto_sections(path: Path, written: dict[str, Any], config: RunConfig) -> Iterator[str]:
     """Remove an optimizer and a scheduler that leave their values to the caller, with a note on each."""
     ours = config.optimizer
     known = ours.model_dump(mode="json") | {
@@ -118,7 +118,7 @@ def _take_open_sections(path: Path, written: dict[str, Any], config: RunConfig) 
         )
 
 
-def _in_present_spelling(written: dict[str, Any]) -> dict[str, Any]:
+def _normalise_old_keys(written: dict[str, Any]) -> dict[str, Any]:
     zero = written.get(ZERO)
     if isinstance(zero, bool):
         return written | {ZERO: {"stage": int(zero)}}
@@ -156,7 +156,7 @@ def _check_against_run(file: DeepSpeedFile, config: RunConfig) -> None:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    """As Hjson, like DeepSpeed, so comments and trailing commas are fine."""
+    """Parse the file as Hjson, as DeepSpeed does, so that comments and trailing commas are allowed."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:

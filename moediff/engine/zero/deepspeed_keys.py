@@ -1,6 +1,6 @@
-"""What becomes of each key in a DeepSpeed file. Only those in `PASSED_ON` ever reach DeepSpeed.
+"""How each key of a DeepSpeed file is treated. Only those in `PASSED_ON` ever reach DeepSpeed.
 
-A key stands for itself and for all keys below it, and the longest one that matches counts.
+An entry covers its key and all keys nested in it. The longest matching entry applies.
 """
 
 from collections.abc import Callable
@@ -84,7 +84,7 @@ SET_ASIDE: dict[str, str] = {
     **_all("wandb comet", "log.wandb_project and log.tensorboard in the YAML set the dashboards"),
     **_all("managed_gradient_accumulation", "moediff accumulates as the YAML says"),
     "bf16.check_grad_overflow": "moediff always skips a step whose gradient is not finite",
-    "activation_checkpointing": "train.activation_checkpointing in the YAML sets recomputation",
+    "activation_checkpointing": "train.activation_checkpointing in the YAML sets it",
     "compile": "train.compile in the YAML compiles the blocks",
     "deterministic_mode": "moediff's kernels and seeds already give the same result in every run",
     **_in_zero(

@@ -17,7 +17,7 @@ def ema_decay(config: EmaConfig, update: int) -> float:
 
 
 class ShardedEma:
-    """Switched off, it stands for the weights themselves, and takes no memory."""
+    """The EMA of this rank's shards. When disabled, it aliases the live weights and takes no memory."""
 
     def __init__(self, stage: Stage, config: EmaConfig) -> None:
         self.stage, self.config = stage, config
@@ -44,7 +44,10 @@ class ShardedEma:
 
     @contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
-        """All ranks must enter together. Training goes on afterwards as if nothing had happened."""
+        """Swap the EMA into the model, and restore the live weights on exit.
+
+        All ranks must enter together.
+        """
         self._swap()
         try:
             yield

@@ -29,10 +29,12 @@ class FlatWeights:
         self.block, self.parameter, self.members, self.dtype = block, parameter, members, dtype
         self.buffer = parameter.new_empty(0, dtype=dtype)
         self.is_buffered = False
-        self.outlines = [torch.empty(each.shape, dtype=parameter.dtype, device="meta") for each in members]
-        for (module, attribute, _shape), outline in zip(members, self.outlines, strict=True):
+        self.meta_tensors = [
+            torch.empty(each.shape, dtype=parameter.dtype, device="meta") for each in members
+        ]
+        for (module, attribute, _shape), meta_tensor in zip(members, self.meta_tensors, strict=True):
             delattr(module, attribute)
-            setattr(module, attribute, outline)
+            setattr(module, attribute, meta_tensor)
 
     def allocate(self, size: int) -> Tensor:
         """The buffer, with room for `size` elements: the weights and ZeRO-3's padding."""
@@ -46,7 +48,7 @@ class FlatWeights:
             self.buffer.record_stream(torch.cuda.current_stream())
         self.buffer.untyped_storage().resize_(0)
 
-    def hand_out(self, *_: Any) -> None:
+    def set_views(self, *_: Any) -> None:
         """A forward pre-hook of the block. The views stay in place for activation checkpointing."""
         with torch.enable_grad():  # A recomputation needs gradients even if the last call had none.
             views = _Views.apply(self.parameter, self)
@@ -59,7 +61,7 @@ class _Views(torch.autograd.Function):
     def forward(ctx: Any, parameter: Tensor, flat: FlatWeights) -> tuple[Tensor, ...]:
         # `.data` has a version counter of its own, so refilling the buffer does not invalidate the views.
         values = (flat.buffer[: len(parameter)] if flat.is_buffered else parameter).data
-        return tuple(torch._utils._unflatten_dense_tensors(values, flat.outlines))
+        return tuple(torch._utils._unflatten_dense_tensors(values, flat.meta_tensors))
 
     @staticmethod
     @first_order

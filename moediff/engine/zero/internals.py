@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Naming the device spares every rank a warning at import.
+# Without this variable, importing DeepSpeed prints a warning on every rank.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
 
 import deepspeed
@@ -34,7 +34,7 @@ from deepspeed.utils import groups, nvtx
 from moediff.engine.zero.flat_weights import FlatWeights, without_children
 from moediff.engine.zero.shards import Placement, Shard
 
-# It calls SGD untested, and the loop reports a skipped step itself.
+# DeepSpeed warns that SGD is untested, and about skipped steps, which our loop reports itself.
 NEEDLESS_WARNINGS = re.compile("untested optimizer|OVERFLOW! ")
 
 # torch 2.13 renamed these two. DeepSpeed's wrappers around them cost more than the calls themselves.
@@ -50,9 +50,9 @@ def adopt_process_group() -> None:
     warnings.filterwarnings(
         "ignore", r"`torch\._prims_common\.check` is deprecated", FutureWarning
     )  # Inductor
-    # On CPUs it would first spend half a minute compiling an all-reduce for inference.
+    # On CPUs, DeepSpeed would first spend half a minute compiling an all-reduce for inference.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    nvtx.enable_nvtx = False  # It would mark thousands of DeepSpeed's calls in every step.
+    nvtx.enable_nvtx = False  # NVTX would annotate thousands of DeepSpeed's calls in every step.
     stage3.reduce_scatter_coalesced = reduce_scatter
     _forget_destroyed_groups()
     deepspeed.init_distributed(verbose=False)
@@ -70,7 +70,7 @@ def _forget_destroyed_groups() -> None:
 
 
 def set_timeout(seconds: float) -> None:
-    """For every process group. Subgroups would otherwise keep torch's default, whatever the world's."""
+    """Set the time-out of every process group. Subgroups do not inherit that of the default group."""
     for group in dist.distributed_c10d._world.pg_map:
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
 
@@ -106,7 +106,7 @@ def mark_split_expert(parameter: Any, expert_groups: ExpertGroups) -> None:
 
 
 def check_partitioned_among_replicas(placements: Sequence[Placement], expert_groups: ExpertGroups) -> None:
-    """Partitioned over any other group, experts would train with no error and be wrong."""
+    """Check each expert's ZeRO group. With any other group, experts would silently train wrongly."""
     expected = dist.get_process_group_ranks(expert_groups.replicas)
     for placement in placements:
         parameter: Any = placement.parameter
@@ -123,7 +123,7 @@ class ExpertMarker(MoE):
         self.num_experts = num_experts
 
     def set_deepspeed_parallelism(self, *_: Any) -> None:
-        """The groups exist already."""
+        """Do nothing, because the expert groups exist already."""
 
 
 def with_experts_apart(parameter_groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -168,7 +168,7 @@ def initialize(
         for block in flattened:
             _hook_backward_once(block, _offload(engine))
     for flat in flats:  # These hooks must follow DeepSpeed's, which fetch the weights.
-        flat.block.register_forward_pre_hook(flat.hand_out)
+        flat.block.register_forward_pre_hook(flat.set_views)
     # Under fp16 autocast DeepSpeed adds a GradScaler, and from stage 1 on clips before that unscales.
     engine.torch_autocast_z0_gradscaler = None
     if optimizer is not None and engine.zero_optimization():
@@ -177,12 +177,18 @@ def initialize(
 
 
 def _offload(engine: Any) -> Any:
-    """What fetches and releases weights at stage 3. An engine without an optimizer has it in that place."""
+    """The object that fetches and releases weights at stage 3.
+
+    An engine without an optimizer stores it as `engine.optimizer`.
+    """
     return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
 
 
 def _hook_backward_once(block: nn.Module, offload: Any) -> None:
-    """DeepSpeed wraps each input and output in an autograd function, and fetches again for every output."""
+    """Replace DeepSpeed's backward hooks with one fetch and one release.
+
+    Its own wrap each input and output in an autograd function, and fetch again for every output.
+    """
     for handle in offload.backward_hooks:
         if handle.id in block._forward_pre_hooks or handle.id in block._forward_hooks:
             handle.remove()
@@ -191,13 +197,13 @@ def _hook_backward_once(block: nn.Module, offload: Any) -> None:
         first, *others = require_input_gradient(block, inputs) or inputs or [None]
         if not (torch.is_grad_enabled() and torch.is_tensor(first) and first.requires_grad):
             return None
-        # Autograd runs the latest node first, so this one follows all that the block is about to add.
+        # Autograd runs the latest node first, so this node runs after all of the block's nodes.
         first = first.view_as(first)
         first.register_hook(lambda _: offload.post_sub_module_backward_function(block))
         return first, *others
 
     def fetch_before_backward(_block: nn.Module, _inputs: Any, outputs: Any) -> None:
-        # A block's further outputs, such as its routers' losses, are all older than its main one.
+        # Backward reaches the main output first, because the others, such as router losses, are older.
         main = outputs[0] if isinstance(outputs, tuple) else outputs
         if main.requires_grad:
             main.register_hook(lambda _: offload.pre_sub_module_backward_function(block))
@@ -207,7 +213,10 @@ def _hook_backward_once(block: nn.Module, offload: Any) -> None:
 
 
 def _take_over_gathers(engine: Any, flats: Sequence[FlatWeights]) -> None:
-    """DeepSpeed's own gather slices every parameter once for each rank, and widens the result to fp32."""
+    """Replace DeepSpeed's gather with ours.
+
+    Its own slices every parameter once for each rank, and widens the result to fp32.
+    """
     by_parameter = {flat.parameter: flat for flat in flats}
     for parameter in engine.module.parameters():
         parameter.all_gather_coalesced = partial(_Gather, by_parameter, engine.device)
@@ -313,12 +322,12 @@ def local_range(placement: Placement) -> tuple[int, torch.Tensor]:
 
 
 def forget_gathered_weights(engine: Any) -> None:
-    """At stage 3, gathered copies would outlive a write to the shards."""
+    """Drop stage 3's gathered copies, which would be stale after a write to the shards."""
     engine.optimizer.empty_partition_cache()
 
 
 def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """Stage 3 frees a block's weights when its input's gradient arrives.
+    """Make a block's input require a gradient, because stage 3 frees the weights when that arrives.
 
     Behind frozen layers and in the first block, the input has no gradient, so they would never be freed.
     """
@@ -334,9 +343,9 @@ def require_input_gradient(_block: nn.Module, inputs: tuple[Any, ...]) -> tuple[
 
 
 def gradient_order(loss: torch.Tensor, model: nn.Module) -> list[str]:
-    """The parameters that a backward pass would reach, in the order in which their gradients get whole.
+    """The parameters that a backward pass would reach, in the order in which their gradients complete.
 
-    Autograd runs the latest node first, so a gradient is whole after its parameter's earliest use.
+    Autograd runs the latest node first, so a gradient is complete after its parameter's earliest use.
     """
     earliest: dict[torch.Tensor, int] = {}
     waiting: list[Any] = [loss.grad_fn]
@@ -385,5 +394,5 @@ def stage12_publish(engine: Any) -> None:
 
 
 def set_loss_scale(engine: Any, scale: float) -> None:
-    """Stages 1 to 3 then scale the loss, and unscale the gradients and their norm."""
+    """Set the scale by which stages 1 to 3 multiply the loss, and divide the gradients and their norm."""
     engine.optimizer.override_loss_scale(scale)

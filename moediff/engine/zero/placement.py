@@ -1,4 +1,4 @@
-"""From a model on the meta device to one rank's share of it."""
+"""Allocating one rank's share of a model that was built on the meta device."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,7 +13,7 @@ from moediff.engine.zero.flat_weights import FlatWeights, Member
 from moediff.engine.zero.internals import ExpertGroups, mark_split_expert
 from moediff.engine.zero.shards import Placement
 
-ALIGNMENT = 8  # Matmuls are fastest, and grouped_mm only works, on weights that start at 16 bytes.
+ALIGNMENT = 8  # Matmuls are fastest, and grouped_mm only works, on weights aligned to 16 bytes.
 
 
 class _Joined(NamedTuple):
@@ -79,12 +79,13 @@ class Placer:
             for number, ((*_, dtype), metas) in enumerate(kinds.items()):
                 aligned_first = sorted(metas.items(), key=lambda item: item[1].numel() % ALIGNMENT > 0)
                 joined.append(_Joined(block, f"flat_weights_{number}", dict(aligned_first), dtype))
-        # Each is whole until it is partitioned, so the peak is lowest if the largest come first.
+        # A flat parameter is unsharded until it is partitioned, so peak memory is lowest if the largest come
+        # first.
         for each in sorted(joined, key=lambda each: -each.size):
             self._place_flat(each)
 
     def place_parameters(self) -> None:
-        """Those that `flatten` has left."""
+        """Allocate the parameters that `flatten` did not join."""
         made: dict[torch.Tensor, nn.Parameter] = {}
         for name, meta in list(self.model.named_parameters(remove_duplicate=False)):
             if meta.is_meta:
@@ -124,7 +125,7 @@ class Placer:
 
 
 def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Those of a state dict. The model has worked out the others by itself."""
+    """The persistent buffers, which belong to the state dict. The model computes the others itself."""
     return {
         name: buffer
         for name, buffer in model.named_buffers()

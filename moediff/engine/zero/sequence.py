@@ -1,6 +1,6 @@
 """Sequence parallelism, with DeepSpeed's Ulysses attention (Jacobs et al.).
 
-DeepSpeed's engine is not told of it, and averages gradients over all ranks as ever.
+DeepSpeed's engine is unaware of it, and averages gradients over all ranks as usual.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ HOOK = "configure_sequence_parallel"
 
 
 def sequence_group(size: int) -> SequenceGroup:
-    """Of `size` neighbouring ranks. All ranks must ask together."""
+    """This rank's group of `size` consecutive ranks. All ranks must call this together."""
     ranks = neighbours(size)
     assert ranks is not None
     # DeepSpeed has tokens before heads, and torch has them after.
@@ -29,7 +29,7 @@ def sequence_group(size: int) -> SequenceGroup:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    """Over all tokens, for this rank's heads."""
+    """Attention over all tokens, for this rank's heads."""
     return F.scaled_dot_product_attention(*_swapped(query, key, value), **options).transpose(1, 2)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 class Placement(NamedTuple):
     """Where a rank has the tensor `name`: in `size` elements of the flattened `parameter`, from `first` on.
 
-    A block's tensors may share one flat parameter. Of split experts a rank has only a part.
+    A block's tensors may share one flat parameter. Under expert parallelism, a rank has only some experts.
     """
 
     name: str

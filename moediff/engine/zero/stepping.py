@@ -1,4 +1,4 @@
-"""What differs between the ZeRO stages: where the fp32 weights lie, and who clips and skips."""
+"""What differs between the ZeRO stages: where the fp32 weights are, and what clips and skips a step."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from moediff.engine.zero.shards import Placement, Shard
 
 class Stage(Protocol):
     held: list[Shard]  # All fp32 weights on this rank.
-    owned: list[Shard]  # Those that it averages and saves. Over all ranks, each element occurs once.
+    owned: list[Shard]  # The weights that this rank averages and saves. Each element has exactly one owner.
 
     def publish(self) -> None:
         """After a write to the `owned` weights on all ranks, make the model use them."""
@@ -95,7 +95,7 @@ class Replicated:
             clip = min(1.0, self.max_norm / (norm + 1e-6)) if self.max_norm else 1.0
             torch._foreach_mul_(_gradients(self.held), clip / loss_scale)
         else:
-            self.engine.zero_grad()  # The optimizer passes over parameters with no gradient.
+            self.engine.zero_grad()  # The optimizer skips parameters with no gradient.
         self.engine.step()
         return torch.tensor(norm, dtype=torch.float64) if math.isfinite(norm) else None
 

@@ -28,7 +28,7 @@ def through_activation(
     h: Pointer, dh: Pointer, rows: Block, columns: Block, mask: Block, width: Integer, d_hidden: Block,
     SWIGLU: tl.constexpr,
 ) -> tuple[Block, Block]:  # fmt: skip
-    """Store a tile of `dh`. Return the activation, and for GELU's bias what was stored."""
+    """Store a tile of `dh`. Return the activation and that tile, which GELU's bias gradient needs."""
     place = rows[:, None] * width * (1 + SWIGLU) + columns[None, :]
     x = tl.load(h + place, mask, 0).to(tl.float32)
     if SWIGLU:

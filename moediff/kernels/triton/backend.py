@@ -1,4 +1,4 @@
-"""The kernels of this package, put together. The dense MLPs' products are left to cuBLAS."""
+"""The Triton backend, assembled from this package's kernels. The dense MLPs' products are left to cuBLAS."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The grouped products. Programs that follow one another share a row tile, and so find it in cache."""
+"""The grouped matmuls. Consecutive programs share a row tile, and so find it in cache."""
 
 import torch
 import triton
@@ -181,7 +181,10 @@ def weight_gradient(
     offsets: Tensor,
     like: Tensor,
 ) -> Tensor:
-    """[R, A] and [R, B] → [E, A, B], summed over each expert's rows. A side with a token is gathered."""
+    """[R, A] and [R, B] → [E, A, B], summed over each expert's rows.
+
+    A side that has token indices is gathered by them.
+    """
     tile, (experts, height, width) = tile_for("weight gradient", left.dtype), like.shape
     out = like.new_empty(like.shape)
     _weight_gradient[triton.cdiv(height, tile.ROWS) * triton.cdiv(width, tile.COLUMNS), experts](

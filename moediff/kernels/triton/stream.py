@@ -1,4 +1,4 @@
-"""Norm + modulate and gate + residual. A program takes a run of one sample's tokens, row by row."""
+"""Norm + modulate and gate + residual. Each program handles `RUN` consecutive tokens of one sample."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ EPSILON = tl.constexpr(NORM_EPSILON)
 
 @triton.jit
 def _own_run(length: Integer, width: Integer, COLUMNS: tl.constexpr) -> tuple[Block, Block, Block, Integer]:
-    """The places of the first token and of its sample's terms, which columns exist, and the token count."""
+    """The offsets of the first token and of its sample's modulation, the column mask, and the token count."""
     runs = tl.cdiv(length, RUN)
     sample, first = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs * RUN
     columns = tl.arange(0, COLUMNS)
@@ -33,8 +33,8 @@ def _store_partial_sum(
 def _normalise(pointers: Block, exists: Block, width: Integer) -> tuple[Block, Block]:
     x = tl.load(pointers, exists, 0)
     centred = tl.where(exists, x - tl.sum(x) / width, 0)
-    inverse_deviation = tl.rsqrt(tl.sum(centred * centred) / width + EPSILON)
-    return centred * inverse_deviation, inverse_deviation
+    inverse_std = tl.rsqrt(tl.sum(centred * centred) / width + EPSILON)
+    return centred * inverse_std, inverse_std
 
 
 @triton.jit
@@ -60,10 +60,10 @@ def _modulate_backward(
     d_shift, d_scale = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for _ in range(count):
         grad = tl.load(dy + place, exists, 0).to(tl.float32)
-        unit, inverse_deviation = _normalise(stream + place, exists, width)
+        unit, inverse_std = _normalise(stream + place, exists, width)
         d_unit = grad * factors
         along_norm = (tl.sum(d_unit) + unit * tl.sum(d_unit * unit)) / width
-        tl.store(d_stream + place, (d_unit - along_norm) * inverse_deviation, exists)
+        tl.store(d_stream + place, (d_unit - along_norm) * inverse_std, exists)
         d_shift += grad
         d_scale += grad * unit
         place += width

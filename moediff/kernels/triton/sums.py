@@ -96,7 +96,10 @@ def sum_slots(rows: Tensor, slots: Tensor, gate: Tensor | None, base: Tensor | N
 
 
 def down_bias_backward(dy: Tensor, plan: RoutingPlan, bias: Tensor, d_gate: Tensor) -> Tensor:
-    """Add <dy, b_down> to `d_gate`, and return db_down. In a product's loop, this would stall the loads."""
+    """Add <dy, b_down> to `d_gate`, and return db_down.
+
+    It is a separate kernel, because it would stall the loads in a matmul's loop.
+    """
     parts = d_gate.new_empty(row_tiles(plan, BIAS_ROWS), dy.shape[1])
     _down_bias_backward[(len(parts),)](
         dy, plan.token, plan.gate, bias, d_gate, parts, dy.shape[1],
@@ -106,7 +109,7 @@ def down_bias_backward(dy: Tensor, plan: RoutingPlan, bias: Tensor, d_gate: Tens
 
 
 def sum_tiles(parts: Tensor, plan: RoutingPlan, rows_per_tile: int) -> Tensor:
-    """From a partial sum for each row tile to a sum for each expert."""
+    """Reduce the partial sums of the row tiles to one sum for each expert."""
     out = parts.new_empty(len(plan.offsets) - 1, parts.shape[1])
     _sum_tiles[len(out), triton.cdiv(out.shape[1], COLUMNS)](
         parts, out, out.shape[1], **expert_arguments(plan), ROWS=rows_per_tile, COLUMNS=COLUMNS

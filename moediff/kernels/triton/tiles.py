@@ -8,7 +8,8 @@ import triton.language as tl
 
 from moediff.kernels.plan import RoutingPlan
 
-# What a kernel's values stand for. To Triton they are all tensors, and an optional pointer may be None.
+# These aliases document a kernel's arguments. To Triton they are all tensors, and an optional pointer may be
+# None.
 Block: TypeAlias = tl.tensor
 Integer: TypeAlias = tl.tensor
 Pointer: TypeAlias = tl.tensor
@@ -17,7 +18,7 @@ IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Tile(NamedTuple):
-    """As a kernel's launch arguments. One program sums ROWS × COLUMNS results, DEPTH terms at a time."""
+    """A kernel's launch arguments. One program sums ROWS × COLUMNS results, DEPTH terms at a time."""
 
     ROWS: int
     COLUMNS: int
@@ -26,7 +27,7 @@ class Tile(NamedTuple):
     num_stages: int
 
 
-# For 16-bit values. 128 columns divide the widths of all presets, and 256 do not.
+# The tiles for 16-bit values. 128 columns divide the widths of all presets, and 256 do not.
 TILES = {
     "project": Tile(128, 128, 64, num_warps=8, num_stages=3),
     # Its epilogue holds several tiles at once, and would spill registers at 128 columns.
@@ -36,7 +37,8 @@ TILES = {
 }
 FP32_TILE = Tile(64, 32, 16, num_warps=4, num_stages=2)
 
-# For the kernels with no product. Left to itself, ptxas spills a few values to fit more blocks on a card.
+# The register limit of kernels without a matmul. With no limit given, ptxas spills a few values to fit more
+# blocks on a card.
 MAX_REGISTERS = 128
 
 
@@ -45,12 +47,15 @@ def tile_for(job: str, dtype: torch.dtype) -> Tile:
 
 
 def row_tiles(plan: RoutingPlan, rows_per_tile: int) -> int:
-    """Enough for any offsets, which the host never reads: each expert may end in a ragged tile."""
+    """An upper bound on the row tiles.
+
+    The host never reads the offsets, so it allows each expert a ragged last tile.
+    """
     return len(plan.token) // rows_per_tile + len(plan.offsets) - 1
 
 
 def expert_arguments(plan: RoutingPlan) -> dict[str, object]:
-    """What `expert_rows` needs."""
+    """The kernel arguments that `expert_rows` needs."""
     count = len(plan.offsets) - 1
     return {"offsets": plan.offsets, "num_experts": count, "EXPERTS": max(16, triton.next_power_of_2(count))}
 
@@ -79,7 +84,10 @@ def find_tile(
 
 @triton.jit
 def source_rows(rows: Block, stop: Integer, token: Pointer) -> Block:
-    """Where `rows` read from: their tokens, if given. Those past `stop` repeat the last, and need no mask."""
+    """Where `rows` read from: their tokens, if given.
+
+    Rows past `stop` repeat the last one, so loads need no mask.
+    """
     rows = tl.minimum(rows, stop - 1)
     if token is not None:
         rows = tl.load(token + rows)
@@ -88,10 +96,11 @@ def source_rows(rows: Block, stop: Integer, token: Pointer) -> Block:
 
 @triton.jit
 def multiply_add(left: Block, right: Block, total: Block) -> Block:
-    if IS_INTERPRETED:  # Its bf16 arithmetic is wrong, with no error.
+    if IS_INTERPRETED:  # The interpreter's bf16 arithmetic is silently wrong.
         left, right = left.to(tl.float32), right.to(tl.float32)
     if left.dtype == tl.float32:
-        return tl.dot(left, right, total, input_precision="tf32x3")  # fp32's accuracy, on tensor cores.
+        # This gives fp32's accuracy on tensor cores.
+        return tl.dot(left, right, total, input_precision="tf32x3")
     return tl.dot(left, right, total)
 
 

@@ -17,7 +17,10 @@ IMAGES = "arr_0"
 
 
 class Archive:
-    """With no `arr_0` its length is 0 and its shape is None. Nothing in it is ever unpickled."""
+    """An npz file, of which nothing is ever unpickled.
+
+    Without `arr_0`, its length is 0 and its shape None.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,7 +33,7 @@ class Archive:
         return self.count
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
-        """uint8 [B, H, W, C]. The checksum is compared as the last batch is read."""
+        """Yield uint8 [B, H, W, C]. The zip file's checksum is verified as the last batch is read."""
         assert self.shape is not None
         with self._array(IMAGES) as (_, file):
             for start in range(0, self.count, size):

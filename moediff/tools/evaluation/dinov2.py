@@ -19,7 +19,7 @@ from moediff.tools.evaluation.network import Features, Identity
 
 DEFAULT_MODEL = "facebook/dinov2-large"  # ViT-L/14, the network behind published FD-DINOv2 figures.
 SIDE = 224
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Dinov2:
@@ -41,10 +41,10 @@ class Dinov2:
         self.pooled_width: int = module.config.hidden_size
 
     def __call__(self, images: np.ndarray) -> Features:
-        # Not the model's own processor, which is for classifying and cuts off the borders.
+        # The model's own processor is not used, because it is meant for classification and crops borders.
         with ThreadPoolExecutor() as threads:
             pixels = torch.from_numpy(np.stack(list(threads.map(_resize, images)))).to(self.device) / 255
-        pixels = (pixels - pixels.new_tensor(MEAN)) / pixels.new_tensor(DEVIATION)
+        pixels = (pixels - pixels.new_tensor(MEAN)) / pixels.new_tensor(STD)
         return Features(self.module(pixels.permute(0, 3, 1, 2)).pooler_output)
 
 
@@ -55,7 +55,7 @@ def _resize(image: np.ndarray) -> np.ndarray:
 def _shrink_positions(table: Tensor, side: int) -> Tensor:
     """The position table for `side`×`side` patches, as the original code makes it.
 
-    That scales by side + 0.1, where transformers would scale by side and give other features.
+    The original code scales by side + 0.1, where transformers would scale by side and give other features.
     """
     trained_side = math.isqrt(table.shape[1] - 1)
     if trained_side == side:

@@ -28,7 +28,7 @@ def evaluate(
     out: Path | None,
     show: Callable[[str], None],
 ) -> None:
-    """Hand the table to `show`. If a set fails, it and `out` still get the sets before it."""
+    """Score each set, and pass the table to `show`. If a set fails, the earlier scores are still output."""
     if out is not None:
         prepare_out_file(out, ".json")
     sets, reference_images = open_inputs(sample_paths, reference_path)

@@ -18,9 +18,9 @@ from moediff.errors import UserError
 
 
 class Folder:
-    """Images are brought to `shape`, [H, W, C] with H = W, by ADM's crop.
+    """Images are resized to the square `shape` [H, W, C] with ADM's centre crop.
 
-    At first that is their own shape, or None if their shorter sides differ.
+    `shape` starts as the images' own shape, or None if their shorter sides differ.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,7 +32,7 @@ class Folder:
         return len(self.files)
 
     def batches(self, size: int) -> Iterator[np.ndarray]:
-        """uint8 [B, H, W, C]. Threads decode the next batch while this one is in use."""
+        """Yield uint8 [B, H, W, C]. Threads decode the next batch while this one is in use."""
         with ThreadPoolExecutor() as threads:
             coming = threads.map(self._read, self.files[:size])
             for start in range(size, len(self) + size, size):
@@ -46,7 +46,7 @@ class Folder:
             return image_to_sample(image, (channels, height, width))
 
     def _own_shape(self) -> tuple[int, int, int] | None:
-        """Reading every header also finds files that are no images, before hours are spent."""
+        """The images' common shape. Reading every header also finds broken files before scoring starts."""
         sides, is_grey = set(), True
         with progress_bar("header") as bar:
             for file in bar.track(self.files, description=str(self.path)):
@@ -82,7 +82,7 @@ def _list_images(folder: Path) -> list[str]:
             "Give an npz file, or a folder with images such as .png or .jpg files."
         )
     passed_over.report(folder)
-    # The classes take turns: the Inception Score would be far too low on chunks with a few classes each.
+    # Classes are interleaved, because the Inception Score is far too low on chunks with few classes.
     return flat or [file for file in chain.from_iterable(zip_longest(*classes)) if file is not None]
 
 

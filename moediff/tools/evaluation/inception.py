@@ -56,7 +56,7 @@ class Inception:
         return Features(pooled, self._spatial, logits)
 
     def _keep_spatial(self, module: Any, inputs: Any, output: Tensor) -> None:
-        # Channels last, the order of the `mu_s` and `sigma_s` that TensorFlow made.
+        # Channels go last, to match the `mu_s` and `sigma_s` that were computed with TensorFlow.
         self._spatial = output[:, :SPATIAL_CHANNELS].permute(0, 2, 3, 1).flatten(1)
 
 
@@ -72,13 +72,13 @@ def _import_library() -> ModuleType:
 
 
 def _download(url: str) -> Path:
-    """To where torch-fidelity itself would keep the file."""
+    """Download the weights to where torch-fidelity itself would keep them."""
     path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             torch.hub.download_url_to_file(url, str(path), PUBLISHED_SHA256, progress=console.is_terminal)
-        except Exception as error:  # The network, the disk or the checksum.
+        except Exception as error:  # The network, the disk or the checksum may be at fault.
             raise UserError(
                 f"Cannot download {url}. {summary(error)}.\nFetch the file elsewhere, and give it as --model."
             ) from error

@@ -1,4 +1,4 @@
-"""From the paths that a user gives to sets of images of one size."""
+"""Opening the paths that a user gives as sets of images of one size."""
 
 import logging
 import re
@@ -20,7 +20,7 @@ MAX_SIDE = 4096
 
 
 def open_inputs(sample_paths: Sequence[Path], reference_path: Path) -> tuple[list[Images], Images]:
-    """The sample sets, with sweeps spread out, and the reference."""
+    """The sets of samples, with one for each folder of a sweep, and the reference."""
     with explain_os_errors("read the samples or the reference"):
         paths = dict.fromkeys(found for path in sample_paths for found in _find_sets(path))
         reference_path, *others = _find_sets(reference_path)
@@ -48,7 +48,8 @@ def _find_sets(path: Path) -> list[Path]:
         return [folder / SAMPLES_FILE for folder in finished]
     if unfinished:
         raise UserError(f"{unfinished[0]} has no {SAMPLES_FILE} yet. Repeat `moediff sample` to finish it.")
-    if (path / "config.yaml").is_file() and path / "checkpoints" in inner:  # Its previews are no samples.
+    # A run's previews must not be scored as samples.
+    if (path / "config.yaml").is_file() and path / "checkpoints" in inner:
         raise UserError(
             f"{path} is a run. Draw samples from it with `moediff sample`, and give their folder."
         )
@@ -78,7 +79,7 @@ def _open(path: Path, may_be_statistics: bool = False) -> Images:
 
 
 def _settle_shapes(sets: list[Images], reference: Images) -> None:
-    """Tell each folder what to crop to, and refuse what would compare one resolution with another."""
+    """Set each folder's crop size, and refuse to compare images of different resolutions."""
     for samples in sets:
         if samples.shape is None and isinstance(reference, Archive):
             samples.shape = reference.shape

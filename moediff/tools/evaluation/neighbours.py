@@ -8,7 +8,9 @@ from torch import Tensor
 
 NEIGHBOURS = 3
 BLOCK = 2048
-ROUNDING = 1e-10  # Of a squared norm. Without it, chance would decide whether a copy is within a radius of 0.
+# A margin relative to a point's squared norm. Without it, rounding would decide whether a duplicate lies
+# within a radius of 0.
+ROUNDING = 1e-10
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Manifold:
 
     @classmethod
     def around(cls, points: Tensor, block: int = BLOCK) -> "Manifold":
-        # One more than the neighbours, since each point finds itself.
+        # One extra neighbour is kept, since each point's nearest is itself.
         nearest = points.new_full((len(points), NEIGHBOURS + 1), torch.inf, dtype=torch.float64)
 
         def keep_nearest(rows: slice, distances: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""What scoring asks of a feature network."""
+"""The interface of a feature network."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Features(NamedTuple):
-    """A row for each image."""
+    """Each tensor has one row for each image."""
 
     pooled: Tensor
     spatial: Tensor | None = None
@@ -18,7 +18,10 @@ class Features(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
-    """What a result says of its network. Figures from different weights cannot be compared."""
+    """The description of a network that is stored with its scores.
+
+    Figures from different weights cannot be compared.
+    """
 
     features: str
     name: str
@@ -34,4 +37,4 @@ class Network(Protocol):
     spatial_width: int | None  # Only Inception has these features, and statistics in ADM's files.
 
     def __call__(self, images: np.ndarray) -> Features:
-        """From uint8 [B, H, W, 3]."""
+        """The features of uint8 images [B, H, W, 3]."""

@@ -40,7 +40,8 @@ def summarise(images: Images, network: Network, max_points: int = MAX_POINTS) ->
     pooled = RunningGaussian(network.pooled_width, network.device)
     spatial = RunningGaussian(network.spatial_width or 0, network.device)
     score, points = RunningInceptionScore(), []
-    # Drawn, because every n-th image could fall on the same few classes. RandomState never changes.
+    # The subset is random, because every n-th image could hit only a few classes. NumPy guarantees that
+    # RandomState's stream never changes.
     is_point = torch.from_numpy(np.random.RandomState(0).permutation(len(images)) < max_points)
     for features in _features(images, network):
         points.append(features.pooled[is_point[pooled.count : pooled.count + len(features.pooled)]])
@@ -59,7 +60,7 @@ def summarise(images: Images, network: Network, max_points: int = MAX_POINTS) ->
 
 
 def summarise_reference(images: Images, network: Network) -> Summary:
-    """Statistics in the file, which are of a whole data set, go before those of its images."""
+    """Prefer the file's stored statistics, which cover a whole data set, to those of its images."""
     if not isinstance(images, Archive):
         return summarise(images, network, MAX_REFERENCE_FOLDER_POINTS)
     pooled = spatial = None

@@ -26,8 +26,8 @@ def frechet_distance(first: Gaussian, second: Gaussian) -> float:
     # tr (Σ₁Σ₂)^½ is the sum of the singular values of F₁ᵀF₂. Unlike the root of the product, those are
     # real and finite for singular covariances too, so nothing has to be added to the diagonals.
     overlap = torch.linalg.svdvals(first.factor.T @ second.factor).sum()
-    spread = first.covariance.trace() + second.covariance.trace() - 2 * overlap
-    return max(0.0, float((first.mean - second.mean).square().sum() + spread))
+    covariance_term = first.covariance.trace() + second.covariance.trace() - 2 * overlap
+    return max(0.0, float((first.mean - second.mean).square().sum() + covariance_term))
 
 
 class RunningGaussian:

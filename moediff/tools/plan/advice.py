@@ -35,7 +35,7 @@ def advised(recipe: DenoisingRecipe, plan: RunPlan, cluster: Cluster) -> RunPlan
     notes: tuple[str, ...] = ()
     if card and cluster.ranks % local_ranks == 0:
         hardware = Hardware(
-            cluster.ranks // local_ranks, local_ranks, card.mark, card._replace(gib=capacity / 2**30)
+            cluster.ranks // local_ranks, local_ranks, card.name_part, card._replace(gib=capacity / 2**30)
         )
         own = option_for(workload, config, hardware)
         best = recommended(own, list(fastest_per_layout(workload, config, hardware)))
