@@ -7,7 +7,7 @@ base:
 
 adapters:
   edges:
-    encoder: {kind: canny}  # Of the digit enlarged to 32×32, which is what this mapper needs for 4×4 tokens.
+    encoder: {kind: canny}  # It sees the digit enlarged to 32×32, the size that this mapper needs for 4×4 tokens.
     mapper: pyramid
     mode: only_self
     rank: 64

@@ -13,7 +13,7 @@ lcm:
   loss: huber
   huber_c: 0.001
 
-lora:  # On every linear layer and the patch convolution.
+lora:  # It adapts every linear layer and the patch convolution.
   rank: 32
   alpha: 8
   init: kaiming

@@ -12,7 +12,7 @@ data:
 lcm:
   guidance: 1.1
   grid_steps: 20
-  null_mask: empty  # As this teacher was trained.
+  null_mask: empty  # The teacher was trained with this setting.
 
 lora:
   rank: 8

@@ -44,7 +44,7 @@ validation:
   samples: 1024
   every: 5000
 
-sample:  # As the published FIDs were measured; those without guidance need --guidance 1.
+sample:  # The settings of the published FIDs. For the FIDs without guidance, pass --guidance 1.
   num: 50000
   steps: 250
   guidance: 1.5

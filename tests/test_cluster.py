@@ -1,4 +1,4 @@
-"""What a rank claims of its host."""
+"""How a rank chooses its share of its host's resources."""
 
 import os
 

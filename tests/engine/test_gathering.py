@@ -54,7 +54,7 @@ def check_gates_keep_their_bits(cluster):
 
 
 def check_gathers_wait_for_writes(cluster, folder):
-    """A CPU has no streams, so this holds the order of the calls that make a GPU's gather stream wait."""
+    """A CPU has no streams, so this checks the order of the calls that make a GPU's gather stream wait."""
     settings = "train.global_batch_size=6", "train.batch_reuse=2", "train.steps=4"
     trainer = make_trainer(lcm_recipe("unused", folder / "teacher", *settings), cluster)
     engines = [model.engine for model in (trainer.model, *trainer.companions)]

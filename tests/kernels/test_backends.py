@@ -152,7 +152,7 @@ def test_modulate_and_gated_residual(name, dtype, shape):
 
 
 @with_stream_kernels
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy, on the infinite tails.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy warns about infinite tails.
 def test_gelu_over_the_whole_range(name):
     h = torch.cat([torch.linspace(-30, 30, 6001), torch.tensor([-1e6, 1e6, torch.nan])])[None]
     exact = h.double().requires_grad_()
@@ -193,7 +193,7 @@ def test_cpp_kernels_never_read_a_row_that_does_not_exist():
 
 
 def test_triton_reaches_past_two_to_the_31_values():
-    """The 4 GiB are never touched but for their last rows, and so take no memory."""
+    """Only the last rows of the 4 GiB are touched, so they take no memory."""
     from moediff.kernels.triton import products, sums
 
     torch.use_deterministic_algorithms(False)

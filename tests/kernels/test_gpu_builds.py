@@ -1,4 +1,4 @@
-"""What can be known of the GPU kernels with no GPU: that they compile, and to what."""
+"""The GPU kernels compile without a GPU, and to the expected instructions."""
 
 import json
 import os

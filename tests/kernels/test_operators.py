@@ -9,7 +9,7 @@ from moediff.kernels.weights import Weights
 from tests.support.kernels import backend, fused_names
 
 
-@pytest.mark.filterwarnings("ignore:overflow")  # The interpreter's NumPy, in a sigmoid's tail.
+@pytest.mark.filterwarnings("ignore:overflow")  # The interpreter's NumPy overflows in a sigmoid's tail.
 @pytest.mark.parametrize("name", fused_names())
 @pytest.mark.parametrize("swiglu", [False, True], ids=["gelu", "swiglu"])
 def test_operators_give_the_shapes_strides_and_dtypes_that_they_promise(name, swiglu):

@@ -25,7 +25,7 @@ def in_background(command, **options):
 
 
 def loader_workers():
-    """They start with the first step."""
+    """The data loader's worker processes, which start with the first step."""
     return {
         process.pid for process in psutil.process_iter(["name"]) if process.info["name"] == "pt_data_worker"
     }
