@@ -15,8 +15,8 @@ from moediff.engine.loop import train
 from moediff.engine.plan import plan_run
 from moediff.engine.recipe import Models
 from moediff.inference.loading import load_model
+from moediff.moe.config import ROUTERS
 from moediff.moe.context import RoutingContext
-from moediff.moe.layer import ROUTERS
 from moediff.recipes.pretrain.config import PretrainConfig
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 

@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from moediff.config.optimizer import OWN_DEFAULTS
 from moediff.config.section import Section
 from moediff.data.text.config import KEYS_OF_KINDS, TextDataConfig
+from moediff.moe.config import OwnRouterConfig
 from moediff.recipes.own.config import CustomConfig
 from moediff.recipes.pixel.config import PUBLISHED
 from moediff.recipes.pretrain.config import EDM_TIME_SCALE
@@ -122,7 +123,7 @@ def tag_of(member: type[Section]) -> tuple[str, str]:
     for name, field in member.model_fields.items():
         if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) == 1:
             return name, choices[0]
-    return "", ""
+    return ("router", OWN_RECIPE) if member is OwnRouterConfig else ("", "")
 
 
 def default_of(field: FieldInfo) -> Any:

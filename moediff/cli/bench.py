@@ -3,7 +3,6 @@
 import argparse
 import os
 from contextlib import nullcontext
-from typing import get_args
 
 from moediff.cli.arguments import add_local_rank, at_least
 from moediff.config.limits import MAX_INTEGER
@@ -12,12 +11,11 @@ from moediff.errors import TrainingError, UserError
 from moediff.files import user_path
 from moediff.kernels.names import BACKEND_NAMES
 from moediff.models.presets import PRESETS
-from moediff.moe.config import MoEConfig
+from moediff.moe.config import ROUTERS
 from moediff.tools.bench.cases import PEERS, Sweep
 from moediff.tools.bench.check.parts import PARTS
 from moediff.tools.bench.results_folder import holding_results
 
-ROUTERS = [config.model_fields["router"].default for config in get_args(get_args(MoEConfig)[0])]
 MAX_SKEW = 10
 MAX_SIMULATED_RANKS = 1024
 

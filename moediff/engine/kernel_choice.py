@@ -158,7 +158,7 @@ def _trial(job: Job, device: torch.device) -> Trial:
     if layers := moe_layers(model):
         config, ranks = layers[0].config, job.expert_parallel
         count, tokens = config.num_experts // ranks, samples * length
-        expert = random_experts(tokens, count, config.experts_per_token, config.experts_choose)
+        expert = random_experts(tokens, count, config.experts_per_token, layers[0].router.experts_choose)
         routed = Routed(
             layers[0].experts.shape, count, expert, layers[0].unconditional is not None, exchanges=ranks > 1
         )

@@ -16,6 +16,11 @@ class MlpShape(NamedTuple):
     def up_width(self) -> int:
         return 2 * self.width if self.swiglu else self.width
 
+    @property
+    def fans(self) -> int:
+        """Fan-in plus fan-out, for Xavier initialisation. SwiGLU's `up` counts as two matrices."""
+        return self.hidden_size + self.width
+
 
 class Weights(NamedTuple):
     """One MLP, or with a leading axis E a stack of them.

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
-from diffusers.configuration_utils import ConfigMixin, register_to_config
+from diffusers.configuration_utils import ConfigMixin
 from diffusers.models.modeling_utils import ModelMixin
 from diffusers.utils import BaseOutput
 from torch import Tensor, nn
 
+from moediff.config.dotted import require_trust
 from moediff.config.layout import check_sequence_parallel
 from moediff.config.section import validate
 from moediff.distributed.device import default_device
@@ -23,6 +24,7 @@ from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
 from moediff.models.embeddings import TimestepEmbedding
 from moediff.moe.context import RoutingContext
+from moediff.moe.initializers import materialize, parameter_device, seed_from_torch
 from moediff.moe.layer import MoELayer
 
 
@@ -40,10 +42,9 @@ class DiT(ModelMixin, ConfigMixin):
     _supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012
     takes_routing = True  # See `RoutingScope`.
-    fixed_tables = ("position_table",)  # Never trained, and yet saved.
-    ignore_for_config = ["kernel"]  # noqa: RUF012  # It belongs to the machine, not to the model.
+    fixed_tables = ("position_table",)  # Parameters that are saved but never trained.
+    ignore_for_config = ["kernel"]  # noqa: RUF012  # It depends on the machine, so it is not saved.
 
-    @register_to_config
     def __init__(
         self,
         *,
@@ -61,13 +62,18 @@ class DiT(ModelMixin, ConfigMixin):
         num_classes: int,
         class_dropout_prob: float,
         moe: Mapping[str, Any] | None,
+        attention: str = "standard",
+        attention_settings: Mapping[str, Any] = {},
+        norm: str = "layer_norm",
+        norm_settings: Mapping[str, Any] = {},
         kernel: KernelName = "auto",
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in DiTConfig.model_fields}
         super().__init__()
         self.settings = config = validate(DiTConfig, arguments)
+        self.register_to_config(**config.architecture())
         self.sequence: SequenceGroup | None = None
-        device = torch.empty(0).device
+        device = parameter_device()
 
         with torch.device("meta"):
             self.position_table = nn.Parameter(
@@ -81,10 +87,17 @@ class DiT(ModelMixin, ConfigMixin):
         use_kernel(self, kernel)
 
         if device.type != "meta":
-            initial = InitialWeights(self, config, seed=int(torch.randint(2**62, (), device="cpu")))
-            self.to_empty(device=device)
-            for name, tensor in self.state_dict().items():
-                tensor.copy_(initial(name, 0, tensor.numel()).view(tensor.shape))
+            materialize(self, InitialWeights(self, config, seed_from_torch()), device)
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, *, trust_code: bool = False, **options: Any
+    ) -> Any:
+        """As in diffusers. A model that names classes from outside moediff needs `trust_code=True`."""
+        stored = cls.load_config(pretrained_model_name_or_path, **options)
+        keys = {key: value for key, value in stored.items() if key in DiTConfig.model_fields}
+        require_trust(pretrained_model_name_or_path, validate(DiTConfig, keys).own_classes, trust_code)
+        return super().from_pretrained(pretrained_model_name_or_path, **options)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, *, routing: RoutingContext | None = None) -> DiTOutput:
         """Denoise `x` [B, C, size, size] at timesteps `t` [B] with labels `y` [B].
@@ -115,14 +128,23 @@ class DiT(ModelMixin, ConfigMixin):
             if output.loss_terms:
                 loss_terms.append(output.loss_terms)
                 layer = cast(MoELayer, block.mlp)
-        if loss_terms:  # One collective for all layers, and none in the way of their work.
+        if loss_terms:  # One collective for all layers, after they have all run.
             losses = layer.finish_losses(loss_terms, is_null, context) | losses
         return DiTOutput(self.head(stream, condition, self.sequence).to(x.dtype), losses, statistics, metrics)
 
     def configure_sequence_parallel(self, group: SequenceGroup) -> None:
-        """From now on, work on this rank's run of the tokens. Inputs and outputs stay whole."""
+        """From now on, work on this rank's slice of the tokens. Inputs and outputs stay whole."""
         config = self.settings
         check_sequence_parallel(group.size, tokens=config.tokens_per_sample, heads=config.num_heads)
+        for block in self.blocks:
+            attention: Any = block.attention
+            if not hasattr(attention, "configure_sequence_parallel"):
+                raise UserError(
+                    f"With parallel.sequence_parallel, {config.attention} would see only some tokens.\n"
+                    "Give it a method configure_sequence_parallel(group) and attend with group.attention(), "
+                    "or set parallel.sequence_parallel=1."
+                )
+            attention.configure_sequence_parallel(group)
         self.sequence = group
 
     def compile_blocks(self, enabled: bool = True) -> None:
@@ -139,7 +161,7 @@ class DiT(ModelMixin, ConfigMixin):
     def _embed_labels(self, y: Tensor) -> Tensor:
         try:
             return self.label_embedding(y)
-        except IndexError:  # Only a CPU raises it. A check of our own would make a GPU wait at every step.
+        except IndexError:  # Only on a CPU. An explicit check would wait for the GPU at every step.
             null = self.settings.null_label
             no_class = (
                 f"{null} means no class" if null else "with class_dropout_prob 0 there is no null label"
@@ -158,9 +180,9 @@ def build_model(preset: str, **overrides: Any) -> DiT:
 
     >>> build_model("promoe_s", depth=4, num_classes=10, moe={"num_experts": 4})
     """
-    config = validate(DiTConfig, {"preset": preset, **overrides})
+    config = validate(DiTConfig, {"preset": preset, **overrides}).with_defaults()
     if config.kernel != "auto":
-        # A missing one fails now. A model for a GPU is often built on the CPU first.
+        # Fail now if the backend is missing. A model for a GPU is often built on the CPU first.
         device = torch.device("cpu") if config.kernel == "fused_cpu" else default_device()
         select_backend(config.kernel, device, torch.float32)
     return DiT(**config.architecture(), kernel=config.kernel)

@@ -1,21 +1,25 @@
 """The transformer block and the output head, both conditioned through adaLN-Zero."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moediff.config.dotted import is_dotted
 from moediff.distributed.sequence import SequenceGroup
+from moediff.errors import UserError
+from moediff.kernels.backend import Backend
 from moediff.kernels.selection import KernelModule
 from moediff.kernels.weights import MlpShape, matmul_dtype
 from moediff.models.dit_config import DiTConfig
-from moediff.moe.config import ProMoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.moe.experts import FeedForward
 from moediff.moe.layer import LayerOutput, MoELayer
+from moediff.moe.routers.building import router_class
+from moediff.moe.user_modules import build_user_module, parameter_dtype
 
 
 def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[Tensor, ...]:
@@ -25,27 +29,88 @@ def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[
     return terms.to(condition.dtype, memory_format=torch.contiguous_format, copy=True).unbind()
 
 
-class Attention(nn.Module):
-    def __init__(self, config: DiTConfig) -> None:
-        super().__init__()
-        self.num_heads, self.has_norms = config.num_heads, config.qk_norm
-        head_dim = config.head_dim or config.hidden_size // config.num_heads
-        self.qkv = nn.Linear(config.hidden_size, 3 * config.num_heads * head_dim)
-        self.q_norm = nn.LayerNorm(head_dim) if config.qk_norm else nn.Identity()
-        self.k_norm = nn.LayerNorm(head_dim) if config.qk_norm else nn.Identity()
-        self.proj = nn.Linear(config.num_heads * head_dim, config.hidden_size)
+def modulate(
+    backend: Backend, norm: nn.Module | None, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Normalise `stream`, and apply adaLN's shift and scale. Without a `norm`, it is a fused layer norm."""
+    if norm is None:
+        return backend.modulate(stream, shift, scale, dtype)
+    normalised = _checked(norm, norm(stream.to(parameter_dtype(norm, stream.dtype))), stream)
+    return shift.unsqueeze(1).addcmul(normalised.to(stream.dtype), scale.unsqueeze(1) + 1).to(dtype)
 
-    def forward(self, tokens: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
+
+def _checked(module: nn.Module, output: object, stream: Tensor) -> Tensor:
+    if not isinstance(output, Tensor) or output.shape != stream.shape:
+        found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        raise UserError(
+            f"{type(module).__name__} must return one tensor of its input's shape {list(stream.shape)}, "
+            f"but returned {found}."
+        )
+    return output
+
+
+def _own_part(config: DiTConfig, part: str, **arguments: int) -> nn.Module:
+    path, key = getattr(config, part), f"{part}_settings"
+    return build_user_module(
+        f"model.{part}", path, nn.Module, f"model.{key}", getattr(config, key), **arguments
+    )
+
+
+def _norm(config: DiTConfig) -> nn.Module | None:
+    return _own_part(config, "norm", hidden_size=config.hidden_size) if is_dotted(config.norm) else None
+
+
+def _attention(config: DiTConfig) -> nn.Module:
+    sizes = {"hidden_size": config.hidden_size, "num_heads": config.num_heads, "head_dim": config.head_width}
+    if is_dotted(config.attention):
+        return _own_part(config, "attention", **sizes)
+    return Attention(**sizes, qk_norm=config.qk_norm)
+
+
+@dataclass(frozen=True)
+class TokenGrid:
+    """Where the tokens that an attention module gets lie in the image. They come row by row."""
+
+    rows: int
+    columns: int
+    _device: torch.device
+    _sequence: SequenceGroup | None
+
+    @property
+    def positions(self) -> Tensor:
+        """int64 [T, 2]: the row and the column of each of this rank's tokens."""
+        index = torch.arange(self.rows * self.columns, device=self._device)
+        if self._sequence is not None:
+            index = self._sequence.split(index, dim=0)
+        return torch.stack([index // self.columns, index % self.columns], dim=1)
+
+
+class Attention(nn.Module):
+    """A user's attention has the same methods, and the same arguments but for `qk_norm`."""
+
+    def __init__(self, hidden_size: int, num_heads: int, head_dim: int, qk_norm: bool) -> None:
+        super().__init__()
+        self.num_heads, self.has_norms = num_heads, qk_norm
+        self.sequence: SequenceGroup | None = None
+        self.qkv = nn.Linear(hidden_size, 3 * num_heads * head_dim)
+        self.q_norm = nn.LayerNorm(head_dim) if qk_norm else nn.Identity()
+        self.k_norm = nn.LayerNorm(head_dim) if qk_norm else nn.Identity()
+        self.proj = nn.Linear(num_heads * head_dim, hidden_size)
+
+    def configure_sequence_parallel(self, group: SequenceGroup) -> None:
+        self.sequence = group
+
+    def forward(self, tokens: Tensor, grid: TokenGrid) -> Tensor:
         qkv = self.qkv(tokens)
         query, key, value = (
             part.transpose(1, 2) for part in qkv.view(*qkv.shape[:2], 3, self.num_heads, -1).unbind(2)
         )
         if self.has_norms:
             query, key = self.q_norm(query), self.k_norm(key)
-        if sequence is None:
+        if self.sequence is None:
             mixed = F.scaled_dot_product_attention(query, key, value)
-        else:  # Autocast may have widened the norms' outputs, which would double what travels.
-            mixed = sequence.attention(query.to(value.dtype), key.to(value.dtype), value)
+        else:  # Autocast may have widened the norms' outputs, which would double the traffic.
+            mixed = self.sequence.attention(query.to(value.dtype), key.to(value.dtype), value)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
 
@@ -55,16 +120,16 @@ class Block(KernelModule):
     def __init__(self, config: DiTConfig, index: int) -> None:
         super().__init__()
         self.gradient_checkpointing = self.is_compiled = False
-        self.moe = config.moe
+        self.moe, self.grid_size = config.moe, config.input_size // config.patch_size
         self.modulation = nn.Linear(config.hidden_size, 6 * config.hidden_size)
-        self.attention = Attention(config)
-        swiglu = config.use_swiglu and not isinstance(config.moe, ProMoEConfig)  # As it was published.
-        dense = MlpShape(config.hidden_size, config.mlp_width, swiglu)
+        self.attention_norm, self.mlp_norm = _norm(config), _norm(config)
+        self.attention = _attention(config)
+        swiglu = config.use_swiglu and (config.moe is None or router_class(config.moe).allows_swiglu)
         self.mlp: FeedForward | MoELayer
         if config.moe is not None and (index % 2 == 1 or not config.moe.interleave):
-            self.mlp = MoELayer(dense, config.moe)
+            self.mlp = MoELayer(config.hidden_size, config.mlp_width, swiglu=swiglu, config=config.moe)
         else:
-            self.mlp = FeedForward(dense)
+            self.mlp = FeedForward(MlpShape(config.hidden_size, config.mlp_width, swiglu))
 
     def forward(
         self, stream: Tensor, condition: Tensor, is_null: Tensor, context: RoutingContext
@@ -83,15 +148,16 @@ class Block(KernelModule):
     ) -> LayerOutput:
         backend, dtype = self.backend(stream), matmul_dtype(self.modulation.weight)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation_terms(self.modulation, condition, 6)
-        stream = backend.add_gated(
-            stream, gate, self.attention(backend.modulate(stream, shift, scale, dtype), context.sequence)
-        )
-        if isinstance(self.mlp, MoELayer):  # Its router wants the tokens unrounded.
-            output = self.mlp(backend.modulate(stream, mlp_shift, mlp_scale, stream.dtype), is_null, context)
+        grid = TokenGrid(self.grid_size, self.grid_size, stream.device, context.sequence)
+        tokens = modulate(backend, self.attention_norm, stream, shift, scale, dtype)
+        mixed = _checked(self.attention, self.attention(tokens, grid), stream)
+        stream = backend.add_gated(stream, gate, mixed)
+        if isinstance(self.mlp, MoELayer):  # Its router needs the tokens in full precision.
+            tokens = modulate(backend, self.mlp_norm, stream, mlp_shift, mlp_scale, stream.dtype)
+            output = self.mlp(tokens, is_null, context)
         else:
-            output = LayerOutput(
-                self.mlp(backend.modulate(stream, mlp_shift, mlp_scale, dtype)), {}, None, {}
-            )
+            tokens = modulate(backend, self.mlp_norm, stream, mlp_shift, mlp_scale, dtype)
+            output = LayerOutput(self.mlp(tokens), {}, None, {})
         return LayerOutput(backend.add_gated(stream, mlp_gate, output.tokens), *output[1:])
 
 
@@ -110,13 +176,13 @@ class Head(KernelModule):
         super().__init__()
         self.patch_size, self.grid_size = config.patch_size, config.input_size // config.patch_size
         self.modulation = nn.Linear(config.hidden_size, 2 * config.hidden_size)
+        self.norm = _norm(config)
         self.linear = nn.Linear(config.hidden_size, config.patch_size**2 * out_channels)
 
     def forward(self, stream: Tensor, condition: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
         shift, scale = modulation_terms(self.modulation, condition, 2)
-        patches = self.linear(
-            self.backend(stream).modulate(stream, shift, scale, matmul_dtype(self.linear.weight))
-        )
+        dtype = matmul_dtype(self.linear.weight)
+        patches = self.linear(modulate(self.backend(stream), self.norm, stream, shift, scale, dtype))
         if sequence is not None:
             patches = sequence.gather(patches)
         grid, patch = self.grid_size, self.patch_size

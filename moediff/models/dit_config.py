@@ -5,19 +5,24 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from moediff.config.dotted import is_dotted, name_or_class
 from moediff.config.limits import MAX_TOKENS, MAX_WIDTH, Depth, Side, Width
+from moediff.config.own_settings import settings_with_defaults
 from moediff.config.section import Section
 from moediff.errors import either
 from moediff.kernels.names import KernelName
 from moediff.models.presets import PRESETS
 from moediff.moe.config import MoEConfig
 
+# Each of these keys can name a user's class, whose settings are under `<key>_settings`.
+REPLACEABLE_PARTS = ("attention", "norm")
+
 
 class DiTConfig(Section):
     preset: str | None = None
-    """A published model. Keys beside it replace its values one by one, inside `moe` too."""
+    """The name of a published model. Other keys override its values one by one, inside `moe` too."""
     input_size: Side = 32
-    """The side of a latent, or of an image if there is no `vae`. Images are resized to suit it."""
+    """The side of a latent, or of an image if there is no `vae`. Images are resized to match."""
     patch_size: PositiveInt = 2
     """The side of a patch. It must divide the input size."""
     in_channels: Width = 4
@@ -27,27 +32,42 @@ class DiTConfig(Section):
     depth: Depth = 28
     """The number of blocks."""
     num_heads: Side = 16
-    """Attention heads. They must divide the hidden size, unless `head_dim` is given."""
+    """The number of attention heads. It must divide the hidden size, unless `head_dim` is given."""
     head_dim: Width | None = None
     """The width of a head. Default: hidden size / heads."""
     mlp_ratio: Annotated[float, Field(gt=0, le=1024)] = 4.0
-    """A dense MLP's width over the hidden size."""
+    """The width of a dense MLP, as a multiple of the hidden size."""
     qk_norm: bool = False
-    """Layer norm on queries and keys."""
+    """Applies layer norm to queries and keys."""
+    attention: Annotated[str, name_or_class("standard")] = "standard"
+    """The attention of every block: multi-head self-attention, or your own module."""
+    attention_settings: dict[str, Any] = Field(default_factory=dict)
+    """The keys that your attention's nested class `Settings` declares."""
+    norm: Annotated[str, name_or_class("layer_norm")] = "layer_norm"
+    """The norm before each adaLN modulation, in the blocks and in the output head:
+    layer norm without weights, or your own module.
+    """
+    norm_settings: dict[str, Any] = Field(default_factory=dict)
+    """The keys that your norm's nested class `Settings` declares."""
     use_swiglu: bool = False
-    """SwiGLU without biases in place of GELU. ProMoE keeps GELU either way, as published."""
+    """Uses SwiGLU without biases instead of GELU. ProMoE keeps GELU either way, as published."""
     learn_sigma: bool = True
     """Doubles the output channels, as in the published weights. Only `ddpm` trains the second half."""
     num_classes: Annotated[int, Field(gt=0, le=10**7)] = 1000
-    """A value other than the data's is refused.
+    """The number of classes. A value that differs from the data's is refused.
     Default: the data's; 1000 for synthetic data and in `build_model`.
     """
     class_dropout_prob: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """How often training sees the null label. At 0 there is none, and so no guidance."""
+    """The probability that training replaces a label by the null label.
+    At 0 the model has no null label, and so no classifier-free guidance.
+    """
     moe: MoEConfig | None = None
-    """The experts. A dense model has none."""
+    """The MoE layers. Without this section the model is dense."""
     kernel: KernelName = "auto"
     """The backend of the MLPs and the experts."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(value for _, value in self if not isinstance(value, dict)))
 
     @property
     def sample_shape(self) -> tuple[int, int, int]:
@@ -56,6 +76,10 @@ class DiTConfig(Section):
     @property
     def tokens_per_sample(self) -> int:
         return (self.input_size // self.patch_size) ** 2
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_heads
 
     @property
     def mlp_width(self) -> int:
@@ -69,15 +93,29 @@ class DiTConfig(Section):
     @property
     def own_classes(self) -> list[str]:
         """The paths of the user's classes that building this model would import."""
-        return []
+        return [*self._own_parts().values(), *(self.moe.own_classes if self.moe else [])]
 
     def with_defaults(self) -> Self:
         """With the default settings of the user's classes written out. This imports them."""
-        return self
+        changes: dict[str, Any] = {"moe": self.moe.with_defaults()} if self.moe else {}
+        for part, path in self._own_parts().items():
+            key = f"{part}_settings"
+            changes[key] = settings_with_defaults(f"model.{part}", path, f"model.{key}", getattr(self, key))
+        return self.model_copy(update=changes)
 
     def architecture(self) -> dict[str, Any]:
-        """The arguments of `DiT` that decide what it computes."""
-        return self.model_dump(mode="json", exclude={"preset", "kernel"})
+        """The arguments of `DiT` that decide what it computes.
+
+        Parts that keep their default are left out, so that earlier releases can open such a model.
+        """
+        left_out = {"preset", "kernel"}
+        for part in REPLACEABLE_PARTS:
+            if getattr(self, part) == type(self).model_fields[part].default:
+                left_out |= {part, f"{part}_settings"}
+        return self.model_dump(mode="json", exclude=left_out)
+
+    def _own_parts(self) -> dict[str, str]:
+        return {part: path for part in REPLACEABLE_PARTS if is_dotted(path := getattr(self, part))}
 
     @model_validator(mode="before")
     @classmethod
@@ -105,6 +143,15 @@ class DiTConfig(Section):
             raise ValueError(
                 "depth 1 has no second block to hold experts. Raise it, or set moe.interleave: false"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_own_parts(self) -> Self:
+        for part in REPLACEABLE_PARTS:
+            if getattr(self, f"{part}_settings") and part not in self._own_parts():
+                raise ValueError(f"{part}_settings is for a class of your own, and {part} names none")
+        if self.qk_norm and is_dotted(self.attention):
+            raise ValueError(f"qk_norm would have no effect on {self.attention}. Put the norms in that class")
         return self
 
     def _require_divisor(self, key: str, whole_key: str) -> None:

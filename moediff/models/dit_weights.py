@@ -1,22 +1,19 @@
 """Initial weights as a function of the seed, the tensor's name and the expert's index.
 
-A rank can so make any range of any tensor by itself, and every layout starts from the same model.
+A rank can therefore make any range of any tensor by itself, and every layout starts from the same model.
 """
 
-import math
-
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from moediff.models.dit_config import DiTConfig
 from moediff.models.embeddings import position_table
-from moediff.moe.config import ProMoEConfig, TokenChoiceConfig
-from moediff.moe.experts import Experts, FeedForward
-from moediff.seeding import random_stream
+from moediff.moe.experts import FeedForward
+from moediff.moe.initializers import Initializer
+from moediff.moe.layer import MoELayer
+from moediff.moe.user_modules import UserWeights
+from moediff.moe.weights import LayerWeights
 
-ZEROED = ("bias", "modulation.weight", "head.linear.weight", "threshold")
-STACKED = ("up_weight", "down_weight")
+ZEROED = ("bias", "modulation.weight", "head.linear.weight")
 
 
 class InitialWeights:
@@ -25,50 +22,37 @@ class InitialWeights:
     def __init__(self, model: nn.Module, config: DiTConfig, seed: int) -> None:
         self.config, self.seed = config, seed
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self.mlps = {
-            f"{name}.{key}": module.shape
-            for name, module in model.named_modules()
-            if isinstance(module, Experts | FeedForward)
+        modules = dict(model.named_modules())
+        self.moe_layers = [
+            LayerWeights(module, name, seed)
+            for name, module in modules.items()
+            if isinstance(module, MoELayer)
+        ]
+        self._in_layers = {name: layer for layer in self.moe_layers for name in layer.shapes}
+        self._users = UserWeights(model, seed)
+        self._fans = {
+            f"{name}.{key}": module.shape.fans
+            for name, module in modules.items()
+            if isinstance(module, FeedForward)
             for key in module.state_dict()
         }
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor, in fp32 on the CPU."""
-        config, shape = self.config, self.shapes[name]
+        """Elements `start` to `stop` of the flattened tensor, on the CPU."""
+        if name in self._in_layers:
+            return self._in_layers[name](name, start, stop)
+        if name in self._users:
+            return self._users(name, start, stop)
+        return self._whole(name)[start:stop]
+
+    def _whole(self, name: str) -> Tensor:
+        config, values = self.config, Initializer(self.seed, name, self.shapes[name])
         if name == "position_table":
-            return position_table(config.input_size // config.patch_size, config.hidden_size).flatten()[
-                start:stop
-            ]
+            return position_table(config.input_size // config.patch_size, config.hidden_size).flatten()
         if name.endswith("_norm.weight"):
-            return torch.ones(stop - start, dtype=torch.float32, device="cpu")
+            return values.constant(1)
         if name.endswith(ZEROED):
-            return torch.zeros(stop - start, dtype=torch.float32, device="cpu")
-        if not name.endswith(STACKED):
-            return self._draw(name, shape)[start:stop]
-        size = shape[1:].numel()
-        first = start // size
-        experts = [self._draw(name, shape[1:], expert) for expert in range(first, math.ceil(stop / size))]
-        return torch.cat(experts)[start - first * size : stop - first * size]
-
-    def _draw(self, name: str, shape: torch.Size, *expert: int) -> Tensor:
-        random = random_stream(self.seed, "weights", name, *expert)
-        moe = self.config.moe
-
-        def normal(std: float) -> Tensor:
-            return torch.from_numpy(random.standard_normal(shape.numel(), dtype=np.float32)).mul_(std)
-
-        def uniform(bound: float) -> Tensor:
-            return torch.from_numpy(random.random(shape.numel(), dtype=np.float32)).sub_(0.5).mul_(2 * bound)
-
+            return values.constant(0)
         if name.startswith(("label_embedding.", "timestep_embedding.")):
-            return normal(0.02)
-        if name.endswith("router.weight"):
-            if isinstance(moe, TokenChoiceConfig):
-                return uniform(self.config.hidden_size**-0.5)
-            return normal(0.02 if isinstance(moe, ProMoEConfig) else 0.006)
-        if expert and moe is not None and moe.expert_init_std is not None:
-            return normal(moe.expert_init_std)
-        # Xavier. SwiGLU's `up` holds two matrices, each with the fans of one.
-        mlp = self.mlps.get(name)
-        fans = mlp.hidden_size + mlp.width if mlp else shape[0] + shape[1:].numel()
-        return uniform(math.sqrt(6 / fans))
+            return values.normal(0.02)
+        return values.xavier(self._fans.get(name))

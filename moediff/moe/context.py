@@ -16,17 +16,17 @@ from moediff.distributed.sequence import SequenceGroup
 
 @dataclass(frozen=True)
 class RoutingContext:
-    """A batch is cut into routing groups, or is this rank's part of one that spans `ranks`.
+    """A batch is either cut into routing groups, or is this rank's part of one group that spans `ranks`.
 
-    The default treats the whole batch as one group. With a `sequence`, this rank has only a run of each
-    sample's tokens, and `ranks` are those that have the same run of other samples.
+    The default treats the whole batch as one group. With a `sequence`, this rank has only a slice of each
+    sample's tokens, and `ranks` are those that have the same slice of other samples.
     """
 
     group_size: int | None = None
     ranks: ProcessGroup | None = None
     step: int | None = None
     sequence: SequenceGroup | None = None
-    # Whether the caller finishes all layers' losses at once, from their `loss_terms`.
+    # Whether the caller computes all layers' losses at once, from their `loss_terms`.
     defers_losses: bool = False
 
     def all_tokens(self, values: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class RoutingContext:
         return values if self.sequence is None else self.sequence.gather(values)
 
     def own_tokens(self, values: Tensor) -> Tensor:
-        """The reverse."""
+        """[B, T, C] → [B, own tokens, C]."""
         return values if self.sequence is None else self.sequence.split(values)
 
     def sequence_sum(self, sums: Tensor) -> Tensor:
@@ -45,7 +45,7 @@ class RoutingContext:
         return means if self.sequence is None else self.sequence_sum(means) / self.sequence.size
 
     def row_bound(self, rows: int) -> int | None:
-        """For experts that take `rows` tokens of whole samples: a rank's run of them has no fixed number."""
+        """`max_rows` for experts that take `rows` tokens in all. It is unknown for a slice of the tokens."""
         return rows if self.sequence is None else None
 
     def group_sum(self, values: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class RoutingContext:
         return self._by_group(values).sum(1)
 
     def ranks_sum(self, sums: Tensor) -> Tensor:
-        """From `own_group_sum` to `group_sum`."""
+        """Add the `own_group_sum` of the other ranks that share the routing group."""
         return sums if self.ranks is None else all_reduce_sum(sums, self.ranks)
 
     def group_mean(self, values: Tensor, included: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ class RoutingContext:
         return pooled if self.ranks is None else all_gather(pooled, self.ranks, dim=1)
 
     def own_part(self, pooled: Tensor, samples: int) -> Tensor:
-        """This rank's tokens [N, C] of a pool, to which it gave `samples` samples."""
+        """The reverse of `pool`: this rank's tokens [B, T, C], where B is `samples`."""
         if self.ranks is not None:
             pooled = pooled.chunk(self.ranks.size(), dim=1)[self.ranks.rank()]
-        return self.own_tokens(pooled.reshape(samples, -1, pooled.shape[-1])).flatten(0, 1)
+        return self.own_tokens(pooled.reshape(samples, -1, pooled.shape[-1]))
 
     def _by_group(self, values: Tensor) -> Tensor:
         if self.ranks is not None or self.group_size is None:

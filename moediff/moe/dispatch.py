@@ -12,7 +12,7 @@ from moediff.moe.experts import Experts
 class Exchange:
     """One round trip, in three stages. Between them the rows travel, and the caller is free to compute.
 
-    Rank r of `group` holds the r-th run of experts. Every stage also runs with zero rows:
+    Rank r of `group` holds the r-th share of the experts. Every stage also runs with zero rows, since
     a rank that skipped one would leave the others waiting.
     """
 
@@ -25,20 +25,20 @@ class Exchange:
 
         sent_counts = plan.offsets.diff()
         self.counts = exchange_counts(sent_counts, group)
-        # The layer's one host read. It also tells how many samples the unconditional expert will get.
+        # This is the layer's only wait for the device, so it also counts the null samples.
         values = torch.cat([sent_counts, self.counts, is_null]).tolist()
         totals = [sum(values[index * experts.count :][: experts.count]) for index in range(2 * ranks)]
         send, receive, self.nulls = totals[:ranks], totals[ranks:], sum(values[2 * len(sent_counts) :])
         self.plan = plan.head(sum(send))
 
-        # Gating beside the experts means that backward need not keep their outputs.
+        # The gates travel with the rows, so that the backward pass need not keep the experts' outputs.
         gate = self.plan.gate.to(torch.promote_types(x.dtype, self.plan.gate.dtype)).unsqueeze(1)
         self.rows = AllToAll([self.backend.permute(x, self.plan), gate], send, receive, group)
 
     def apply_experts(self) -> None:
         """Run this rank's experts on the rows that it has received, and send the results back."""
         (rows, gate), count = self.rows.wait(), self.experts.count
-        # The rows arrive by rank, and each rank's by expert.
+        # The rows arrive sorted by the sending rank, and within that by expert.
         expert = torch.repeat_interleave(self.counts, output_size=len(rows)).long() % count
         self.rows = self.rows.send_back(
             self.experts(rows, Choice(expert.unsqueeze(1), gate, count, len(rows)))

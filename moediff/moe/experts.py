@@ -20,7 +20,7 @@ class FeedForward(KernelModule):
 
     def forward(self, tokens: Tensor) -> Tensor:
         if type(self.up) is not nn.Linear or type(self.down) is not nn.Linear:
-            # A fused op reads the weights, and would pass over a wrapper such as peft's.
+            # A fused op reads the weights, and would bypass a wrapper such as peft's.
             hidden = self.up(tokens.to(matmul_dtype(self.up.weight)))
             return self.down(activation(hidden, self.shape.swiglu))
         weights = Weights(self.up.weight, self.up.bias, self.down.weight, self.down.bias)
@@ -29,7 +29,7 @@ class FeedForward(KernelModule):
 
 
 class Experts(KernelModule):
-    """MLPs stacked along the first axis of each parameter, so that an idle one gets a zero gradient."""
+    """MLPs stacked along the first axis of each parameter, so an idle expert gets a zero gradient."""
 
     _disable_adapters = False  # Named as in peft's layers.
 
@@ -40,7 +40,7 @@ class Experts(KernelModule):
         self.up_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.up_width))
         self.down_weight = nn.Parameter(torch.empty(count, shape.hidden_size, shape.width))
         self.down_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.hidden_size))
-        # By a weight's name, what turns that stack into another. Their parameters are stacked likewise.
+        # LoRA modules by the name of the weight that they adapt. Their parameters are stacked too.
         self.adapters = nn.ModuleDict()
 
     @property
@@ -57,7 +57,7 @@ class Experts(KernelModule):
         plan = None if choice is None else self.backend(x).plan(choice)
         if self._disable_adapters or not self.adapters:
             return self._apply_weights(self.weights, x, plan, base, sparse)
-        # Kept until backward, the adapted stacks would add up to a model that is not sharded.
+        # The adapted weights are recomputed in backward. Keeping them would take an unsharded model's memory.
         return checkpoint(self._adapted, x, plan, base, sparse, use_reentrant=False, preserve_rng_state=False)
 
     def _adapted(self, x: Tensor, plan: RoutingPlan | None, base: Tensor | None, sparse: bool) -> Tensor:

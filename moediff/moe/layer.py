@@ -1,32 +1,28 @@
-"""The one MoE layer. The families differ in their router, and in the default widths below."""
+"""`moediff.MoELayer`: the one MoE layer, in our DiT and in users' own models."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moediff.config.limits import Width
+from moediff.config.section import Section, validate
+from moediff.distributed.sequence import SequenceGroup
+from moediff.errors import UserError
 from moediff.kernels.plan import Choice
 from moediff.kernels.selection import KernelModule
 from moediff.kernels.weights import MlpShape, matmul_dtype
-from moediff.moe.config import DiffMoEConfig, MoEConfig, ProMoEConfig
+from moediff.moe.config import MoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.moe.dispatch import Exchange
 from moediff.moe.experts import Experts, FeedForward
-from moediff.moe.routers.base import LossTerms, Router, token_choice
-from moediff.moe.routers.diffmoe import DiffMoERouter
-from moediff.moe.routers.expert_choice import ExpertChoiceRouter
-from moediff.moe.routers.promoe import ProMoEExpertChoiceRouter, ProMoETokenChoiceRouter
-from moediff.moe.routers.token_choice import TokenChoiceRouter
-
-ROUTERS: dict[str, Callable[[int, Any], Router]] = {
-    "token_choice": TokenChoiceRouter,
-    "expert_choice": ExpertChoiceRouter,
-    "diffmoe": DiffMoERouter,
-    "promoe_tc": ProMoETokenChoiceRouter,
-    "promoe_ec": ProMoEExpertChoiceRouter,
-}
+from moediff.moe.initializers import materialize, parameter_device, seed_from_torch
+from moediff.moe.routers.building import build_router
+from moediff.moe.routers.routing import LossTerms
+from moediff.moe.weights import LayerWeights
 
 
 class LayerOutput(NamedTuple):
@@ -37,36 +33,116 @@ class LayerOutput(NamedTuple):
     loss_terms: LossTerms | None = None  # If the context defers losses.
 
 
-class MoELayer(KernelModule):
-    """Takes the place of an MLP of shape `dense`."""
+class Listener(Protocol):
+    """Serves a layer that is called without a context. See `RoutingScope`."""
 
-    def __init__(self, dense: MlpShape, config: MoEConfig) -> None:
+    def context(self) -> RoutingContext: ...
+
+    def report(self, output: LayerOutput) -> None: ...
+
+
+class _Arguments(Section):
+    hidden_size: Width
+    width: Width | None
+    swiglu: bool
+    moe: MoEConfig
+
+
+class MoELayer(KernelModule):
+    """A mixture of experts that replaces an MLP of `width` hidden units, by default 4 × `hidden_size`.
+
+    The `keys` are those of `model.moe`, and `config` is that whole section instead. The initial weights come
+    from torch's global seed. In a run, the engine splits the experts and adds the router's losses.
+
+    >>> block.ff = MoELayer(1152, 4608, router="token_choice", num_experts=8, experts_per_token=2)
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        width: int | None = None,
+        *,
+        swiglu: bool = False,
+        config: MoEConfig | None = None,
+        **keys: Any,
+    ) -> None:
         super().__init__()
-        self.config = config
-        expert, shared = _expert_shapes(dense, config)
-        has_unconditional = isinstance(config, ProMoEConfig) and config.unconditional_expert
-        self.router = ROUTERS[config.router](dense.hidden_size, config)
-        self.experts = Experts(config.num_experts, expert)
-        self.unconditional = Experts(1, expert) if has_unconditional else None
-        self.shared = FeedForward(shared) if config.shared_expert else None
+        if config is not None and keys:
+            raise UserError("MoELayer takes either a config or single keys, not both.")
+        if "interleave" in keys:
+            raise UserError("interleave chooses the blocks of a DiT, and means nothing for one MoELayer.")
+        if config is None:
+            arguments = {"hidden_size": hidden_size, "width": width, "swiglu": swiglu, "moe": keys}
+            config = validate(_Arguments, arguments).moe
+        self.config, device = config, parameter_device()
+
+        with torch.device("meta"):
+            self.router = build_router(hidden_size, config)
+            if swiglu and not self.router.allows_swiglu:
+                raise UserError(f"The router {config.router} has only GELU experts. Leave out swiglu.")
+            expert, shared = self.router.expert_shapes(
+                MlpShape(hidden_size, width or 4 * hidden_size, swiglu)
+            )
+            expert = expert._replace(width=config.expert_width or expert.width)
+            shared = shared._replace(width=config.shared_width or shared.width)
+            self.experts = Experts(config.num_experts, expert)
+            self.unconditional = Experts(1, expert) if config.has_unconditional_expert else None
+            self.shared = FeedForward(shared) if config.shared_expert else None
         self.expert_ranks: ProcessGroup | None = None
+        self.sequence: SequenceGroup | None = None
+        self.listener: Listener | None = None
+        if device.type != "meta":
+            materialize(self, LayerWeights(self, "layer", seed_from_torch()), device, "layer.")
+
+    def configure_sequence_parallel(self, group: SequenceGroup) -> None:
+        """From now on, the layer is called with this rank's slice of each sample's tokens."""
+        self.sequence = group
 
     def split_experts(self, group: ProcessGroup) -> None:
-        """Keep this rank's run of the routed experts, and reach the others through `group`."""
+        """Keep this rank's share of the routed experts, and reach the others through `group`."""
         count = self.experts.count // group.size()
         self.experts.keep_only(group.rank() * count, count)
         self.expert_ranks = group
 
-    def forward(self, tokens: Tensor, is_null: Tensor, context: RoutingContext) -> LayerOutput:
-        """`tokens` is [B, T, D], and comes back in the matmuls' dtype. `is_null` [B] marks null labels."""
+    def forward(
+        self, tokens: Tensor, is_null: Tensor | None = None, context: RoutingContext | None = None
+    ) -> Any:
+        """From `tokens` [B, ..., D] to a tensor of the same shape, in the dtype of the matmuls.
+
+        `is_null` [B] marks the samples for the unconditional expert. A model that passes a `context` and
+        tokens [B, T, D] gets a `LayerOutput` instead, and deals with the losses itself.
+        """
+        if is_null is None:
+            is_null = torch.zeros(tokens.shape[:1], dtype=torch.bool, device=tokens.device)
+        if context is not None:
+            return self._compute(tokens, is_null, context)
+        context = self.listener.context() if self.listener else RoutingContext()
+        self._check_inputs(tokens, is_null, context)
+        by_sample = tokens.reshape(len(tokens), -1, tokens.shape[-1])
+        output = self._compute(by_sample, is_null, replace(context, sequence=self.sequence))
+        if self.listener:
+            self.listener.report(output)
+        return output.tokens.view(tokens.shape)
+
+    def _check_inputs(self, tokens: Tensor, is_null: Tensor, context: RoutingContext) -> None:
+        size, group = self.router.hidden_size, context.group_size
+        if tokens.dim() < 2 or tokens.shape[-1] != size or not tokens.numel():
+            raise UserError(f"This MoELayer takes tokens [samples, ..., {size}], not {list(tokens.shape)}.")
+        if is_null.dtype != torch.bool or is_null.shape != tokens.shape[:1]:
+            raise UserError(f"is_null must be a boolean tensor of the shape [{len(tokens)}].")
+        if context.ranks is None and group and len(tokens) % group:
+            raise UserError(
+                f"An MoELayer was called with {len(tokens)} samples, which are not whole routing groups of "
+                f"{group}.\nPass it the whole micro-batch, or lower train.routing_group_size."
+            )
+
+    def _compute(self, tokens: Tensor, is_null: Tensor, context: RoutingContext) -> LayerOutput:
         routing = self.router(tokens, self.routed_samples(is_null), context)
         choice = routing.choice
-        x = tokens.flatten(0, 1).to(matmul_dtype(self.router.weight))
+        x = tokens.flatten(0, 1).to(matmul_dtype(self.experts.up_weight))
         is_static = self.expert_ranks is None and choice.max_rows is not None
         total = (self._on_this_rank if is_static else self._with_counted_rows)(x, choice, is_null)
-        metrics = {"expert_load": choice.load()} if self.training else {}
-        if routing.predictor_accuracy is not None:
-            metrics["predictor_accuracy"] = routing.predictor_accuracy
+        metrics = {"expert_load": choice.load(), **routing.metrics} if self.training else {}
         return LayerOutput(
             total.view(tokens.shape), routing.losses, routing.statistic, metrics, routing.loss_terms
         )
@@ -74,7 +150,7 @@ class MoELayer(KernelModule):
     def finish_losses(
         self, layers: Sequence[LossTerms], is_null: Tensor, context: RoutingContext
     ) -> dict[str, Tensor]:
-        """The deferred losses of all `layers` that have this one's config."""
+        """The deferred losses of `layers`, which all have this layer's config."""
         return self.router.finish_losses(layers, self.routed_samples(is_null), context)
 
     def routed_samples(self, is_null: Tensor) -> Tensor:
@@ -91,7 +167,7 @@ class MoELayer(KernelModule):
     def _with_counted_rows(self, x: Tensor, choice: Choice, is_null: Tensor) -> Tensor:
         if self.expert_ranks is None:
             return self._on_this_rank(x, choice, is_null)
-        # The replicated experts work while the rows travel. Backward takes the same turns in reverse.
+        # The replicated experts work while the rows travel. The backward pass overlaps likewise.
         exchange = Exchange(x, choice, is_null, self.experts, self.expert_ranks)
         total = self._shared(x)
         exchange.apply_experts()
@@ -104,33 +180,19 @@ class MoELayer(KernelModule):
     def _add_unconditional(
         self, x: Tensor, is_null: Tensor, nulls: int | None, total: Tensor | None
     ) -> Tensor | None:
-        """With the number of null samples, only their rows are touched."""
+        """Add the unconditional expert's output. If `nulls` is known, only those samples' rows are read."""
         if self.unconditional is None:
             return total
         if nulls is None:
-            gate = x.new_ones(len(is_null), len(x) // len(is_null), 1, dtype=torch.float32)
-            choice = token_choice(gate, torch.zeros_like(gate, dtype=torch.long), is_null, 1)
+            # A slot holds the only expert, 0, in a null sample, and is empty in the others.
+            expert = (~is_null).long()[:, None].expand(-1, len(x) // len(is_null)).reshape(-1, 1)
+            choice = Choice(expert, torch.ones_like(expert, dtype=torch.float32), 1, len(x))
             return self.unconditional(x, choice, total, sparse=True)
         samples = x.view(len(is_null), -1)
         chosen = is_null.argsort(descending=True, stable=True)[:nulls]
         rows = self.unconditional(samples.index_select(0, chosen).view(-1, x.shape[1]), None)
         total = torch.zeros_like(samples) if total is None else total.view(samples.shape)
         return total.index_add(0, chosen, rows.view(nulls, samples.shape[1])).view(x.shape)
-
-
-def _expert_shapes(dense: MlpShape, config: MoEConfig) -> tuple[MlpShape, MlpShape]:
-    """A routed and the shared expert, as each family's published code sizes them."""
-    size = dense.hidden_size
-    if isinstance(config, ProMoEConfig):
-        expert = shared = MlpShape(size, 2 * size, swiglu=False)
-    elif isinstance(config, DiffMoEConfig):
-        expert, shared = dense, MlpShape(size, 8 * size, swiglu=False)
-    else:
-        expert, shared = dense, MlpShape(size, size, swiglu=True)
-    return (
-        expert._replace(width=config.expert_width or expert.width),
-        shared._replace(width=config.shared_width or shared.width),
-    )
 
 
 def moe_layers(model: nn.Module) -> list[MoELayer]:

@@ -60,7 +60,7 @@ def test_a_path_stays_text_and_survives_saving(path, tmp_path):
         ("optimiser.lr=1", "Did you mean optimizer?"),
         ("model.moe.num_expert=4", "Did you mean model.moe.num_experts?"),
         ("model.moe.predictor_weight=1", "model.moe.predictor_weight does not apply to promoe_tc"),
-        ("model.moe.router=switch", "model.moe.router should be 'token_choice', 'expert_choice', 'diffmoe'"),
+        ("model.moe.router=switch", "model.moe.router: it should be token_choice, expert_choice, diffmoe"),
         ("train.steps=many", "train.steps should be a valid integer, but is 'many'"),
         ("train.steps=1.5", "train.steps should be a valid integer"),
         ("train.steps=yes", "train.steps: it is not a switch"),

@@ -15,6 +15,7 @@ from moediff.recipes.pretrain import warm_start
 from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.export import export
 from moediff.tools.importing.run_folder import write_run
+from tests.support.own_parts import EXAMPLE_ROUTER
 from tests.support.plain import filled
 from tests.support.ranks import start_training
 from tests.support.runs import TINY, RandomWeightsRecipe, tiny_config
@@ -105,6 +106,13 @@ def test_token_choice_starts_nearly_exactly_and_uses_its_experts(parents, picks,
     assert output.metrics["expert_load"].min() > 0
 
 
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_a_users_router_with_normalised_gates_starts_from_the_parents_output(parents, log, swiglu):
+    moe = f"router: {EXAMPLE_ROUTER}, experts_per_token: 2, settings: {{scale: 3}}"
+    assert error(started(child(parents[swiglu], moe, *[SWIGLU] * swiglu)), parents[swiglu]) < 1e-5
+    assert "scaled by 0.333. Every token's gates have the same sum" in log.text
+
+
 def test_promoe_with_split_units_is_exact_for_the_null_label_only(parents, log):
     model = started(child(parents[False], "router: promoe_tc, shared_width: 15, expert_width: 15"))
     assert "15 in the shared expert, and 15 in each routed expert" in log.text
@@ -170,7 +178,7 @@ def test_spare_units_depend_on_the_seed_and_the_expert(parents):
 @pytest.mark.parametrize(
     ("moe", "swiglu", "overrides", "message"),
     [
-        ("router: promoe_tc", True, [SWIGLU], "ProMoE has only GELU"),
+        ("router: promoe_tc", True, [SWIGLU], "promoe_tc has only GELU"),
         ("router: token_choice", False, [SWIGLU], "Set model.use_swiglu=false"),
         ("router: diffmoe", True, [], "Set model.use_swiglu=true"),
         ("router: promoe_ec, shared_width: 10, expert_width: 19", False, [], "expert_width to 20 or more"),

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from moediff.config.dotted import is_dotted
 from moediff.families.dit.cost import block_kinds, expert_rows
 from moediff.kernels.weights import MlpShape
 from moediff.models.dit_blocks import Block
 from moediff.models.dit_config import DiTConfig
-from moediff.moe.config import DiffMoEConfig
 from moediff.moe.layer import MoELayer
 
 FP32 = 4
@@ -15,11 +15,11 @@ FUSES_THE_STREAM = ("triton", "fused_cpu")
 
 @dataclass(frozen=True)
 class Activations:
-    """`model.kernel=auto` counts as `grouped_mm`, the hungrier of the backends that it may choose."""
+    """`model.kernel=auto` counts as `grouped_mm`, which needs more memory than the fused backends."""
 
     model: DiTConfig
     micro_batch: int
-    value_bytes: int  # In matmuls.
+    value_bytes: int  # The size of a value in the matmuls.
     casts_weights: bool = False  # Autocast keeps a 16-bit copy of each fp32 linear layer.
     splits_experts: bool = False
     on_gpu: bool = True
@@ -42,8 +42,9 @@ class Activations:
 
     def _block(self, block: Block) -> float:
         """From here down, sizes are for one token unless they are multiplied by `_tokens`."""
-        model, size, width = self.model, self.model.hidden_size, block.attention.proj.in_features
-        # The input; queries, keys and values; the output.
+        model = self.model
+        size, width = model.hidden_size, model.num_heads * model.head_width
+        # Attention keeps its input, the queries, keys and values, and its output.
         attention = self.value_bytes * (size + 4 * width) + FP32 * model.num_heads
         if model.qk_norm:  # Both norms' outputs and moments, and a copy of the output in another order.
             attention += self.value_bytes * (3 * width + 4 * model.num_heads)
@@ -56,13 +57,14 @@ class Activations:
         gating = size * (FP32 if is_widened else self.value_bytes)
         mlp = self._moe(block.mlp) if isinstance(block.mlp, MoELayer) else self._hidden(block.mlp.shape)
         per_token = 2 * (self._modulation() + gating) + attention + self.value_bytes * size + mlp
-        per_sample = 7 * FP32 * size  # The condition and the six terms made of it.
+        per_sample = 7 * FP32 * size  # The conditioning vector and the six adaLN terms.
         casts = self.value_bytes * size * (6 * size + 4 * width) if self.casts_weights else 0
         return self._tokens * per_token + self.micro_batch * per_sample + casts
 
     def _modulation(self) -> int:
-        """The stream, and unless the backend fuses this, its normalised copy."""
-        return FP32 * self.model.hidden_size * (1 if self.model.kernel in FUSES_THE_STREAM else 2)
+        """adaLN keeps the residual stream, and also its normalised copy unless the backend fuses the two."""
+        is_fused = self.model.kernel in FUSES_THE_STREAM and not is_dotted(self.model.norm)
+        return FP32 * self.model.hidden_size * (1 if is_fused else 2)
 
     def _hidden(self, shape: MlpShape) -> int:
         """Fused backends keep the pre-activation alone."""
@@ -75,14 +77,12 @@ class Activations:
         hidden = self._hidden(layer.experts.shape)
         if model.kernel == "reference":  # It also keeps each row's input and output.
             experts = (routed + unconditional) * (hidden + 2 * row)
-        elif self.splits_experts:  # The rows that arrive.
+        elif self.splits_experts:  # It also keeps the rows that arrive from other ranks.
             experts = routed * (hidden + row)
         else:  # Static shapes leave room for a batch with no null label.
             experts = moe.experts_per_token * hidden
 
-        router = 3 * FP32 * moe.num_experts
-        if self.value_bytes != FP32:  # Its own, unrounded tokens.
+        router = FP32 * layer.router.saved_values()
+        if self.value_bytes != FP32:  # The router keeps its own fp32 copy of the tokens.
             router += FP32 * model.hidden_size
-        if isinstance(moe, DiffMoEConfig):
-            router += 2 * FP32 * model.hidden_size
         return experts + router + (self._hidden(layer.shared.shape) if layer.shared else 0)

@@ -9,9 +9,9 @@ from moediff.models.dit import DiT
 from moediff.models.dit_blocks import Block
 from moediff.models.dit_config import DiTConfig
 from moediff.models.embeddings import TIMESTEP_FREQUENCIES
-from moediff.moe.config import DiffMoEConfig, ProMoEConfig
 from moediff.moe.layer import MoELayer, moe_layers
-from moediff.moe.routers.base import tokens_per_expert
+from moediff.moe.routers.building import router_class
+from moediff.moe.routers.linear import tokens_per_expert
 
 
 class ExpertRows(NamedTuple):
@@ -22,20 +22,19 @@ class ExpertRows(NamedTuple):
 
 
 def expert_rows(config: DiTConfig) -> ExpertRows:
-    """In training, once any capacity schedule has ended."""
+    """The rows in training, after any capacity schedule has ended."""
     moe, tokens = config.moe, config.tokens_per_sample
     if moe is None:
         return ExpertRows(0, 0)
     rows = tokens * moe.experts_per_token
-    # DiffMoE rounds down over a whole routing group, which loses next to nothing.
-    if moe.experts_choose and not isinstance(moe, DiffMoEConfig):
+    if router_class(moe).has_even_load:
         rows = moe.num_experts * tokens_per_expert(tokens, moe.num_experts, moe.experts_per_token)
-    null = config.class_dropout_prob if isinstance(moe, ProMoEConfig) and moe.unconditional_expert else 0
+    null = config.class_dropout_prob if moe.has_unconditional_expert else 0
     return ExpertRows((1 - null) * rows, null * tokens)
 
 
 def active_parameters(model: DiT) -> int:
-    """Those that serve one token: all, less the experts that it does not go to, on average."""
+    """The parameters that one token uses on average: all but those of the experts that it does not visit."""
     unused = 0.0
     for layer in moe_layers(model):
         experts = layer.experts.count + (layer.unconditional is not None)
@@ -51,10 +50,10 @@ def block_kinds(config: DiTConfig) -> list[tuple[Block, int]]:
 
 
 def training_flops_per_sample(config: DiTConfig) -> int:
-    """Of the matrix products in the forward and the backward pass, with no recomputation.
+    """The FLOPs of the matrix products in the forward and the backward pass, without recomputation.
 
     A multiply-add is two FLOPs. Backward takes two products for each one of forward, or one where
-    the input needs no gradient.
+    the input needs no gradient. A user's attention counts like the standard one.
     """
     size, tokens = config.hidden_size, config.tokens_per_sample
     patch = config.in_channels * config.patch_size**2
@@ -65,7 +64,7 @@ def training_flops_per_sample(config: DiTConfig) -> int:
 
 
 def _block_multiply_adds(block: Block, config: DiTConfig) -> float:
-    size, tokens, width = config.hidden_size, config.tokens_per_sample, block.attention.proj.in_features
+    size, tokens, width = config.hidden_size, config.tokens_per_sample, config.num_heads * config.head_width
     forward: float = 6 * size**2 + 4 * tokens * size * width + 2 * tokens**2 * width
     layer = block.mlp
     if not isinstance(layer, MoELayer):
@@ -73,17 +72,7 @@ def _block_multiply_adds(block: Block, config: DiTConfig) -> float:
     forward += sum(expert_rows(config)) * _mlp_weights(layer.experts.shape)
     if layer.shared is not None:
         forward += tokens * _mlp_weights(layer.shared.shape)
-    return 3 * forward + _router_multiply_adds(layer, tokens, size)
-
-
-def _router_multiply_adds(layer: MoELayer, tokens: int, size: int) -> int:
-    moe = layer.config
-    scores = tokens * size * moe.num_experts
-    if isinstance(moe, DiffMoEConfig):  # The predictor reads detached tokens.
-        return 3 * scores + 2 * tokens * size**2 + 3 * scores
-    if isinstance(moe, ProMoEConfig) and moe.contrastive_weight:  # The mean of each expert's tokens.
-        return 3 * scores + 2 * scores
-    return 3 * scores
+    return 3 * forward + layer.router.multiply_adds(tokens)
 
 
 def _mlp_weights(shape: MlpShape) -> int:

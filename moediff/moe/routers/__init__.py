@@ -1,1 +1,1 @@
-"""One small class for each MoE family."""
+"""The base class `Router`, and one file for each built-in routing method."""

@@ -1,14 +1,13 @@
-"""Auxiliary losses that several routers use. Masks stand in for indexing, so shapes stay static."""
+"""The load-balance loss. It uses masks instead of indexing, so that all shapes are static."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.moe.context import RoutingContext
 
 
 def membership(expert: Tensor, num_experts: int) -> Tensor:
-    """Picks [B, T, K] as ones in [B, T, E]."""
+    """From the chosen experts [B, T, K] to a mask of zeros and ones [B, T, E]."""
     zeros = torch.zeros(*expert.shape[:-1], num_experts, dtype=torch.float32, device=expert.device)
     return zeros.scatter_(-1, expert, 1.0)
 
@@ -32,16 +31,3 @@ def balance_loss(terms: Tensor, routed: Tensor, context: RoutingContext, per_sam
         return context.group_mean((share * load).sum(2), routed).sum(1).mean()
     share, load = context.group_mean(terms.flatten(1), routed).unflatten(1, terms.shape[1:]).chunk(2, dim=2)
     return (share * load).sum((1, 2)).mean()
-
-
-def contrastive_loss(prototypes: Tensor, means: Tensor, present: Tensor, temperature: float) -> Tensor:
-    """ProMoE's routing contrastive loss [G, L]: each prototype must pick out its own tokens' mean.
-
-    `prototypes` [E, L, D] are unit vectors and `means` is [G, L, E, D]. Experts that are not `present`
-    [G, L, E] take no part.
-    """
-    logits = prototypes.transpose(0, 1) @ F.normalize(means, dim=-1).mT / temperature
-    # Not -inf: a group with no expert at all must give 0 rather than NaN.
-    logits = logits.masked_fill(~present[..., None, :], torch.finfo(logits.dtype).min)
-    surprise = -logits.log_softmax(-1).diagonal(dim1=-2, dim2=-1)
-    return torch.where(present, surprise, 0).sum(-1) / present.sum(-1).clamp(min=1)

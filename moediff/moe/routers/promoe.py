@@ -3,21 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.kernels.autograd import first_order
+from moediff.kernels.weights import MlpShape
 from moediff.moe.config import ProMoEConfig, ProMoEExpertChoiceConfig, ProMoETokenChoiceConfig
 from moediff.moe.context import RoutingContext
-from moediff.moe.routers.base import (
-    LossTerms,
-    Router,
-    Routing,
-    expert_choice,
-    token_choice,
-    tokens_per_expert,
-    top_mask,
-)
-from moediff.moe.routers.losses import balance_loss, balance_terms, contrastive_loss, membership
+from moediff.moe.initializers import Initializer
+from moediff.moe.routers.base import Gating
+from moediff.moe.routers.linear import LinearRouter, tokens_per_expert, top_mask
+from moediff.moe.routers.losses import balance_loss, balance_terms, membership
+from moediff.moe.routers.routing import LossTerms, Routing
 
 
 def _length(vectors: Tensor) -> Tensor:
@@ -25,7 +22,7 @@ def _length(vectors: Tensor) -> Tensor:
 
 
 class _Cosine(torch.autograd.Function):
-    """Of tokens [N, D] with unit prototypes [E, D]. Autograd's backward takes more passes over them."""
+    """The cosines of tokens [N, D] with unit prototypes [E, D]. Its backward is faster than autograd's."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, prototypes: Tensor) -> Tensor:
@@ -43,14 +40,36 @@ class _Cosine(torch.autograd.Function):
         return d_product.mm(prototypes).addcmul_(tokens, stretch, value=-1), d_product.t().mm(tokens)
 
 
-class PrototypeRouter(Router):
+def contrastive_loss(prototypes: Tensor, means: Tensor, present: Tensor, temperature: float) -> Tensor:
+    """ProMoE's routing contrastive loss [G, L]: each prototype must pick out its own tokens' mean.
+
+    `prototypes` [E, L, D] are unit vectors and `means` is [G, L, E, D]. Experts that are not `present`
+    [G, L, E] take no part.
+    """
+    logits = prototypes.transpose(0, 1) @ F.normalize(means, dim=-1).mT / temperature
+    # Not -inf: a group with no expert at all must give 0 rather than NaN.
+    logits = logits.masked_fill(~present[..., None, :], torch.finfo(logits.dtype).min)
+    cross_entropy = -logits.log_softmax(-1).diagonal(dim1=-2, dim2=-1)
+    return torch.where(present, cross_entropy, 0).sum(-1) / present.sum(-1).clamp(min=1)
+
+
+class PrototypeRouter(LinearRouter):
     """`weight` holds one prototype for each routed expert."""
 
     config: ProMoEConfig
+    allows_swiglu = False  # As in the published code.
 
-    def __init__(self, hidden_size: int, config: ProMoEConfig) -> None:
-        super().__init__(hidden_size, config.num_experts)
-        self.config = config
+    def initial_tensor(self, name: str, values: Initializer) -> Tensor:
+        return values.normal(0.02)
+
+    def expert_shapes(self, dense: MlpShape) -> tuple[MlpShape, MlpShape]:
+        shape = MlpShape(self.hidden_size, 2 * self.hidden_size, swiglu=False)
+        return shape, shape
+
+    def multiply_adds(self, tokens: int) -> int:
+        """The contrastive loss also takes the mean of each expert's tokens."""
+        means = 2 * tokens * self.weight.numel() if self.config.contrastive_weight else 0
+        return super().multiply_adds(tokens) + means
 
     def unit_prototypes(self) -> Tensor:
         weight = self.weight.float()
@@ -86,7 +105,7 @@ class ProMoETokenChoiceRouter(PrototypeRouter):
             terms["balance"] = balance_terms(
                 scores if config.score == "softmax" else scores.softmax(-1), expert
             )
-        return Routing(token_choice(gate, expert, routed, self.num_experts), {}, loss_terms=terms)
+        return self.token_choice(gate, expert, loss_terms=terms)
 
     def group_losses(self, terms: LossTerms, routed: Tensor, context: RoutingContext) -> dict[str, Tensor]:
         config, losses = self.config, {}
@@ -100,9 +119,16 @@ class ProMoETokenChoiceRouter(PrototypeRouter):
             losses["load_balance"] = config.balance_weight * balance
         return losses
 
+    def upcycled_gating(self) -> Gating | None:
+        gates_sum_to_one = (
+            self.config.score == "softmax" and self.config.experts_per_token == self.num_experts
+        )
+        return Gating() if gates_sum_to_one else None
+
 
 class ProMoEExpertChoiceRouter(PrototypeRouter):
     config: ProMoEExpertChoiceConfig
+    experts_choose = has_even_load = True
 
     def route(self, tokens: Tensor, routed: Tensor, context: RoutingContext) -> Routing:
         prototypes = self.unit_prototypes()
@@ -116,7 +142,7 @@ class ProMoEExpertChoiceRouter(PrototypeRouter):
             all_present = torch.ones_like(taken[:, :1])
             terms["per_sample"] = self.contrast(prototypes[:, None], means[:, None], all_present).squeeze(1)
         max_rows = context.row_bound(samples * self.num_experts * count)
-        return Routing(expert_choice(scores, taken & routed[:, None, None], max_rows), {}, loss_terms=terms)
+        return self.expert_choice(scores, taken, max_rows, loss_terms=terms)
 
     def group_losses(self, terms: LossTerms, routed: Tensor, context: RoutingContext) -> dict[str, Tensor]:
         return {"contrastive": context.group_mean(terms["per_sample"], routed).sum(1).mean()}

@@ -26,7 +26,7 @@ def peer_contender(name: str, workload: LayerWorkload) -> Contender:
         layer = _DeepSpeedLayer(workload)
     else:
         experts = {"scattermoe": _scattermoe, "sonicmoe": _sonicmoe}[name](workload.device)
-        if workload.layer.config.experts_choose or workload.case.expert_parallel > 1:
+        if workload.layer.router.experts_choose or workload.case.expert_parallel > 1:
             raise UnavailableError("it is measured with token choice only, and without split experts")
         layer = PeerLayer(workload, experts)
     use_kernel(layer, "reference")
@@ -66,13 +66,14 @@ class PeerLayer(nn.Module):
         )
 
     def forward(self, tokens: Tensor, is_null: Tensor) -> list[Tensor]:
-        choice, losses, *_ = self.router(tokens, self.routed_samples(is_null), RoutingContext())
+        routing = self.router(tokens, self.routed_samples(is_null), RoutingContext())
+        choice = routing.choice
         gate = torch.where(choice.expert == choice.num_experts, 1 / choice.gate.shape[1], choice.gate)
         x = tokens.flatten(0, 1).to(self.dtype)
         output = self.experts(x, choice.expert, gate, Weights._make(self.stack).to(self.dtype))
         return [
             (output if self.shared is None else output + self.shared(x)).view(tokens.shape),
-            *losses.values(),
+            *routing.losses.values(),
         ]
 
 

@@ -12,6 +12,7 @@ from moediff.engine.plan import DTYPES
 from moediff.engine.recipe import Models, Recipe
 from moediff.kernels.selection import use_kernel
 from moediff.moe.context import RoutingContext
+from moediff.moe.initializers import materialize
 
 
 class PlainLoop:
@@ -56,7 +57,5 @@ def _simulated_all_reduce(_: object, bucket: dist.GradBucket) -> torch.futures.F
 
 
 def filled(model: nn.Module, read: RangeReader, device: torch.device) -> nn.Module:
-    model.to_empty(device=device)
-    for name, tensor in model.state_dict().items():
-        tensor.copy_(read(name, 0, tensor.numel()).view(tensor.shape))
+    materialize(model, read, device)
     return model

@@ -14,6 +14,7 @@ from moediff.diffusion.sampling import make_objective
 from moediff.distributed.device import default_device
 from moediff.errors import UserError
 from moediff.inference.loading import Moved, open_model
+from moediff.moe.routers.building import router_class
 from moediff.seeding import random_stream
 from moediff.tools.report.embedded_images import embedded
 from moediff.tools.report.maps import draw_map, enlarged, swatch
@@ -101,7 +102,7 @@ def study_experts(run: Run, samples: int, moved: Moved) -> Experts:
         f"in routing groups of {group}, on {found.origin}",
         count=moe.num_experts,
         tokens=tokens,
-        is_even_by_design=model.settings.moe.router in ("expert_choice", "promoe_ec"),
+        is_even_by_design=router_class(moe).has_even_load,
         even_share=moe.experts_per_token / moe.num_experts,
         further_columns=columns,
         by_block=[row(str(block), each.patches) for block, each in blocks.items()],

@@ -12,6 +12,7 @@ from moediff.kernels.names import BACKEND_NAMES
 from moediff.kernels.selection import load_backend
 from moediff.kernels.self_check import REPEATS, SMALL_SIZES, Size, awkward_cases, trials
 from moediff.kernels.trial import Trial, random_experts
+from moediff.moe.config import ROUTERS
 from moediff.tools.bench import output
 from moediff.tools.bench.cases import Sweep
 from moediff.tools.bench.check.context import Context
@@ -20,7 +21,6 @@ from moediff.tools.bench.sweeping import run_sweep
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32  # The one that most runs use comes first.
 XL_SIZE, REHEARSAL_SIZE = Size(64, 256, 1152, 2304, 12), Size(2, 64, 32, 48, 4)
-ROUTERS = ["promoe_tc", "token_choice", "expert_choice", "diffmoe", "promoe_ec"]
 
 
 def check_kernels(context: Context) -> None:
