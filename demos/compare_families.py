@@ -30,12 +30,12 @@ from moediff.distributed.device import processor_name
 from moediff.errors import UserError
 from moediff.families.dit.cost import active_parameters
 from moediff.files import read_json, replacing, write_json
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.kernels.timing import time_interleaved
 from moediff.models.dit import DiT, meta_model
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
 
 CONFIG, CORES, CPU = "compare_families", 2, torch.device("cpu")
@@ -147,7 +147,10 @@ def upcycled_starts(size: Size, step: int) -> dict[str, float]:
         print("Upcycling the dense model to each family", flush=True)
         start = f"init_from={checkpoint_folder(size.folder / 'dense', step)}", f"seed={RUN_LIST[UPCYCLED][1]}"
         configs = {name: size.config("dense", f"model.moe={moe}", *start) for name, moe in UPCYCLABLE.items()}
-        write_json(file, {name: loss_at_start(PretrainRecipe(config)) for name, config in configs.items()})
+        write_json(
+            file,
+            {name: loss_at_start(DenoisingRecipe.from_config(config)) for name, config in configs.items()},
+        )
     return read_json(file)
 
 

@@ -12,8 +12,7 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
 
-from moediff.inference.families import image_maker_of
-from moediff.inference.generation import with_overrides
+from moediff.inference.generation import image_maker_of, with_overrides
 from moediff.inference.loading import open_model
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
 

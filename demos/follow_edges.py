@@ -23,7 +23,7 @@ IMAGE = RUNS / "follow_edges.png"
 
 
 def held_out_digits(run: Path) -> tuple[Tensor, Tensor]:
-    recipe = ConditionalLoraRecipe(load_config(ConditionalLoraConfig, str(run / "config.yaml")))
+    recipe = ConditionalLoraRecipe.from_config(load_config(ConditionalLoraConfig, str(run / "config.yaml")))
     batch = collate([recipe.held_out_example(number) for number in range(recipe.config.validation.samples)])
     return batch["data"], batch["label"]
 

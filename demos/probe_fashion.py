@@ -9,7 +9,7 @@ import torch
 
 from demos.digits import moediff, trained
 from moediff.data.grids import make_grid
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 
 # Each network gets its best block, chosen on a tenth of these training images.

@@ -11,14 +11,15 @@ from moediff.config.loading import load_config
 from moediff.data.stream import collate
 from moediff.distributed.cluster import Cluster
 from moediff.engine.cluster import join_cluster
+from moediff.engine.job import job_of
 from moediff.engine.loop import train
+from moediff.engine.models import Models
 from moediff.engine.plan import plan_run
-from moediff.engine.recipe import Models
 from moediff.inference.loading import load_model
 from moediff.moe.config import ROUTERS
 from moediff.moe.context import RoutingContext
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 
 FOLDER = RUNS / "upcycle_digits"
 SETTINGS = ["model.preset=dit_s", "train.global_batch_size=32", "validation.samples=128"]
@@ -29,29 +30,29 @@ CHILD += ["optimizer.warmup_steps=20"]
 TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1}  # The largest starting loss, relative to the parent's.
 
 
-def recipe_for(name: str, *overrides: str) -> PretrainRecipe:
+def recipe_for(name: str, *overrides: str) -> DenoisingRecipe:
     settings = [f"output_dir={FOLDER / name}", *SETTINGS, *overrides]
-    return PretrainRecipe(load_config(PretrainConfig, "digits", settings))
+    return DenoisingRecipe.from_config(load_config(PretrainConfig, "digits", settings))
 
 
 @torch.no_grad()
-def held_out_loss(recipe: PretrainRecipe, model: Any) -> float:
+def held_out_loss(recipe: DenoisingRecipe, model: Any) -> float:
     """The metric `held_out/loss`. It is computed here, because a run does not log it before step 1."""
     batch = collate([recipe.held_out_example(number) for number in range(recipe.config.validation.samples)])
     routing = RoutingContext(recipe.config.train.routing_group)
-    return recipe.held_out_losses(Models(model.eval(), model), batch, routing)["loss"].mean().item()
+    return job_of(recipe).held_out_losses(Models(model.eval(), model), batch, routing)["loss"].mean().item()
 
 
-def loss_at_start(recipe: PretrainRecipe) -> float:
+def loss_at_start(recipe: DenoisingRecipe) -> float:
     model, read = recipe.build_model(), recipe.initial_weights()
     state = {name: read(name, 0, each.numel()).view(each.shape) for name, each in model.state_dict().items()}
     model.load_state_dict(state, assign=True)
     return held_out_loss(recipe, model)
 
 
-def loss_after_training(recipe: PretrainRecipe, cluster: Cluster) -> float:
+def loss_after_training(recipe: DenoisingRecipe, cluster: Cluster) -> float:
     """Train in this process, since starting a new one would take nearly as long as the run."""
-    train(recipe, plan_run(recipe.config, recipe.config.model.moe, ranks=1), cluster)
+    train(job_of(recipe), plan_run(recipe.config, recipe.config.model.moe, ranks=1), cluster)
     return held_out_loss(recipe, load_model(recipe.config.output_dir))
 
 

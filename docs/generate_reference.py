@@ -23,10 +23,10 @@ from pydantic.fields import FieldInfo
 from moediff.config.optimizer import OWN_DEFAULTS
 from moediff.config.section import Section
 from moediff.data.text.config import KEYS_OF_KINDS, TextDataConfig
+from moediff.families.dit.family import EDM_TIME_SCALE
+from moediff.families.unet.config import PUBLISHED_SECTIONS
 from moediff.moe.config import OwnRouterConfig
-from moediff.recipes.own.config import CustomConfig
-from moediff.recipes.pixel.config import PUBLISHED
-from moediff.recipes.pretrain.config import EDM_TIME_SCALE
+from moediff.recipes.own.config import OwnRecipeConfig
 from moediff.recipes.registry import RECIPES, schema_class
 
 PAGE = Path(__file__).with_name("configuration.md")
@@ -34,7 +34,7 @@ TABLE = re.compile(r"(<!-- keys: (?P<sections>[\w ]+) -->\n).*?(<!-- end -->)", 
 
 OWN_RECIPE = "your own"
 SCHEMAS: dict[str, type[Section]] = {name: schema_class(name) for name in RECIPES} | {
-    OWN_RECIPE: CustomConfig
+    OWN_RECIPE: OwnRecipeConfig
 }
 TYPE_NAMES: dict[Any, str] = {bool: "bool", int: "int", float: "float", str: "text", Any: "mapping"}
 
@@ -102,7 +102,7 @@ def as_in_a_run(entry: Entry) -> Entry:
     if entry.recipe == "pixel":
         published = [
             f"{describe_value(sections[section][name])} with `{objective}`"
-            for objective, sections in PUBLISHED.items()
+            for objective, sections in PUBLISHED_SECTIONS.items()
             if name in sections.get(section, {})
         ]
         return replace(entry, default=", ".join(published) or entry.default)

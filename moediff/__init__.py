@@ -1,30 +1,45 @@
 """Mixture-of-experts diffusion transformers on DeepSpeed.
 
-`build_model`, `load_model`, `MoEDiffPipeline`, `Recipe`, `Router` and `MoELayer` are public.
-The sub-packages are internal.
+The names in `__all__` are public; the sub-packages are internal.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moediff.engine.recipe import Recipe
+    from moediff.families.base.family import Family
     from moediff.inference.loading import load_model
     from moediff.inference.pipeline import MoEDiffPipeline
     from moediff.models.dit import build_model
+    from moediff.models.extra_losses import ExtraLoss
     from moediff.moe.layer import MoELayer
     from moediff.moe.routers.base import Router
-    from moediff.recipes.own.base import Recipe
+    from moediff.recipes.denoise.recipe import DenoisingRecipe
 
 __version__ = "0.1.0"
-__all__ = ["MoEDiffPipeline", "MoELayer", "Recipe", "Router", "build_model", "load_model"]
+__all__ = [
+    "DenoisingRecipe",
+    "ExtraLoss",
+    "Family",
+    "MoEDiffPipeline",
+    "MoELayer",
+    "Recipe",
+    "Router",
+    "build_model",
+    "load_model",
+]
 
 _HOMES = {
+    "DenoisingRecipe": "moediff.recipes.denoise.recipe",
+    "ExtraLoss": "moediff.models.extra_losses",
+    "Family": "moediff.families.base.family",
     "build_model": "moediff.models.dit",
     "load_model": "moediff.inference.loading",
     "MoEDiffPipeline": "moediff.inference.pipeline",
     "MoELayer": "moediff.moe.layer",
     "Router": "moediff.moe.routers.base",
-    "Recipe": "moediff.recipes.own.base",
+    "Recipe": "moediff.engine.recipe",
 }
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from docs.generate_reference import PAGE, TABLE, fill_in, walk
 from moediff.config.section import Section, schema_keys
-from moediff.recipes.own.config import CustomConfig
+from moediff.recipes.own.config import OwnRecipeConfig
 from moediff.recipes.registry import RECIPES, schema_class
 
 ROOT = Path(__file__).parents[1]
-SCHEMAS = {recipe: schema_class(recipe) for recipe in RECIPES} | {"your own": CustomConfig}
+SCHEMAS = {recipe: schema_class(recipe) for recipe in RECIPES} | {"your own": OwnRecipeConfig}
 
 
 class Undescribed(Section):

@@ -13,6 +13,9 @@ from moediff.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+INDEX_FILE = "model_index.json"
+WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
+
 
 def spare_tensors(module: nn.Module, report: Mapping[str, Any]) -> list[str]:
     """The stored tensors that `module` did not load.

@@ -60,8 +60,13 @@ class Checkpoint:
         keys = (key for key in self.tensors if key.startswith(wanted))
         return {key.removeprefix("constants/"): self.read_whole(key) for key in keys}
 
-    def require_tensors(self, shapes: Mapping[str, Sequence[int]], averaged: Iterable[str] = ()) -> None:
-        """Refuse weights other than those with these `shapes`. An EMA must cover the names in `averaged`."""
+    def require_tensors(
+        self, shapes: Mapping[str, Sequence[int]], averaged: Iterable[str] = (), *, apart: str
+    ) -> None:
+        """Refuse weights other than those with these `shapes`. An EMA must cover the names in `averaged`.
+
+        Weights whose names begin with `apart` are no part of the model.
+        """
         stored = {
             key: each.shape for key, each in self.tensors.items() if key.startswith(("weights/", "ema/"))
         }
@@ -72,6 +77,8 @@ class Checkpoint:
         if has_ema and (missing := [name for name in averaged if f"ema/{name}" not in stored]):
             raise self._damaged(f"it lacks ema/{missing[0]}")
         for key, shape in stored.items():
+            if key.partition("/")[2].startswith(apart):
+                continue
             if (wanted := shapes.get(key.partition("/")[2])) is None or list(wanted) != shape:
                 has = "no such tensor" if wanted is None else list(wanted)
                 raise UserError(

@@ -23,6 +23,14 @@ def add_local_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
 
 
+def add_trust_code(parser: argparse.ArgumentParser, holder: str) -> None:
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help=f"import the classes from outside moediff that {holder} names",
+    )
+
+
 def add_trained_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "run", type=user_path, metavar="RUN", help="a run, a checkpoint, or an exported or imported folder"
@@ -31,3 +39,4 @@ def add_trained_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", choices=["ema", "live"], help="default: the run's sample.weights")
     for option, part in (("--vae", "VAE"), ("--text-encoder", "text encoder"), ("--base", "base model")):
         parser.add_argument(option, metavar="PATH", help=f"where the run's {part} is now, if it has moved")
+    add_trust_code(parser, "the run")

@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from moediff.cli.arguments import add_local_rank
+from moediff.cli.arguments import add_local_rank, add_trust_code
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.recipes.registry import load_recipe_config
@@ -17,11 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="key=value", help="for example data.kind=folder data.path=train"
     )
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="the cache's folder")
+    add_trust_code(parser, "the config or its stored model")
     add_local_rank(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_recipe_config(arguments.config, arguments.overrides, logger.warning, is_for_training=False)
+    config = load_recipe_config(
+        arguments.config,
+        arguments.overrides,
+        logger.warning,
+        is_for_training=False,
+        trust_code=arguments.trust_code,
+    )
+    if not hasattr(config.data, "kind"):
+        raise UserError(f"{config.recipe} has a data set of its own, and only ours can be cached.")
     kind = config.data.kind
     if kind in ("cache", "captioned_cache", "synthetic"):
         raise UserError(
@@ -38,5 +47,5 @@ def run(arguments: argparse.Namespace) -> None:
 
     with join_cluster() as cluster:
         with cluster.together():
-            maker = cache_maker(config, arguments.out, cluster.device)
+            maker = cache_maker(config, arguments.out, cluster.device, arguments.trust_code)
         make_cache(maker, arguments.out, cluster)

@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moediff.inference.loading import Moved  # Slow to import.
-    from moediff.tools.export import export
+    from moediff.inference.exporting import export
+    from moediff.inference.loading import OpenOptions  # Slow to import.
 
-    moved = Moved(arguments.vae, arguments.text_encoder, arguments.base)
-    export(arguments.run, arguments.out, arguments.weights, arguments.format, moved)
+    options = OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code)
+    export(arguments.run, arguments.out, arguments.weights, arguments.format, options)
     console.print(f"Export: {arguments.out}")

@@ -3,7 +3,7 @@
 import argparse
 import math
 
-from moediff.cli.arguments import at_least
+from moediff.cli.arguments import add_trust_code, at_least
 from moediff.console import console
 from moediff.distributed.cards import CARDS
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the size of the data, for a run in train.epochs",
     )
+    add_trust_code(parser, "the config or its stored model")
 
 
 def positive(text: str) -> float:
@@ -43,4 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     card = CARDS[arguments.gpu]
     card = card._replace(gib=arguments.gpu_memory or card.gib)
     hardware = Hardware(arguments.nodes, arguments.gpus, arguments.gpu, card, arguments.network)
-    console.print("\n".join(plan_report(arguments.config, arguments.overrides, hardware, arguments.samples)))
+    lines = plan_report(
+        arguments.config, arguments.overrides, hardware, arguments.samples, arguments.trust_code
+    )
+    console.print("\n".join(lines))

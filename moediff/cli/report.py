@@ -2,7 +2,7 @@
 
 import argparse
 
-from moediff.cli.arguments import at_least
+from moediff.cli.arguments import add_trust_code, at_least
 from moediff.console import console
 from moediff.files import user_path
 
@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for option, part in (("--vae", "VAE"), ("--base", "base model")):
         parser.add_argument(option, metavar="PATH", help=f"where the runs' {part} is now, if it has moved")
+    add_trust_code(parser, "a run")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from moediff.inference.loading import Moved  # Slow to import.
+    from moediff.inference.loading import OpenOptions  # Slow to import.
     from moediff.tools.report.page import write_report
 
-    moved = Moved(vae=arguments.vae, base=arguments.base)
-    write_report(arguments.runs, arguments.out, arguments.samples, moved)
+    options = OpenOptions(vae=arguments.vae, base=arguments.base, trust_code=arguments.trust_code)
+    write_report(arguments.runs, arguments.out, arguments.samples, options)
     console.print(f"Report: {arguments.out}")

@@ -117,7 +117,7 @@ def step_or_all(text: str) -> int | str:
 def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
     from moediff.inference.conditional.runs import Changes
-    from moediff.inference.loading import Moved
+    from moediff.inference.loading import OpenOptions
     from moediff.tools.sampling.command import Request, sample
     from moediff.tools.sampling.conditioned import ConditionRequest
 
@@ -132,7 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoints=arguments.checkpoints,
         guidances=arguments.guidance,
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},
-        moved=Moved(arguments.vae, arguments.text_encoder, arguments.base),
+        options=OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code),
         conditions=ConditionRequest(
             images=_by_name(arguments, "condition"),
             encoded=_by_name(arguments, "encoded"),

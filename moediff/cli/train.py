@@ -2,17 +2,12 @@
 
 import argparse
 import gc
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from moediff.cli.arguments import add_local_rank
-from moediff.config.dotted import is_dotted
-from moediff.recipes.registry import load_recipe_config, recipe_class
-
-logger = logging.getLogger(__name__)
+from moediff.cli.arguments import add_local_rank, add_trust_code
+from moediff.recipes.registry import load_recipe_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a YAML file, ours or ProMoE's or DiffMoE's, or the name of a bundled one such as digits",
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example train.steps=100")
+    add_trust_code(parser, "the model in init_from or base.path")
     add_local_rank(parser)
 
 
@@ -30,24 +26,25 @@ def run(arguments: argparse.Namespace) -> None:
     notes: list[str] = []
     config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
 
-    if is_dotted(config.recipe):
-        return _run_users_recipe(config, notes)
-
     with _lasting_imports():
+        from moediff.engine.job import job_of
+        from moediff.engine.monitor.log import keeping_warnings
         from moediff.engine.plan import plan_run
+        from moediff.recipes.setting_up import make_recipe, starting_point
 
-        make_recipe = recipe_class(config.recipe)
-    plan = plan_run(config, make_recipe.experts_of(config), ranks=int(os.environ.get("WORLD_SIZE", "1")))
+    with keeping_warnings():
+        # A layout that cannot work is refused before the ranks meet, if the network is known by then.
+        start, ranks = starting_point(config, arguments.trust_code), int(os.environ.get("WORLD_SIZE", "1"))
+        plan = plan_run(config, start.network.moe, ranks) if start else None
 
-    from moediff.engine.cluster import join_cluster
-    from moediff.engine.loop import train
-    from moediff.engine.monitor.log import keeping_warnings
-    from moediff.tools.plan.advice import advised
+        from moediff.engine.cluster import join_cluster
+        from moediff.engine.loop import train
+        from moediff.tools.plan.advice import advised
 
-    with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
-        with cluster.together():  # One host may lack the data.
-            recipe = make_recipe(config, notes)
-        return train(recipe, advised(recipe, plan, cluster), cluster)
+        with join_cluster(config.parallel.timeout_seconds) as cluster:
+            with cluster.together():  # One host may lack the data.
+                job = job_of(make_recipe(config, notes, arguments.trust_code, start, cluster.is_main))
+            train(job, advised(job, plan or plan_run(config, job.network.moe, ranks), cluster), cluster)
 
 
 @contextmanager
@@ -59,14 +56,3 @@ def _lasting_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
-
-
-def _run_users_recipe(config: Any, notes: list[str]) -> None:
-    from moediff.engine.cluster import join_cluster
-    from moediff.engine.monitor.log import keeping_warnings
-    from moediff.recipes.own.recipe import train_users_recipe
-
-    with join_cluster(config.parallel.timeout_seconds) as cluster, keeping_warnings():
-        for note in notes:
-            logger.warning("%s", note)
-        train_users_recipe(config, cluster)

@@ -1,4 +1,4 @@
-"""Users' classes by dotted path. Only a config that the user runs gets here, never a stored one."""
+"""Users' classes by dotted path. Those that a stored model names must pass `require_trust` first."""
 
 import inspect
 import sys
@@ -10,6 +10,10 @@ from typing import Any
 from pydantic import AfterValidator
 
 from moediff.errors import UserError, summary_with_place
+
+
+class UntrustedCodeError(UserError):
+    """A stored model names classes that the user has not agreed to import."""
 
 
 def is_dotted(name: str) -> bool:
@@ -38,12 +42,14 @@ def search_beside(config: Path) -> None:
     search_in(Path.cwd(), config.resolve().parent)
 
 
-def require_trust(origin: object, classes: Sequence[str], trust_code: bool, *folders: str | None) -> None:
+def require_trust(
+    origin: object, classes: Sequence[str], trust_code: bool, *folders: Path | str | None
+) -> None:
     """Refuse a stored model that names `classes`, unless the user trusts it. `folders` may hold them."""
     if not classes:
         return
     if not trust_code:
-        raise UserError(
+        raise UntrustedCodeError(
             f"{origin} needs code from outside moediff, and importing that would run it: "
             f"{', '.join(dict.fromkeys(classes))}.\n"
             "If you trust it, add --trust-code (in Python, trust_code=True)."

@@ -18,7 +18,13 @@ from moediff.config.yaml_reading import check_references, filled_in, load_yaml
 from moediff.errors import UserError
 from moediff.files import MAX_NESTING, check_nesting, find_settings_file, read_settings_text, too_deep
 
-PATH_NAMES = ("path", "subfolder", "init_from", "init_name")  # Also in sections that users name.
+PATH_NAMES = (
+    "path",
+    "subfolder",
+    "init_from",
+    "init_name",
+    "code_folder",
+)  # Also in sections that users name.
 
 
 def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()) -> SectionT:

@@ -162,6 +162,8 @@ class RunConfig(Section):
     """The run folder."""
     seed: NonNegativeInt = 0
     """Sets the initial weights, the data order and all noise."""
+    code_folder: str | None = None
+    """A folder to import your own classes from. Default: that of a config that names any."""
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig = EmaConfig()

@@ -5,7 +5,15 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, InitErrorDetails
 
 from moediff.config.limits import MAX_INTEGER
@@ -42,6 +50,12 @@ SectionT = TypeVar("SectionT", bound=Section)
 def section_defaults(defaults: Mapping[str, Any]) -> BeforeValidator:
     """For a section of which a user gives some keys, and leaves the others to these."""
     return BeforeValidator(lambda values: {**defaults, **values} if isinstance(values, Mapping) else values)
+
+
+def section_schema(name: str, section: type[Section]) -> Any:
+    """A schema that has just this section, so that errors name its keys in full."""
+    fields: dict[str, Any] = {name: (section, ...)}
+    return create_model("Config", __base__=Section, **fields)
 
 
 def validate(schema: type[SectionT], values: Mapping[str, Any]) -> SectionT:

@@ -12,18 +12,19 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import validate
-from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_model
+from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_code_folder, noted_model
 from moediff.errors import UserError, summary
-from moediff.families.base.family import Network
+from moediff.families.base.built_in import BuiltInFamily
+from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage
+from moediff.families.registry import stored_network
 from moediff.files import read_json
 
 logger = logging.getLogger(__name__)
 
-INDEX_FILE = "model_index.json"
-WEIGHTS_FILE = "diffusion_pytorch_model.safetensors"
 _SETTINGS_FILES = (
     INDEX_FILE,
     NOTES_FILE,
@@ -59,7 +60,7 @@ def download_pipeline(name: str, with_weights: bool = True) -> Path:
         ) from error
 
 
-def network_on_hub(name: str) -> Network:
+def network_on_hub(name: str) -> Family:
     """The denoiser of a pipeline, from its settings alone."""
     folder = download_pipeline(name, with_weights=False)
     return _network_in(_component(folder, "unet" if (folder / "unet").is_dir() else "transformer"))
@@ -87,17 +88,17 @@ def is_diffusers_folder(folder: Path) -> bool:
     return any((folder / name).exists() for name in (INDEX_FILE, "config.json", "transformer/config.json"))
 
 
-def open_pipeline(folder: Path, origin: str) -> StoredModel:
+def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> StoredModel:
     index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else None
     part = next((part for part in ("transformer", "unet") if index is None or part in index), None)
     if part is None:
         raise UserError(f"{folder / INDEX_FILE} names no transformer and no unet.")
-    network, read = open_component(_component(folder, part))
+    network, read = open_component(_component(folder, part), trust_code, folder, noted_code_folder(folder))
     if stored := noted_model(folder, origin, network, read):
         return stored
     if index is None:
         return StoredModel(origin, network, read, _usage_of_lone_network(network, origin))
-    if network.family.condition == "none":
+    if network.condition == "none":
         _check_unconditional(network, index, origin)
     scheduler = read_json(_component(folder, "scheduler") / "scheduler_config.json")
     usage = {
@@ -106,7 +107,7 @@ def open_pipeline(folder: Path, origin: str) -> StoredModel:
         "vae": {"path": origin, "subfolder": "vae"} if _has(index, "vae") else None,
         "text_encoder": None,
     }
-    if network.family.condition == "text":
+    if network.condition == "text":
         usage["text_encoder"] = {
             "path": origin if _has(index, "text_encoder") else None,
             "max_length": {"PixArtAlphaPipeline": 120, "PixArtSigmaPipeline": 300}.get(index["_class_name"]),
@@ -114,17 +115,22 @@ def open_pipeline(folder: Path, origin: str) -> StoredModel:
     return StoredModel(origin, network, read, validate(Usage, usage))
 
 
-def _network_in(folder: Path) -> Network:
+def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | str | None) -> Family:
     config = read_json(folder / "config.json")
     class_name = str(config.get("_class_name"))
     if class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single":
         class_name = "PixArtTransformer2DModel"  # As the published PixArt files still call it.
-    return Network.from_config(class_name, config)
+    # diffusers marks its own notes with an underscore.
+    architecture = {key: value for key, value in config.items() if not key.startswith("_")}
+    network = stored_network(class_name, architecture, folder, trust_code, *code_folders)
+    return network.with_defaults() if isinstance(network, BuiltInFamily) else network
 
 
-def open_component(folder: Path) -> tuple[Network, RangeReader]:
+def open_component(
+    folder: Path, trust_code: bool = False, *code_folders: Path | str | None
+) -> tuple[Family, RangeReader]:
     """Strictly: diffusers would leave a missing tensor at its initial value."""
-    model = _network_in(folder).build()
+    network = _network_in(folder, trust_code, *code_folders)
     files = [folder / WEIGHTS_FILE] if (folder / WEIGHTS_FILE).exists() else _shard_files(folder)
     try:
         opened = [safe_open(file, "pt") for file in files]
@@ -134,7 +140,7 @@ def open_component(folder: Path) -> tuple[Network, RangeReader]:
     found = {
         name: file.get_slice(key).get_shape() for name, (file, key) in homes.items() if name not in UNUSED
     }
-    wanted = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    wanted = {name: list(shape) for name, shape in network.shapes.items()}
     if misfits := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
         raise UserError(
             f"The model in {folder} is damaged: {len(misfits)} tensor(s) are missing, unknown or of "
@@ -149,10 +155,10 @@ def open_component(folder: Path) -> tuple[Network, RangeReader]:
         values = rows.flatten()[start - first * row : stop - first * row]
         return values.float() if values.is_floating_point() else values
 
-    return Network.of(model), read
+    return network, read
 
 
-def _usage_of_lone_network(network: Network, origin: str) -> Usage:
+def _usage_of_lone_network(network: Family, origin: str) -> Usage:
     """Some of PixArt-Σ's sizes are published without a pipeline, and all of them share one schedule."""
     if network.class_name != "PixArtTransformer2DModel":
         raise UserError(
@@ -172,7 +178,7 @@ def _tell_once(warning: str) -> None:
     logger.warning("%s", warning)
 
 
-def _check_unconditional(network: Network, index: dict[str, Any], origin: str) -> None:
+def _check_unconditional(network: Family, index: dict[str, Any], origin: str) -> None:
     given = network.architecture
     problems = {
         "it needs class labels": given["num_class_embeds"] or given["class_embed_type"],
@@ -224,13 +230,13 @@ def _objective(scheduler: dict[str, Any], origin: str) -> dict[str, Any]:
     }
 
 
-def _sample_settings(scheduler: dict[str, Any], network: Network) -> dict[str, Any]:
-    """The steps and the guidance that the stock pipelines default to."""
+def _sample_settings(scheduler: dict[str, Any], network: Family) -> dict[str, Any]:
+    """The steps and the guidance that diffusers' own pipelines default to."""
     if scheduler.get("_class_name") == "LCMScheduler":
         return {"solver": "lcm", "steps": 4, "grid_steps": scheduler["original_inference_steps"]}
     if network.class_name == "PixArtTransformer2DModel":
         return {"solver": "ddim", "spacing": "trailing", "steps": 20, "guidance": 4.5}
-    if network.family.condition == "text":
+    if network.condition == "text":
         return {"solver": "ddim", "spacing": "leading", "guidance": 7.5}
     return _unconditional_settings(scheduler)
 

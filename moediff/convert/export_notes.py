@@ -10,7 +10,7 @@ from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section, validate
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.files import read_json
 
@@ -25,6 +25,7 @@ class ExportNotes(Section):
     step: int
     class_names: list[str] | None = None
     has_constants: bool = False
+    code_folder: str | None = None
 
 
 def write_notes(stored: StoredModel, folder: Path) -> None:
@@ -34,20 +35,28 @@ def write_notes(stored: StoredModel, folder: Path) -> None:
         step=stored.step,
         class_names=stored.class_names,
         has_constants=bool(stored.constants),
+        code_folder=stored.code_folder,
     )
-    (folder / NOTES_FILE).write_text(notes.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    text = notes.model_dump_json(indent=2, exclude=None if notes.code_folder else {"code_folder"})
+    (folder / NOTES_FILE).write_text(text + "\n", encoding="utf-8")
     if stored.constants:
         constants = {name: values.contiguous().clone() for name, values in stored.constants.items()}
         save_file(constants, folder / CONSTANTS_FILE)
 
 
 def write_network(stored: StoredModel, folder: Path) -> None:
-    """For its class's `from_pretrained`."""
-    stored.load().save_pretrained(folder)
+    """The network alone. A built-in one opens with its class's `from_pretrained`."""
+    stored.network.save(stored.load(), folder)
     write_notes(stored, folder)
 
 
-def noted_model(folder: Path, origin: str, network: Network, read: RangeReader) -> StoredModel | None:
+def noted_code_folder(folder: Path) -> str | None:
+    path = folder / NOTES_FILE
+    noted = read_json(path).get("code_folder") if path.exists() else None
+    return noted if isinstance(noted, str) else None
+
+
+def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -> StoredModel | None:
     """`None` for a folder that moediff did not write."""
     path = folder / NOTES_FILE
     if not path.exists():
@@ -64,7 +73,9 @@ def noted_model(folder: Path, origin: str, network: Network, read: RangeReader) 
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
     own = _with_own_encoders(notes.usage, folder, origin)
-    stored = StoredModel(origin, network, read, own, notes.weights, notes.step, notes.class_names)
+    stored = StoredModel(
+        origin, network, read, own, notes.weights, notes.step, notes.class_names, {}, notes.code_folder
+    )
     try:
         return (
             replace(stored, constants=load_file(folder / CONSTANTS_FILE)) if notes.has_constants else stored

@@ -12,8 +12,8 @@ from torch import nn
 
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name
+from moediff.engine.job import TrainingJob
 from moediff.engine.plan import DTYPES, RunPlan
-from moediff.engine.recipe import Recipe
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import write_json
 from moediff.kernels.approval import NEED_APPROVAL, record_faults, recorded_faults
@@ -48,10 +48,10 @@ class Job(NamedTuple):
     has_backward: bool = True
 
 
-def training_job(recipe: Recipe, plan: RunPlan) -> Job:
-    samples, tokens = plan.layout.micro_batch, recipe.tokens_per_sample // plan.layout.sequence
-    expert_parallel = recipe.config.parallel.expert_parallel
-    return Job(recipe.build_model(), recipe.kernel, plan.precision, samples, tokens, expert_parallel)
+def training_job(job: TrainingJob, plan: RunPlan) -> Job:
+    samples, tokens = plan.layout.micro_batch, job.network.tokens_per_sample // plan.layout.sequence
+    expert_parallel = job.config.parallel.expert_parallel
+    return Job(job.build_model(), job.kernel, plan.precision, samples, tokens, expert_parallel)
 
 
 def choose_kernel(job: Job, cluster: Cluster, record: Path) -> str:

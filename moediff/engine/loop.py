@@ -9,8 +9,10 @@ from itertools import islice
 from typing import Any
 
 from moediff.checkpoint.folders import keep_for
+from moediff.data.source import spell_shape
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
+from moediff.engine.job import TrainingJob
 from moediff.engine.kernel_choice import RECORD_FILE, choose_kernel, training_job
 from moediff.engine.monitor.diagnosis import diagnose_step
 from moediff.engine.monitor.log import logging_to, never_fatal
@@ -21,7 +23,6 @@ from moediff.engine.monitor.tracking import Tracker
 from moediff.engine.monitor.validation import validate
 from moediff.engine.plan import RunPlan
 from moediff.engine.recent_values import Window
-from moediff.engine.recipe import Recipe
 from moediff.engine.saving.resuming import load_starting_state
 from moediff.engine.saving.run_folder import claim_run_folder, write_status
 from moediff.engine.saving.saver import Saver
@@ -36,11 +37,11 @@ from moediff.kernels.selection import use_kernel
 logger = logging.getLogger(__name__)
 
 
-def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
+def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
     """Train until the last step or a request to stop, from the newest checkpoint if there is one."""
-    config, run = recipe.config, user_path(recipe.config.output_dir)
+    config, run = job.config, user_path(job.config.output_dir)
     require_utf8(run)
-    _check_data(recipe, cluster)
+    _check_data(job, cluster)
     with ExitStack() as stack:
         stack.enter_context(claim_run_folder(run, cluster))
         stop_file = run / "STOP" if cluster.is_main else None
@@ -48,16 +49,16 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
         with cluster.together():
             if cluster.is_main:
                 stack.enter_context(logging_to(run))
-                if recipe.base_folder:
-                    keep_for(recipe.base_folder, run)
-        kernel = choose_kernel(training_job(recipe, plan), cluster, run / RECORD_FILE)
-        report_setup(recipe, plan, cluster, kernel)
+                if job.base_folder:
+                    keep_for(job.base_folder, run)
+        kernel = choose_kernel(training_job(job, plan), cluster, run / RECORD_FILE)
+        report_setup(job, plan, cluster, kernel)
 
-        trainer = Trainer(recipe, plan, cluster)
+        trainer = Trainer(job, plan, cluster)
         for model in (trainer.model, *trainer.companions):
             use_kernel(model.module, kernel)
         load_starting_state(trainer, run)
-        recipe.forget_initial_weights()
+        job.forget_initial_weights()
         if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and it.
             write_snapshot(trainer, run)
         request = None
@@ -85,12 +86,17 @@ def train(recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
                 model.engine.destroy()
 
 
-def _check_data(recipe: Recipe, cluster: Cluster) -> None:
-    bucketing = getattr(recipe.examples, "bucketing", None)
+def _check_data(job: TrainingJob, cluster: Cluster) -> None:
+    bucketing = getattr(job.examples, "bucketing", None)
     # Buckets are no part of the fingerprint, as a mended image may move. But they set the order.
     buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
-    if len(set(cluster.gather(f"{recipe.examples.fingerprint} {buckets}"))) > 1:
+    if len(set(cluster.gather(f"{job.examples.fingerprint} {buckets}"))) > 1:
         raise UserError("The hosts see different data at data.path. Copy the same files to all of them.")
+
+
+def _batch_shape(batch: Batch) -> str:
+    """For the log's line on a step. With buckets, the size differs from one to the next."""
+    return spell_shape(batch["data"].shape[1:]) if hasattr(batch.get("data"), "shape") else ""
 
 
 @dataclass
@@ -204,7 +210,7 @@ class _Loop:
                 with never_fatal(f"record the metrics of step {step}"):
                     smoothed = self.trainer.window.summary()
                     metrics = step_metrics(result) | smoothed | held_out | speed
-                    self.tracker.record_step(step, metrics, self.trainer.recipe.describe_batch(batch))
+                    self.tracker.record_step(step, metrics, _batch_shape(batch))
         if step % config.log.every == 0:  # Not at other lines, or a run's length would change later ones.
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log

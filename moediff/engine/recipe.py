@@ -1,158 +1,79 @@
-"""What the engine asks of a recipe. The engine knows no recipe by name."""
+"""`moediff.Recipe`, the base of the built-in recipes and of users'. See docs/6-extend/extending.md."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Self
 
 import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from moediff.checkpoint.reader import RangeReader
-from moediff.config.schema import RunConfig
-from moediff.convert.export_notes import write_network
-from moediff.data.source import spell_shape
-from moediff.data.stream import Batch, Example, Examples
-from moediff.families.base.conditioning import Forward
-from moediff.families.base.family import Network
-from moediff.families.base.stored import WeightsName
-from moediff.inference.loading import open_model
-from moediff.kernels.names import KernelName
-from moediff.moe.config import BaseMoEConfig
-from moediff.moe.context import RoutingContext
-
-
-@dataclass(frozen=True)
-class Models:
-    """What a recipe computes with. Calling this calls the model in training.
-
-    They are sharded, so every rank must call each of them equally often.
-    """
-
-    trained: Forward
-    module: nn.Module  # Behind `trained`, for its switches. Outside a call its weights may be empty.
-    frozen: Mapping[str, Forward] = field(default_factory=dict)  # Those of `Recipe.frozen_models`.
-    average: Forward | None = None  # The EMA weights in eval mode, if `Recipe.calls_average`.
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.trained(*arguments, **options)
-
-    @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Eval mode, and no gradients."""
-        modes = {module: module.training for module in self.module.modules()}  # Frozen parts may differ.
-        self.module.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, was_training in modes.items():
-                module.training = was_training
-
-
-class FrozenSource(NamedTuple):
-    module: nn.Module  # Its parameters lie on the meta device.
-    read: RangeReader
-
-
-class BatchResult(NamedTuple):
-    """Means over one micro-batch. The engine averages them over accumulation steps and ranks."""
-
-    losses: dict[str, Tensor]  # Their plain sum is what is minimised.
-    router_statistics: dict[str, Tensor]
-    metrics: dict[str, Tensor]  # Logged, and no more.
-
-
-class Preview(NamedTuple):
-    grid: Image.Image
-    captioned: Sequence[tuple[str, Image.Image]] = ()  # Dashboards show these under their captions.
+from moediff.config.dotted import import_class, instantiate
+from moediff.config.own_settings import settings_schema
+from moediff.config.pipeline import PipelineConfig
+from moediff.config.section import validate
+from moediff.distributed.device import default_device
+from moediff.errors import UserError
+from moediff.inference.components import load_component
 
 
 class Recipe(ABC):
-    """Built on every rank, from its config and the notes on how that was read."""
+    """A model, a data set and losses in plain PyTorch. Name a subclass as a config's `recipe`.
 
-    config: RunConfig  # With everything filled in that the recipe learned from its data.
-    examples: Examples
-    workers: int = 0  # Loader processes for each rank.
-    kernel: KernelName = "auto"
-    tokens_per_sample: int = 0
-    flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.
-    base_folder: Path | None = None  # A stored model that the run reads at every start.
-    class_names: list[str] | None = None
-    constants: Mapping[str, Tensor] = {}  # Saved with every checkpoint, such as the null caption.
-    saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
-    changes_buffers: bool = False  # Whether a call of the model may, so that a skipped step must undo it.
-    # Whether a block's weights may share one flat parameter. Its modules then have them only during a call.
-    flattens_blocks: bool = False
-    calls_average: bool = False  # Whether `losses` needs `Models.average`.
-    previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
+    A nested class `Settings` declares, by annotations and defaults, the keys of the config's `settings`.
+    All else that the engine needs is in a `TrainingJob`, where no attribute of a subclass can clash with it.
+    """
+
+    settings: Any
+    device: torch.device
+    step: int  # Updates done.
+
+    _job: Any  # The `TrainingJob`, once the recipe is set up for training.
+    _pipeline: PipelineConfig
+    _data: Mapping[str, Any]
+    _used: set[str]  # The config's sections that the recipe has asked for.
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """The model to train, with its initial weights. Called once on each rank, under the run's seed."""
+
+    def dataset(self) -> Any:
+        """Anything with `__len__` and `__getitem__`. By default, the class that `data.name` names."""
+        self._used.add("data")
+        if (name := self._data.get("name")) is None:
+            path = f"{type(self).__module__}.{type(self).__name__}"
+            raise UserError(f"{path} has no data. Set data.name, or give it a dataset() method.")
+        return instantiate("data.arguments", import_class("data.name", name), self._data["arguments"])
+
+    def prepare(self, item: Any) -> Any:
+        """From an item of the data set to a dict of tensors, arrays or numbers.
+
+        Here and in `__getitem__`, the global generators are seeded for this one example.
+        """
+        return item
+
+    @abstractmethod
+    def losses(self, model: Any, batch: dict[str, Any]) -> Any:
+        """Means over the batch, by name. Those with a gradient are minimised, unless named `metric/…`."""
+
+    def preview(self, model: Any) -> Any:
+        """Images [N, C, H, W] in [-1, 1], a PIL image, or PIL images by caption. Runs on all ranks."""
+        return None
+
+    def component(self, name: str, model_class: Any = None) -> Any:
+        """A part of the config's `pipeline`, on the CPU and in fp32. `None` if the config drops it."""
+        self._used.add(f"pipeline.components.{name}")
+        return load_component(self._pipeline, name, model_class)
 
     @classmethod
-    def experts_of(cls, config: Any) -> BaseMoEConfig | None:
-        """Asked before the data are opened, so that a layout that cannot work is refused at once."""
-        return None
+    def _create(cls, config: Mapping[str, Any]) -> Self:
+        """The attributes are there before `__init__` runs, so that it needs no arguments and no `super()`."""
+        recipe = cls.__new__(cls)
+        recipe._take(config)
+        recipe.__init__()  # type: ignore[misc]
+        return recipe
 
-    def describe(self) -> list[str]:
-        """Lines for the log, on the model and the data."""
-        return []
-
-    def describe_batch(self, batch: Batch) -> str:
-        """For the log's line on a step. With buckets, the size differs from one to the next."""
-        return spell_shape(batch["data"].shape[1:]) if torch.is_tensor(batch.get("data")) else ""
-
-    @abstractmethod
-    def defines_run(self, key: str) -> bool:
-        """Whether a resumed run must keep the value of this key from the recipe's own sections."""
-
-    @abstractmethod
-    def build_model(self) -> nn.Module:
-        """A model whose parameters lie on the meta device. Its `_no_split_modules` are gathered one by one.
-
-        Parameters that need no gradient are sharded like the rest, but never saved.
-        `train.compile` calls its `compile_blocks()`, and `parallel.sequence_parallel` its
-        `configure_sequence_parallel(group)`.
-        """
-
-    def may_gather_whole(self, block: nn.Module) -> bool:
-        """ZeRO-3 can do that only if the block takes its input, a float tensor, as its first argument."""
-        return True
-
-    def saved_network(self, model: Any) -> Network:
-        """What checkpoints say that the result of `build_model` is."""
-        return Network.of(model)
-
-    @abstractmethod
-    def initial_weights(self) -> RangeReader:
-        """For a new run, and at every start for what checkpoints leave out."""
-
-    def follow_step(self, step: int) -> None:  # noqa: B027
-        """Called with the number of updates done, at the start and after each."""
-
-    def forget_initial_weights(self) -> None:  # noqa: B027
-        """Called once the run has its weights, for a recipe that holds the initial ones in memory."""
-
-    def write_snapshot(self, checkpoint: Path, weights: WeightsName, folder: Path) -> None:
-        """Fill the empty `folder` for the model's `from_pretrained`. Runs on rank 0 alone."""
-        write_network(open_model(checkpoint, weights), folder)
-
-    def frozen_models(self) -> Mapping[str, FrozenSource]:
-        """Further models, such as a teacher. They are sharded like the trained one, and never saved."""
-        return {}
-
-    @abstractmethod
-    def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult: ...
-
-    def held_out_example(self, number: int) -> Example:
-        """One of the `validation.samples` that `examples` leaves out. It is the same at every call."""
-        raise NotImplementedError
-
-    def held_out_losses(self, models: Models, batch: Batch, routing: RoutingContext) -> dict[str, Tensor]:
-        """Values [B] for each sample, with `loss` among them. Runs like `preview`."""
-        raise NotImplementedError
-
-    def preview(self, models: Models, device: torch.device) -> Preview | None:
-        """Runs on all ranks, in eval mode."""
-        return None
+    def _take(self, config: Mapping[str, Any]) -> None:
+        self.settings = validate(settings_schema(type(self)), config.get("settings") or {})
+        self.device, self.step, self._used = default_device(), 0, set()
+        self._pipeline = validate(PipelineConfig, config.get("pipeline") or {})
+        self._data = config.get("data") or {}

@@ -13,15 +13,18 @@ from moediff.config.timetable import Timetable
 from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.distributed.device import tf32_matmuls
+from moediff.distributed.randomness import seed_globals
+from moediff.engine.job import BatchResult, TrainingJob
+from moediff.engine.models import Models
 from moediff.engine.optim.schedule import Schedule
+from moediff.engine.outputs import Preview
 from moediff.engine.plan import RunPlan
-from moediff.engine.randomness import seed_globals
 from moediff.engine.recent_values import Window
-from moediff.engine.recipe import BatchResult, Models, Preview, Recipe
 from moediff.engine.zero.ema import ShardedEma
 from moediff.engine.zero.loss_scale import LossScale
-from moediff.engine.zero.placement import stored_buffers
 from moediff.engine.zero.sharded_model import FrozenModel, ShardedModel
+from moediff.engine.zero.user_models import RankAgreement
+from moediff.models.modules import stored_buffers
 from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
 from moediff.seeding import random_stream
@@ -44,33 +47,33 @@ class StepResult(NamedTuple):
     def scalars(self) -> dict[str, Tensor]:
         assert self.grad_norm is not None
         total = torch.stack(list(self.losses.values())).sum()
-        values = {"loss": total, "grad_norm": self.grad_norm, **self.losses, **self.metrics}
+        values = {**self.losses, "loss": total, "grad_norm": self.grad_norm, **self.metrics}
         return {name: value for name, value in values.items() if value.dim() == 0}
 
 
 class Trainer:
     """A new one is empty; `moediff.engine.saving.state` fills it."""
 
-    def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
-        self.recipe, self.config, self.layout, self.cluster = recipe, recipe.config, plan.layout, cluster
-        self.timetable = Timetable(self.config, len(recipe.examples))
+    def __init__(self, job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
+        self.job, self.config, self.layout, self.cluster = job, job.config, plan.layout, cluster
+        self.timetable = Timetable(self.config, len(job.examples))
         self.schedule = Schedule(self.config, self.timetable)
         _PRECISION_OF_RUN.close()
         if self.config.train.tf32:
             _PRECISION_OF_RUN.enter_context(tf32_matmuls())
-        self.model = ShardedModel(recipe, plan, cluster)
+        self.model = ShardedModel(job, plan, cluster)
         self.ema = ShardedEma(self.model.stage, self.config.ema)
-        self.frozen_sources = recipe.frozen_models()
         self.frozen = {
-            name: FrozenModel(source.module, recipe, plan, cluster)
-            for name, source in self.frozen_sources.items()
+            name: FrozenModel(source.module, job, plan, cluster) for name, source in job.frozen_models.items()
         }
         self.average = (
-            FrozenModel(recipe.build_model(), recipe, plan, cluster, self.model)
-            if recipe.calls_average
-            else None
+            FrozenModel(job.build_model(), job, plan, cluster, self.model) if job.calls_average else None
         )
-        self.models = Models(self.model.engine, self.model.module, self.frozen, self.average)
+        companions = [each.module for each in self.companions]
+        self.models = Models(self.model.engine, self.model.module, self.frozen, self.average, companions)
+        self._checks = (
+            RankAgreement(cluster, self.config.parallel.zero_stage) if job.runs_users_code else None
+        )
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.precision, self.progress = plan.precision, Progress()
         self.window = Window({})
@@ -82,12 +85,12 @@ class Trainer:
 
     @property
     def previewed_weights(self) -> str:
-        return "EMA" if self.recipe.previews_average and self.config.ema.enabled else "live"
+        return "EMA" if self.job.previews_average and self.config.ema.enabled else "live"
 
     def publish(self) -> None:
         """Make the models use the state that all ranks have loaded."""
         self.model.stage.publish()
-        self.recipe.follow_step(self.progress.step)
+        self.job.recipe.step = self.progress.step
         self._refresh_average()
 
     def _refresh_average(self) -> None:
@@ -98,11 +101,11 @@ class Trainer:
         """This rank's micro-batches from the present position on."""
         size = self.layout.micro_batch
         return micro_batches(
-            ExampleStream(self.recipe.examples, self.config.seed),
+            ExampleStream(self.job.examples, self.config.seed),
             first=self.progress.examples_seen + self.layout.first_example(self.cluster.rank),
             size=size,
             stride=self.layout.data_ranks * size,
-            workers=self.recipe.workers,
+            workers=self.job.workers,
             pin_memory=self.cluster.device.type == "cuda",
         )
 
@@ -114,7 +117,7 @@ class Trainer:
         stage, scale = self.model.stage, self.loss_scale.value if self.loss_scale else 1.0
         lr = self.schedule(self.progress.step)
         self.model.begin_step(lr)
-        buffers = stored_buffers(self.model.module) if self.recipe.changes_buffers else {}
+        buffers = stored_buffers(self.model.module) if self.job.runs_users_code else {}
         buffers_before = {name: buffer.detach().clone() for name, buffer in buffers.items()}
 
         results = []
@@ -125,8 +128,12 @@ class Trainer:
             self.seed_globals(
                 self.config.seed, "pass", self.progress.step, self.progress.examples_seen, place
             )
-            results.append(self.recipe.losses(self.models, next(batches), self.routing()))
-            stage.backward(torch.stack(list(results[-1].losses.values())).sum(), scale)
+            results.append(self.job.losses(self.models, next(batches), self.routing()))
+            losses, _, metrics = results[-1]
+            total = torch.stack(list(losses.values())).sum()
+            if self._checks:
+                self._checks.require(list(losses | metrics), total, self.model.module)
+            stage.backward(total, scale)
         grad_norm = stage.apply_step(scale)
 
         losses, router_statistics, metrics = _global_mean(results)
@@ -140,7 +147,7 @@ class Trainer:
             self.loss_scale.update(overflowed=not result.applied)
         if result.applied:
             self.progress.step += 1
-            self.recipe.follow_step(self.progress.step)
+            self.job.recipe.step = self.progress.step
             self.ema.update(self.progress.step, is_last=self.progress.step == self.timetable.steps)
             for name, statistic in router_statistics.items():
                 cast(Router, self.model.module.get_submodule(name)).observe(statistic)
@@ -162,14 +169,14 @@ class Trainer:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """With the weights that previews and held-out losses use. All ranks enter together."""
-        weights = self.ema.in_place_of_weights() if self.recipe.previews_average else nullcontext()
+        weights = self.ema.in_place_of_weights() if self.job.previews_average else nullcontext()
         with weights, self.models.evaluating():
             yield
 
     def preview(self) -> Preview | None:
         self.seed_globals(self.config.seed, "preview")
         with self.evaluating():
-            return self.recipe.preview(self.models, self.cluster.device)
+            return self.job.preview(self.models)
 
 
 @torch.no_grad()

@@ -12,13 +12,13 @@ from torch import Tensor
 from moediff.config.section import validate
 from moediff.data.images import samples_to_bytes
 from moediff.data.source import Shape
-from moediff.data.vae import Vae
+from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig, SamplePrecision
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
 from moediff.distributed.device import tf32_matmuls
 from moediff.families.base.conditioning import Conditioning, Forward
-from moediff.families.base.stored import Usage
+from moediff.families.base.stored import StoredModel, Usage
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,22 @@ class ImageMaker:
         """As the model sees them."""
 
         def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-            with _computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
+            with computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
                 return self.conditioning.predict(self.model, x, t, condition).sample.float()
 
         null = self.conditioning.null(condition) if self.settings.guidance != 1 else None
         return sample(predict, noises, condition, null, self.objective, self.settings)
 
 
-def _computing_in(precision: SamplePrecision, device: torch.device) -> AbstractContextManager[Any]:
+def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:
+    """With the stored `sample` section."""
+    usage, network = stored.usage, stored.network
+    vae = load_vae(usage.vae)[0] if usage.vae else None
+    conditioning = network.conditioning(usage.text_encoder, stored.constants, vae.downscale if vae else 1)
+    return ImageMaker(model, conditioning, network.sample_shape, vae, usage.objective, usage.sample, device)
+
+
+def computing_in(precision: SamplePrecision, device: torch.device) -> AbstractContextManager[Any]:
     if precision == "bf16":
         return torch.autocast(device.type, torch.bfloat16)
     return tf32_matmuls() if precision == "tf32" else nullcontext()  # Previews follow their run's settings.

@@ -2,20 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.reader import Checkpoint
-from moediff.config.dotted import is_dotted
+from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import (
-    INDEX_FILE,
     download_pipeline,
     is_diffusers_folder,
     open_component,
@@ -23,58 +20,73 @@ from moediff.convert.diffusers_folder import (
 )
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
+from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
+from moediff.families.registry import stored_network
 from moediff.files import read_json, user_path
+from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
+from moediff.models.modules import is_fixed_table
 
 EXPORT_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Moved:
-    """Where the parts that a run refers to are now, if they have moved."""
+class OpenOptions:
+    """Where the parts that a run refers to are now, if they have moved, and whether its code is trusted."""
 
     vae: str | None = None
     text_encoder: str | None = None
     base: str | None = None
+    trust_code: bool = False
 
 
-NOTHING_MOVED = Moved()
+DEFAULT_OPTIONS = OpenOptions()
 
 
 def load_model(
-    path: str | os.PathLike[str], weights: WeightsName = "ema", *, base: str | os.PathLike[str] | None = None
+    path: str | os.PathLike[str],
+    weights: WeightsName = "ema",
+    *,
+    base: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
 ) -> Any:
     """The model of a run, a checkpoint or an export: whole, on the CPU, in fp32 and in eval mode.
 
     `weights` picks the moving average (`"ema"`) or the weights that the optimizer trains (`"live"`).
     A LoRA comes merged into its base. `base` says where that is now, if it has moved.
+    A model that needs classes from outside moediff imports them only with `trust_code=True`.
     """
     if weights not in ("ema", "live"):
         raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
-    return open_model(user_path(path), weights, Moved(base=None if base is None else str(base))).load()
+    options = OpenOptions(base=None if base is None else str(base), trust_code=trust_code)
+    return open_model(user_path(path), weights, options).load()
 
 
 def open_model(
-    source: str | Path, weights: WeightsName | None = None, moved: Moved = NOTHING_MOVED
+    source: str | Path, weights: WeightsName | None = None, options: OpenOptions = DEFAULT_OPTIONS
 ) -> StoredModel:
     """A string may also name a pipeline on the hub. Without `weights`, the run's `sample.weights` decide."""
     path = user_path(source)
     if isinstance(source, str) and is_hub_name(source):
-        stored = open_pipeline(download_pipeline(source), source)
+        stored = open_pipeline(download_pipeline(source), source, options.trust_code)
     elif is_export(path):
-        stored = _open_export(path.resolve(), weights)
+        stored = _open_export(path.resolve(), weights, options.trust_code)
     else:
-        stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, moved)
-    return with_moved_parts(stored, moved)
+        stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, options)
+    return with_moved_parts(stored, options)
 
 
-def open_base(checkpoint: Checkpoint, moved: Moved = NOTHING_MOVED) -> StoredModel:
+def open_base(checkpoint: Checkpoint, options: OpenOptions = DEFAULT_OPTIONS) -> StoredModel:
     """The model that the adapters in `checkpoint` were trained on."""
     recorded = checkpoint.run.config["base"]
     cure = "Say where it is now with --base."
     try:
-        base = open_model(moved.base or recorded["path"], recorded["weights"])
+        base = open_model(
+            options.base or recorded["path"], recorded["weights"], OpenOptions(trust_code=options.trust_code)
+        )
+    except UntrustedCodeError:
+        raise
     except UserError as error:
         raise UserError(f"Cannot open the base of {checkpoint.folder}. {error}\n{cure}") from error
     if base.checksum != recorded["checksum"]:
@@ -89,20 +101,37 @@ def open_base(checkpoint: Checkpoint, moved: Moved = NOTHING_MOVED) -> StoredMod
     return base
 
 
-def checkpoint_model(checkpoint: Checkpoint, weights: WeightsName | None) -> StoredModel:
+def checkpoint_model(
+    checkpoint: Checkpoint, weights: WeightsName | None, trust_code: bool = False
+) -> StoredModel:
     """What a checkpoint holds by itself. For an adapter's, `read` gives only the adapter."""
+    return replace(described_model(checkpoint, weights, trust_code), constants=checkpoint.constants())
+
+
+def described_model(checkpoint: Checkpoint, weights: WeightsName | None, trust_code: bool) -> StoredModel:
+    """From the manifest alone, so without constants."""
     run = checkpoint.run
-    usage = validate(Usage, {key: run.config[key] for key in Usage.model_fields if key in run.config})
+    usage = validate(Usage, {key: run.config[key] for key in Usage.model_fields if run.config.get(key)})
     chosen = weights or usage.sample.weights
     return StoredModel(
         origin=str(checkpoint.folder),
-        network=Network(run.model_class, run.architecture),
+        network=_network_of(checkpoint, trust_code),
         read=lambda name, start, stop: checkpoint.read(stored_key(checkpoint, name, chosen), start, stop),
         usage=usage,
         weights=chosen,
         step=run.progress.step,
         class_names=run.class_names,
-        constants=checkpoint.constants(),
+        code_folder=run.config.get("code_folder"),
+    )
+
+
+def _network_of(checkpoint: Checkpoint, trust_code: bool) -> Family:
+    run = checkpoint.run
+    # For a user's recipe, the first release stored no architecture beside the config.
+    is_in_config = not run.architecture and run.model_class == f"{run.config.get('recipe')}.model"
+    architecture = RecipeModel.of_config(run.config).architecture if is_in_config else run.architecture
+    return stored_network(
+        run.model_class, architecture, checkpoint.folder, trust_code, run.config.get("code_folder")
     )
 
 
@@ -118,10 +147,10 @@ def check_export_version(version: object) -> None:
         )
 
 
-def with_moved_parts(stored: StoredModel, moved: Moved) -> StoredModel:
+def with_moved_parts(stored: StoredModel, options: OpenOptions) -> StoredModel:
     usage = stored.usage
     for name, title, change in (("vae", "VAE", {"subfolder": None}), ("text_encoder", "text encoder", {})):
-        if (path := getattr(moved, name)) is None:
+        if (path := getattr(options, name)) is None:
             continue
         section = VaeConfig() if name == "vae" and stored.lacks_vae else getattr(usage, name)
         if section is None:
@@ -135,14 +164,11 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
 
 
-def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved: Moved) -> StoredModel:
+def _open_checkpoint(
+    checkpoint: Checkpoint, weights: WeightsName | None, options: OpenOptions
+) -> StoredModel:
     config = checkpoint.run.config
-    if is_dotted(config.get("recipe", "")):
-        raise UserError(
-            f"{checkpoint.folder} was trained by your own recipe, whose model moediff cannot build from a "
-            "checkpoint.\nRepeat its train command with snapshot.every=N, and load the snapshot."
-        )
-    stored = checkpoint_model(checkpoint, weights)
+    stored = checkpoint_model(checkpoint, weights, options.trust_code)
     if config.get("adapters"):
         raise UserError(
             f"{checkpoint.folder} holds conditional adapters, which cannot be merged into a model. "
@@ -151,21 +177,17 @@ def _open_checkpoint(checkpoint: Checkpoint, weights: WeightsName | None, moved:
     if config.get("lora"):
         from moediff.inference.lora_runs import merged_model  # peft is slow to import.
 
-        return merged_model(open_base(checkpoint, moved), stored, checkpoint)
-    if moved.base is not None:
+        return merged_model(open_base(checkpoint, options), stored, checkpoint)
+    if options.base is not None:
         raise UserError(f"{checkpoint.folder} holds a whole model, and needs no base. Leave out --base.")
     model = stored.network.build()
-    checkpoint.require_tensors(
-        {name: each.shape for name, each in model.state_dict().items()}, _averaged(model)
+    averaged = (
+        name
+        for name, each in model.named_parameters()
+        if each.requires_grad and not is_fixed_table(model, name)
     )
-    return stored
-
-
-def _averaged(model: nn.Module) -> Iterator[str]:
-    for prefix, module in model.named_modules():
-        for name, parameter in module.named_parameters(prefix, recurse=False):
-            if parameter.requires_grad and name.rpartition(".")[2] not in getattr(module, "fixed_tables", ()):
-                yield name
+    checkpoint.require_tensors(stored.shapes, averaged, apart=EXTRA_LOSSES)
+    return replace(stored, read=stored.network.checkpoint_reader(stored.read))
 
 
 def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
@@ -173,17 +195,21 @@ def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
     return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
 
 
-def _open_export(folder: Path, weights: WeightsName | None) -> StoredModel:
+def _open_export(folder: Path, weights: WeightsName | None, trust_code: bool) -> StoredModel:
     index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
     is_ours = index.get("_class_name") == "MoEDiffPipeline"
-    stored = _open_own_pipeline(folder, index) if is_ours else open_pipeline(folder, str(folder))
+    stored = (
+        _open_own_pipeline(folder, index, trust_code)
+        if is_ours
+        else open_pipeline(folder, str(folder), trust_code)
+    )
     # A pipeline from elsewhere has one set of weights, which goes by either name.
     if (is_ours or stored.step) and weights not in (None, stored.weights):
         raise UserError(f"{folder} holds only the {stored.weights} weights. Ask for those.")
     return stored
 
 
-def _open_own_pipeline(folder: Path, index: dict[str, Any]) -> StoredModel:
+def _open_own_pipeline(folder: Path, index: dict[str, Any], trust_code: bool) -> StoredModel:
     check_export_version(index.get("format_version"))
     vae = {"path": str(folder / "vae")} if index["vae"][0] else None
     if vae and not index.get("uses_latent_statistics"):
@@ -191,9 +217,10 @@ def _open_own_pipeline(folder: Path, index: dict[str, Any]) -> StoredModel:
     names = index["id2label"]
     return StoredModel(
         str(folder),
-        *open_component(folder / "transformer"),
+        *open_component(folder / "transformer", trust_code, folder, index.get("code_folder")),
         validate(Usage, {"objective": index["objective"], "sample": index["sample"], "vae": vae}),
         weights=index["weights"],
         step=index["step"],
         class_names=[names[label] for label in sorted(names, key=int)] or None,
+        code_folder=index.get("code_folder"),
     )

@@ -20,9 +20,10 @@ from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, WeightsName
-from moediff.inference.loading import Moved, checkpoint_model, is_export, open_base
+from moediff.inference.loading import OpenOptions, checkpoint_model, is_export, open_base
+from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 
 def merged_model(base: StoredModel, adapter: StoredModel, checkpoint: Checkpoint) -> StoredModel:
@@ -31,13 +32,13 @@ def merged_model(base: StoredModel, adapter: StoredModel, checkpoint: Checkpoint
     return replace(adapter, read=merged_weights(base.read, adapter.read, targets, lora))
 
 
-def _checked_settings(checkpoint: Checkpoint, network: Network) -> tuple[LoraSettings, Sequence[Target]]:
+def _checked_settings(checkpoint: Checkpoint, network: Family) -> tuple[LoraSettings, Sequence[Target]]:
     """The checkpoint must hold the adapters that its `lora` section describes, and no others."""
     lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), network.build()
     targets = find_targets(model, lora.targets)
     parameters = add_adapters(model, targets, lora).named_parameters()
     shapes = {name: parameter.shape for name, parameter in parameters if parameter.requires_grad}
-    checkpoint.require_tensors(shapes, averaged=shapes)
+    checkpoint.require_tensors(shapes, averaged=shapes, apart=EXTRA_LOSSES)
     return lora, targets
 
 
@@ -45,12 +46,12 @@ def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
     return not (lora.dora and any(target.is_stack for target in targets))
 
 
-def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, folder: Path) -> None:
+def write_peft_folder(run: Path, weights: WeightsName | None, options: OpenOptions, folder: Path) -> None:
     """What `PeftModel.from_pretrained(base, folder)` reads. It needs none of the base's weights."""
     checkpoint = None if is_export(run) else Checkpoint(find_checkpoint(run).resolve())
     if checkpoint is None or not checkpoint.run.config.get("lora"):
         raise UserError(f"{run} is no LoRA run, so it has no adapter for peft. Leave out --format.")
-    adapter, base = checkpoint_model(checkpoint, weights), checkpoint.run.config["base"]
+    adapter, base = checkpoint_model(checkpoint, weights, options.trust_code), checkpoint.run.config["base"]
     (lora, found), model = _checked_settings(checkpoint, adapter.network), adapter.network.build()
     targets = {target.name: target for target in found}
     if not fits_peft(targets.values(), lora):
@@ -68,7 +69,7 @@ def write_peft_folder(run: Path, weights: WeightsName | None, moved: Moved, fold
         if isinstance(layer, LoraLayer)
         for key, values in _layer_tensors(layer, targets[_target_name(path, layer)], adapter, lora)
     }
-    config.base_model_name_or_path = open_base(checkpoint, moved).origin if moved.base else base["path"]
+    config.base_model_name_or_path = open_base(checkpoint, options).origin if options.base else base["path"]
     config.inference_mode = True
     config.save_pretrained(str(folder))
     save_file(tensors, folder / SAFETENSORS_WEIGHTS_NAME, {"format": "pt", "base_checksum": base["checksum"]})

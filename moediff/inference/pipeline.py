@@ -15,12 +15,14 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.config.section import validate
-from moediff.convert.diffusers_folder import WEIGHTS_FILE, open_component
+from moediff.convert.diffusers_folder import open_component
 from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage
+from moediff.files import read_json
 from moediff.inference.generation import ImageMaker, with_overrides
 from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
 from moediff.models.dit import DiT
@@ -47,10 +49,12 @@ class MoEDiffPipeline(DiffusionPipeline):
         step: int = 0,
         format_version: int = EXPORT_FORMAT_VERSION,
         uses_latent_statistics: bool = False,
+        code_folder: str | None = None,
     ) -> None:
         """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin.
 
         With `uses_latent_statistics`, it was trained under the VAE's `latents_mean` and `latents_std`.
+        `code_folder` is where training found the user's classes, if the model has any.
         """
         super().__init__()
         check_export_version(format_version)
@@ -63,14 +67,24 @@ class MoEDiffPipeline(DiffusionPipeline):
             step=step,
             format_version=format_version,
             uses_latent_statistics=uses_latent_statistics,
+            code_folder=code_folder,
         )
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, **options: Any) -> "MoEDiffPipeline":
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: Any, trust_code: bool = False, **options: Any
+    ) -> "MoEDiffPipeline":
+        """A model that needs classes from outside moediff imports them only with `trust_code=True`."""
         options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Or diffusers would warn.
-        folder = Path(pretrained_model_name_or_path, "transformer")
+        root = Path(pretrained_model_name_or_path)
+        folder = root / "transformer"
         if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
-            open_component(folder)  # diffusers would only warn of tensors that are missing or unknown.
+            # This is strict, where diffusers would only warn of tensors that are missing or unknown.
+            code_folder = read_json(root / INDEX_FILE).get("code_folder")
+            network, read = open_component(folder, trust_code, root, code_folder)
+            if network.own_classes:
+                model = StoredModel(str(root), network, read, Usage()).load()
+                options["transformer"] = model.to(options.get("dtype") or options.get("torch_dtype"))
         return super().from_pretrained(pretrained_model_name_or_path, **options)
 
     def __call__(
@@ -139,6 +153,7 @@ def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
         weights=stored.weights,
         step=stored.step,
         uses_latent_statistics=bool(vae and vae.has_statistics),
+        code_folder=stored.code_folder,
     )
 
 
@@ -148,7 +163,7 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
     statistics = {} if pipeline.config.uses_latent_statistics else NO_LATENT_STATISTICS
     return ImageMaker(
         pipeline.transformer,
-        LabelConditioning(model),
+        LabelConditioning(model.num_classes, has_null=model.null_label is not None),
         model.sample_shape,
         None if pipeline.vae is None else Vae(pipeline.vae, **statistics),
         usage.objective,

@@ -1,21 +1,16 @@
 """The UNets of pixel-space diffusion: diffusers' own, with the few changes that its settings cannot make."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from diffusers.models.embeddings import TimestepEmbedding, Timesteps
 from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.unets.unet_2d import UNet2DModel, UNet2DOutput
 from torch import Tensor, nn
 
-from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
-from moediff.families.base.family import Network
 from moediff.models.dropout import SeededDropout
-from moediff.seeding import random_stream
 
 OWN_KEYS = ("widths", "stem_width", "output_norm_groups", "label_size")
 
@@ -31,14 +26,14 @@ class PixelUNet(UNet2DModel):
     """Takes the arguments of `UNet2DModel` too, but for `block_out_channels`, which is `widths` here."""
 
     _no_split_modules = ["ResnetBlock2D", "Attention"]  # noqa: RUF012
-    # With the widths under its own key, the stock class would load our files and compute something else.
+    # With the widths under its own key, diffusers' class would load our files and compute something else.
     ignore_for_config = ["block_out_channels"]  # noqa: RUF012
     time_embedding: TimestepEmbedding
 
     def __init__(
-        self, widths: Sequence[int], stem_width: int, output_norm_groups: int, label_size: int, **stock: Any
+        self, widths: Sequence[int], stem_width: int, output_norm_groups: int, label_size: int, **shared: Any
     ) -> None:
-        super().__init__(block_out_channels=widths, **stock)
+        super().__init__(block_out_channels=widths, **shared)
         self.register_to_config(
             widths=widths, stem_width=stem_width, output_norm_groups=output_norm_groups, label_size=label_size
         )
@@ -110,44 +105,3 @@ def _unpack_context(block: Any, arguments: tuple[Any, ...], options: dict[str, A
     x, context = (*arguments, *options.values())
     block.dropout.seeds = context.dropout_seeds
     return (x, context.embedding), {}
-
-
-def from_stock(network: Network) -> Network:
-    """The `PixelUNet` that has the same tensors as a `UNet2DModel`, and computes the same."""
-    stock = dict(network.architecture)
-    widths = stock.pop("block_out_channels")
-    own = {"widths": widths, "stem_width": widths[0], "output_norm_groups": stock["norm_num_groups"]}
-    return Network("PixelUNet", {**stock, **own, "label_size": 0})
-
-
-def stock_misfits(network: Network) -> list[str]:
-    """Why `UNet2DModel` cannot compute what this `PixelUNet` does."""
-    given = network.architecture
-    problems = {
-        "its stem is not as wide as its first level": given["stem_width"] != given["widths"][0],
-        "its last norm has other groups than the rest": given["output_norm_groups"]
-        != given["norm_num_groups"],
-        "it takes an augmentation label": given["label_size"] > 0,
-    }
-    return [problem for problem, applies in problems.items() if applies]
-
-
-def to_stock(network: Network) -> Network:
-    """For a `PixelUNet` without `stock_misfits`."""
-    stock = {key: value for key, value in network.architecture.items() if key not in OWN_KEYS}
-    return Network("UNet2DModel", stock | {"block_out_channels": network.architecture["widths"]})
-
-
-def initial_unet_weights(model: nn.Module, seed: int) -> RangeReader:
-    """PyTorch's defaults, from the seed and the tensor's name. `model` may lie on the meta device."""
-
-    def read(name: str, start: int, stop: int) -> Tensor:
-        path, _, kind = name.rpartition(".")
-        layer: Any = model.get_submodule(path)
-        if isinstance(layer, nn.GroupNorm):
-            return torch.full((stop - start,), float(kind == "weight"))
-        bound = 1 / math.sqrt(layer.weight.shape[1:].numel())
-        uniform = random_stream(seed, "weights", name).random(stop, dtype=np.float32)[start:]
-        return torch.from_numpy(uniform).sub_(0.5).mul_(2 * bound)
-
-    return read

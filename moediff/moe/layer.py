@@ -139,7 +139,10 @@ class MoELayer(KernelModule):
     def _compute(self, tokens: Tensor, is_null: Tensor, context: RoutingContext) -> LayerOutput:
         routing = self.router(tokens, self.routed_samples(is_null), context)
         choice = routing.choice
-        x = tokens.flatten(0, 1).to(matmul_dtype(self.experts.up_weight))
+        experts: Any = self.experts
+        if not isinstance(experts, Experts):  # peft has wrapped them.
+            experts = experts.get_base_layer()
+        x = tokens.flatten(0, 1).to(matmul_dtype(experts.up_weight))
         is_static = self.expert_ranks is None and choice.max_rows is not None
         total = (self._on_this_rank if is_static else self._with_counted_rows)(x, choice, is_null)
         metrics = {"expert_load": choice.load(), **routing.metrics} if self.training else {}

@@ -1,4 +1,4 @@
-"""What a config takes from the run that lies in its output_dir already."""
+"""What a config takes from earlier runs while it is read, before any model is opened."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from moediff.checkpoint.folders import list_checkpoints
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import read_manifest
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
@@ -28,6 +28,45 @@ def continuing(load: Load, report: Callable[[str], object]) -> Any:
         config = load([])
         stored = _stored_config(config)
     return _with_own_base(config, stored)
+
+
+def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
+    """For a recipe that needs a base. If the config gives only `init_from`, that names the base."""
+    base, source = values.get("base") or {}, values.get("init_from")
+    if not (isinstance(source, str) and isinstance(base, dict)):
+        return values
+    takes_adapters = values["recipe"] == "conditional_lora"
+    if "path" in base:
+        if takes_adapters:
+            return values
+        raise UserError(
+            f"For recipe={values['recipe']}, init_from and base.path both name the base. Give one."
+        )
+    if not (takes_adapters and (stored := _config_at(source)).get("adapters")):
+        named = {"path": source, "weights": values.get("init_weights")}
+        return values | {"base": named | base, "init_from": None, "init_weights": None}
+    # The run's own adapters may have come from elsewhere, but now they come from the run.
+    adapters = {
+        name: each | {"init_from": None, "init_name": None} for name, each in stored["adapters"].items()
+    }
+    inherited = {name: stored[name] for name in ("controlnet", "objective", "vae")} | {"adapters": adapters}
+    return inherited | values | {"base": stored["base"] | base}
+
+
+def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """For a user's recipe, `settings` are the architecture. A run of the same recipe brings them along."""
+    if not (isinstance(values.get("init_from"), str) and isinstance(values["settings"], dict)):
+        return values
+    stored = _config_at(str(values.get("output_dir"))) or _config_at(values["init_from"])
+    is_same = stored.get("recipe") == values["recipe"]
+    return values | {"settings": stored["settings"] | values["settings"]} if is_same else values
+
+
+def _config_at(path: str) -> dict[str, Any]:
+    """Empty unless `path` is a run or a checkpoint. Opening the model reports what is wrong with it."""
+    with suppress(UserError, OSError):
+        return read_manifest(find_checkpoint(user_path(path))).run.config
+    return {}
 
 
 def _stored_config(config: Any) -> dict[str, Any]:

@@ -1,84 +1,141 @@
 """From a config file to its recipe. Schemas import at once, and recipes, which need torch, later."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
-from moediff.config.dotted import is_dotted, search_beside
-from moediff.config.loading import read_yaml, resolve
-from moediff.config.schema import RunConfig
-from moediff.config.section import validate
-from moediff.errors import UserError, either
-from moediff.recipes.earlier_run import continuing
-from moediff.recipes.pretrain.settings import load_run_config
+from pydantic import create_model
 
-# `recipe` → the package, whose `config` holds <stem>Config and whose `recipe` holds <stem>Recipe.
+from moediff.config.dotted import import_class, is_dotted, require_trust, search_in
+from moediff.config.loading import read_yaml, resolve
+from moediff.config.own_settings import settings_schema
+from moediff.config.schema import RunConfig
+from moediff.config.section import flatten, validate
+from moediff.errors import UserError, either
+from moediff.files import user_path
+from moediff.recipes.denoise.config import DenoiseConfig, OwnDenoiseConfig
+from moediff.recipes.denoise.upstream_yaml import load_run_config
+from moediff.recipes.earlier_run import continuing, with_inherited_settings, with_named_base
+from moediff.recipes.own.config import OwnRecipeConfig
+
+# By the config's `recipe`: its schema and its class, within this package.
 RECIPES = {
-    "pretrain": ("pretrain", "Pretrain"),
-    "pixart": ("pixart", "PixArt"),
-    "pixel": ("pixel", "Pixel"),
-    "lcm": ("lcm", "Lcm"),
-    "lora": ("lora", "Lora"),
-    "lcm_lora": ("lcm_lora", "LcmLora"),
-    "conditional_lora": ("conditional_lora", "ConditionalLora"),
+    "pretrain": ("denoise.presets.PretrainConfig", "denoise.recipe.DenoisingRecipe"),
+    "pixart": ("denoise.presets.PixArtConfig", "denoise.recipe.DenoisingRecipe"),
+    "pixel": ("denoise.presets.PixelConfig", "denoise.pixel.PixelRecipe"),
+    "denoise": ("denoise.config.DenoiseConfig", "denoise.recipe.DenoisingRecipe"),
+    "lcm": ("lcm.config.LcmConfig", "lcm.recipe.LcmRecipe"),
+    "lora": ("lora.config.LoraConfig", "lora.recipe.LoraRecipe"),
+    "lcm_lora": ("lcm_lora.config.LcmLoraConfig", "lcm_lora.recipe.LcmLoraRecipe"),
+    "conditional_lora": (
+        "conditional_lora.config.ConditionalLoraConfig",
+        "conditional_lora.recipe.ConditionalLoraRecipe",
+    ),
 }
 
 
 def recipe_name(name: str, overrides: Sequence[str] = ()) -> str:
-    """Of the file, or bundled config, `name`."""
+    """The recipe of the file, or bundled config, `name`."""
+    values = read_yaml(name)[1]
     chosen = [text.removeprefix("recipe=") for text in overrides if text.startswith("recipe=")]
-    return chosen[-1] if chosen else str(read_yaml(name)[1].get("recipe", "pretrain"))
+    recipe = chosen[-1] if chosen else str(values.get("recipe", "pretrain"))
+    if recipe == "pretrain" and "init_from" in {*values, *(text.partition("=")[0] for text in overrides)}:
+        resolved = resolve(schema_class(recipe), values, overrides)
+        if resolved["init_from"] and resolved.get("model") is None and "model_name" not in resolved:
+            return "denoise"  # The stored model says which family it is.
+    return recipe
 
 
 def load_recipe_config(
-    name: str, overrides: Sequence[str], report: Callable[[str], object], is_for_training: bool = True
+    name: str,
+    overrides: Sequence[str],
+    report: Callable[[str], object],
+    is_for_training: bool = True,
+    trust_code: bool = False,
 ) -> Any:
-    """`report` gets notes on how the file was read. Only training imports code that a config names."""
-    recipe = recipe_name(name, overrides)
-    if not is_for_training:
-        if is_dotted(recipe):
-            raise UserError(f"This command takes moediff's own recipes, and {name} is for {recipe}.")
-        return _load(recipe, name, overrides, report)
+    """`report` gets notes on how the file was read.
 
-    path, notes = read_yaml(name)[0], list[str]()
+    Training imports the classes that a config names. Any other command does so only with `trust_code`.
+    """
+    recipe, path, notes = recipe_name(name, overrides), read_yaml(name)[0], list[str]()
+    is_trusted = is_for_training or trust_code
     if is_dotted(recipe):
-        search_beside(path)
+        written = resolve(RunConfig, read_yaml(name)[1], overrides).get("code_folder")
+        require_trust(name, [recipe], is_trusted, path.resolve().parent, written and str(written))
 
     def load(more: Sequence[str]) -> Any:
         notes.clear()  # The last reading is the one that counts.
         return _load(recipe, name, [*overrides, *more], notes.append)
 
-    config = continuing(load, report)
+    config = continuing(load, report) if is_for_training else load([])
     for note in notes:
         report(note)
-    if is_dotted(config.optimizer.name) or is_dotted(config.optimizer.schedule):
-        search_beside(path)
-    return config
+    if is_for_training and (is_dotted(config.optimizer.name) or is_dotted(config.optimizer.schedule)):
+        search_in(Path.cwd(), path.resolve().parent)
+    return with_own_classes(config, path, is_trusted)
+
+
+def with_own_classes(config: Any, path: Path, is_trusted: bool) -> Any:
+    """Make the user's classes that the config at `path` names importable, and record where they lie."""
+    if not (classes := list(_own_classes(config))):
+        return config
+    folder = user_path(config.code_folder).resolve() if config.code_folder else path.resolve().parent
+    require_trust(path, classes, is_trusted, folder)
+    return config.model_copy(update={"code_folder": str(folder)})
+
+
+def _own_classes(config: Any) -> Iterator[str]:
+    model = flatten(config.model_dump(mode="json").get("model") or {})
+    names = [config.recipe, *(value for key, value in model.items() if "settings" not in key)]
+    yield from (name for name in names if isinstance(name, str) and is_dotted(name))
+    yield from (loss.name for loss in getattr(config, "extra_losses", {}).values())
 
 
 def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[str], object]) -> RunConfig:
-    if is_dotted(recipe):
-        from moediff.recipes.own.settings import load_custom_config  # It imports torch.
-
-        return load_custom_config(recipe, read_yaml(name)[1], overrides)
     if recipe == "pretrain":
         return load_run_config(name, overrides, report)
+    values = read_yaml(name)[1]
+    if is_dotted(recipe):
+        return _load_users(recipe, values, overrides)
     schema = schema_class(recipe)
-    return validate(schema, resolve(schema, read_yaml(name)[1], overrides))
+    values = resolve(schema, values, overrides) | {"recipe": recipe}
+    if schema is DenoiseConfig and values.get("model") is None:
+        values.pop("model", None)
+    return validate(schema, with_named_base(values) if "base" in schema.model_fields else values)
+
+
+def _load_users(path: str, values: Mapping[str, Any], overrides: Sequence[str]) -> RunConfig:
+    """With the defaults of its settings written out."""
+    from moediff.recipes.denoise.recipe import DenoisingRecipe  # It imports torch.
+
+    found = recipe_class(path)
+    schema: Any = OwnDenoiseConfig if issubclass(found, DenoisingRecipe) else OwnRecipeConfig
+    typed: Any = create_model(schema.__name__, __base__=schema, settings=(settings_schema(found), ...))
+    resolved = resolve(typed, {**values, "settings": values.get("settings") or {}}, overrides)
+    checked = validate(typed, resolved := with_inherited_settings(resolved))
+    return validate(schema, resolved | {"settings": checked.settings.model_dump(mode="json")})
 
 
 def schema_class(recipe: str) -> Any:
-    return _member(recipe, "config", "Config")
+    return _member(recipe, 0)
 
 
 def recipe_class(recipe: str) -> Any:
-    return _member(recipe, "recipe", "Recipe")
+    if not is_dotted(recipe):
+        return _member(recipe, 1)
+    from moediff.engine.recipe import Recipe  # It imports torch.
+
+    found = import_class("recipe", recipe, Recipe)
+    if missing := sorted(found.__abstractmethods__):
+        raise UserError(f"{recipe} needs the method{'s' * (len(missing) > 1)} {' and '.join(missing)}.")
+    return found
 
 
-def _member(recipe: str, module: str, suffix: str) -> Any:
+def _member(recipe: str, column: int) -> Any:
     if recipe not in RECIPES:
         raise UserError(
             f"recipe should be {either([*RECIPES, 'a path such as my_module.MyRecipe'])}, but is {recipe!r}."
         )
-    package, stem = RECIPES[recipe]
-    return getattr(import_module(f"moediff.recipes.{package}.{module}"), stem + suffix)
+    module, _, name = RECIPES[recipe][column].rpartition(".")
+    return getattr(import_module(f"moediff.recipes.{module}"), name)

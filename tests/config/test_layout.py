@@ -5,7 +5,7 @@ import pytest
 from moediff.config.loading import load_config
 from moediff.engine.plan import plan_run
 from moediff.errors import UserError
-from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.denoise.presets import PretrainConfig
 
 
 def layout(ranks, *overrides, name="promoe_xl"):

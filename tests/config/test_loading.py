@@ -7,7 +7,7 @@ from moediff.config.loading import dump_config, load_config
 from moediff.engine.plan import plan_run
 from moediff.errors import UserError
 from moediff.models.presets import PRESETS
-from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.denoise.presets import PretrainConfig
 
 ROOT = Path(__file__).parents[2]
 DIGITS = (ROOT / "configs/digits.yaml").read_text()

@@ -11,7 +11,7 @@ import pytest
 from moediff.cli.main import main
 from moediff.config.loading import as_override, dump_config
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.registry import built_in_network
 from moediff.files import read_json
 from moediff.recipes.registry import load_recipe_config
 from tests.support.ranks import Ranks
@@ -150,7 +150,7 @@ def test_a_stored_models_json_has_limits_too(tmp_path, monkeypatch):
         read_json(file)
     monkeypatch.setattr("moediff.checkpoint.pretrained.MAX_TENSORS", 100)  # The real one takes seconds.
     with pytest.raises(UserError, match="more than 100 tensors"):
-        Network("PixArtTransformer2DModel", {"num_layers": 10**6, "sample_size": 8}).build()
+        built_in_network("PixArtTransformer2DModel", {"num_layers": 10**6, "sample_size": 8}).build()
 
 
 def under_a_cap(arguments):

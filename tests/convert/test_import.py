@@ -14,7 +14,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.cli.main import main
 from moediff.config.loading import load_config
 from moediff.errors import UserError
-from moediff.recipes.pretrain.config import PretrainConfig
+from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.tools.importing import run_folder
 from tests.support.ranks import start_training
 from tests.support.runs import saved_steps

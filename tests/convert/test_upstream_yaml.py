@@ -11,8 +11,8 @@ from moediff.convert.upstream.promoe_yaml import MODELS
 from moediff.errors import UserError
 from moediff.models.dit import meta_model
 from moediff.models.dit_config import DiTConfig
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.settings import load_run_config, read_settings
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.upstream_yaml import load_run_config, read_settings
 from tests.support.ranks import start_training
 from tests.support.runs import logged_metrics
 from tests.support.vae import save_small_vae

@@ -22,7 +22,7 @@ from moediff.data.stream import ExampleStream, micro_batches
 from moediff.data.synthetic import SyntheticSource
 from moediff.data.vae import load_vae
 from moediff.distributed.device import keep_freed_memory
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.cache.labelled import make_plan
 from tests.support.images import opened, png, save_tar, settle
 from tests.support.runs import tiny_config
@@ -87,7 +87,9 @@ def start_up(kind, root, vae):
 def loader(kind, root, config, workers):
     model = "model.in_channels=4", "model.input_size=32", f"vae.path={config.path}"
     data = f"data.kind={kind}", f"data.path={root}", "data.flip=true"
-    stream = ExampleStream(PretrainRecipe(tiny_config("unused", "dense", *model, *data)).examples, seed=0)
+    stream = ExampleStream(
+        DenoisingRecipe.from_config(tiny_config("unused", "dense", *model, *data)).examples, seed=0
+    )
     return micro_batches(stream, first=0, size=BATCH, stride=BATCH, workers=workers, pin_memory=False)
 
 

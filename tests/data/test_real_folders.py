@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.errors import UserError
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.images import assert_same_samples, opened, png, random_image, read_all, save_images
 from tests.support.runs import assert_same_run, finish, job, tiny_config
 
@@ -174,7 +174,7 @@ def test_a_file_that_vanishes_is_not_replaced(tmp_path):
 
 def batches(root, workers, *overrides):
     config = tiny_config("unused", "dense", "data.kind=folder", f"data.path={root}", *overrides)
-    stream = ExampleStream(PretrainRecipe(config).examples, seed=0)
+    stream = ExampleStream(DenoisingRecipe.from_config(config).examples, seed=0)
     loader = micro_batches(stream, first=0, size=15, stride=15, workers=workers, pin_memory=False)
     return np.concatenate([batch["data"] for batch in islice(loader, 2)])
 

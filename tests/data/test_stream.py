@@ -9,7 +9,7 @@ from moediff.data.ring import Ring
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.data.workers import TASKS_AHEAD
 from moediff.errors import UserError
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.ranks import wait_for
 from tests.support.runs import tiny_config
 
@@ -83,9 +83,9 @@ def test_an_error_in_a_worker_keeps_its_message():
 
 def test_labels_drop_and_images_flip_at_their_rates():
     def batch(*overrides):
-        return ExampleStream(PretrainRecipe(tiny_config("unused", "dense", *overrides)).examples, 0).batch(
-            range(2000)
-        )
+        return ExampleStream(
+            DenoisingRecipe.from_config(tiny_config("unused", "dense", *overrides)).examples, 0
+        ).batch(range(2000))
 
     plain, flipping = batch(), batch("data.flip=true")
     flipped = (flipping["data"] != plain["data"]).flatten(1).any(1)

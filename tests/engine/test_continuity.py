@@ -11,7 +11,7 @@ from PIL import Image, ImageChops
 from moediff import load_model
 from moediff.checkpoint.folders import list_checkpoints
 from moediff.engine.zero.loss_scale import LossScale
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import (
     ADAM,
@@ -51,15 +51,17 @@ MOVES = [
 class PoisonedRecipe(RandomWeightsRecipe):
     poisoned = False
 
-    def losses(self, model, batch, routing):
+    def losses(self, model, batch):
         if self.poisoned:
             batch["noise"][0] = torch.nan
-        return super().losses(model, batch, routing)
+        return super().losses(model, batch)
 
 
 def recipe_for(run, layout, *overrides):
     settings = [setting.format(folder=run.parent) for setting in (LAYOUTS | HALF_PRECISION)[layout]]
-    return PoisonedRecipe(tiny_config(run, "diffmoe", *ADAM, "train.steps=4", *settings, *overrides))
+    return PoisonedRecipe.from_config(
+        tiny_config(run, "diffmoe", *ADAM, "train.steps=4", *settings, *overrides)
+    )
 
 
 def run_all(cluster, folder):
@@ -109,11 +111,11 @@ def test_a_run_moves_to_another_layout(runs, source, target):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_preview_shows_the_ema(runs, layout):
     run = runs / f"{layout}-broken"
-    recipe = PretrainRecipe(recipe_for(run, layout).config)
+    recipe = DenoisingRecipe.from_config(recipe_for(run, layout).config)
     with Image.open(run / "previews/step-00000002.png") as preview:
         ema, live = (
             ImageChops.difference(
-                preview, recipe.preview(load_model(list_checkpoints(run)[0], weights), "cpu").grid
+                preview, recipe.preview(load_model(list_checkpoints(run)[0], weights)).grid
             ).getextrema()[1]
             for weights in ("ema", "live")
         )

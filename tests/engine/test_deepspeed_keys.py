@@ -64,7 +64,7 @@ def content(name):
 
 def recipe_for(run, *overrides):
     batch = "train.routing_group_size=4", "train.micro_batch_size=4", "optimizer.max_grad_norm=1"
-    return RandomWeightsRecipe(tiny_config(run, "promoe_tc", "model.depth=2", *batch, *overrides))
+    return RandomWeightsRecipe.from_config(tiny_config(run, "promoe_tc", "model.depth=2", *batch, *overrides))
 
 
 def train_all(cluster, folder):

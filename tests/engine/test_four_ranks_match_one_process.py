@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from moediff.data.stream import ExampleStream
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.engine.monitor.metrics import step_metrics
 from moediff.engine.trainer import StepResult
 from moediff.engine.zero import placement
@@ -118,7 +120,7 @@ QUICK = [
 
 class CaseRecipe(RandomWeightsRecipe):
     def __init__(self, config, case):
-        super().__init__(config)
+        super().__init__(self.starting_point(config))
         self.case = case
         self.first_position = 0
 
@@ -132,12 +134,12 @@ class CaseRecipe(RandomWeightsRecipe):
                 state[f"blocks.{block}.mlp.router.weight"][-idle:] -= 1
         return state
 
-    def losses(self, model, batch, routing):
+    def losses(self, model, batch):
         if self.case.null_positions is not None:
             positions = range(self.first_position, self.first_position + len(batch["label"]))
             is_null = torch.tensor([position in self.case.null_positions for position in positions])
             batch = batch | {"label": torch.where(is_null, 10, batch["label"] % 10)}
-        return super().losses(model, batch, routing)
+        return super().losses(model, batch)
 
 
 def scaling_expert_gradients():
@@ -195,8 +197,10 @@ def train_in_one_process(case):
         for recipe.first_position in range(0, BATCH, case.group):
             first = step * BATCH + recipe.first_position
             results.append(
-                recipe.losses(
-                    model, stream.batch(range(first, first + case.group)), RoutingContext(step=step)
+                job_of(recipe).losses(
+                    Models(model, model),
+                    stream.batch(range(first, first + case.group)),
+                    RoutingContext(step=step),
                 )
             )
         losses = {

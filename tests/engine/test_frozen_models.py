@@ -1,10 +1,12 @@
 """Teachers, EMA targets and frozen parameters, at every stage and with split experts."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from moediff.engine.recipe import BatchResult, FrozenSource
+from moediff.engine.job import FrozenSource
+from moediff.engine.models import Models
 from moediff.engine.zero import internals
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
@@ -19,23 +21,23 @@ LAYOUTS = [(0, 2), (1, 1), (2, 2), (3, 1), (3, 2)]  # The stage, and the EP size
 class Imitation(RandomWeightsRecipe):
     """A partly frozen student learns the sum of a teacher and of its own average."""
 
-    calls_average = True
-
     def build_model(self):
         model = super().build_model()
         for name, parameter in model.named_parameters():
             parameter.requires_grad &= not name.startswith(FROZEN)
         return model
 
-    def frozen_models(self):
+    def make_job(self):
         read = self.initial_weights()
-        return {"teacher": FrozenSource(self.build_model(), lambda *part: -read(*part))}
+        teacher = FrozenSource(self.build_model(), lambda *part: -read(*part))
+        return replace(super().make_job(), frozen_models={"teacher": teacher}, calls_average=True)
 
-    def losses(self, models, batch, routing):
+    def losses(self, student, batch):
+        models = Models.behind(student)
         x, t = self.objective.model_inputs(batch["data"], batch["noise"], batch["time"])
         others = [model(x, t, batch["label"]).sample for model in (models.frozen["teacher"], models.average)]
-        output = models(x, t, batch["label"], routing=routing).sample
-        return BatchResult({"mse": (output - sum(others)).square().mean()}, {}, {})
+        output = student(x, t, batch["label"]).sample
+        return {"mse": (output - sum(others)).square().mean()}
 
 
 def recipe_for(run, stage=3, experts=1, *overrides):
@@ -44,7 +46,7 @@ def recipe_for(run, stage=3, experts=1, *overrides):
         f"parallel.expert_parallel={experts}",
         "train.routing_group_size=4",
     ]
-    return Imitation(tiny_config(run, "token_choice", "model.depth=2", *layout, *overrides))
+    return Imitation.from_config(tiny_config(run, "token_choice", "model.depth=2", *layout, *overrides))
 
 
 def train_all(cluster, folder):

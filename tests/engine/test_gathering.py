@@ -37,7 +37,7 @@ def check_gathered_weights(cluster):
 
         trainer.model.module.blocks[1].register_forward_pre_hook(note)
         trainer.step(trainer.batches())
-        initial = trainer.recipe.initial_state()
+        initial = trainer.job.recipe.initial_state()
         assert torch.equal(seen["mlp.experts.up_weight"], initial["blocks.1.mlp.experts.up_weight"].to(dtype))
         assert torch.equal(seen["mlp.router.weight"], initial["blocks.1.mlp.router.weight"])
 

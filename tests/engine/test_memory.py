@@ -11,7 +11,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.engine.monitor.setup_report import state_bytes
 from moediff.engine.saving.state import restore
 from moediff.engine.zero import internals
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import PeakMemory
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import make_trainer, save_now, tiny_config
@@ -110,7 +110,7 @@ def measure_all(cluster, folder):
         overrides = [*MODEL, *(override.format(folder=folder) for override in overrides)]
         configs = [tiny_config("unused", "promoe_tc", f"model.depth={depth}", *overrides) for depth in DEPTHS]
         results[name] = [
-            measure(PretrainRecipe(config), cluster, folder / f"{name}-{config.model.depth}")
+            measure(DenoisingRecipe.from_config(config), cluster, folder / f"{name}-{config.model.depth}")
             for config in configs
         ]
     (folder / f"{cluster.rank}.json").write_text(json.dumps(results))

@@ -36,7 +36,7 @@ UPDATE_CASES = {
 
 def trainer_for(cluster, folder, family, *overrides):
     overrides = [override.format(folder=folder) for override in (*BASE, *overrides)]
-    return make_trainer(RandomWeightsRecipe(tiny_config("unused", family, *overrides)), cluster)
+    return make_trainer(RandomWeightsRecipe.from_config(tiny_config("unused", family, *overrides)), cluster)
 
 
 def observed_dtypes(trainer):
@@ -75,7 +75,7 @@ def first_update(trainer):
     """One step's change to each tensor, put together over the ranks, and the gradient norm."""
     if trainer.loss_scale:
         trainer.loss_scale = LossScale(1024)
-    initial = trainer.recipe.initial_state()
+    initial = trainer.job.recipe.initial_state()
     result = trainer.step(trainer.batches())
     updates = {name: torch.zeros(tensor.numel()) for name, tensor in initial.items()}
     for shard in trainer.model.stage.owned:

@@ -55,7 +55,7 @@ FROM_BASE = {"lcm": {}, "lora": {"lora": {"dora": True}}, "lcm_lora": {"lora": {
 
 
 def recipe(output_dir, family, *overrides):
-    return RandomWeightsRecipe(tiny_config(output_dir, family, *SHARED, *overrides))
+    return RandomWeightsRecipe.from_config(tiny_config(output_dir, family, *SHARED, *overrides))
 
 
 def train_cases(cluster, folder):

@@ -9,9 +9,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moediff import load_model
 from moediff.data.stream import collate
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.families.dit.cost import training_flops_per_sample
 from moediff.moe.context import RoutingContext
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.runs import finish, logged_metrics, tiny_config
 
 VALIDATION = ["validation.samples=20", "validation.every=2"]  # No multiple of the batch of 16.
@@ -75,10 +77,13 @@ def test_idle_experts_are_those_that_no_rank_used(tmp_path):
 
 
 def test_held_out_loss_is_that_of_the_saved_ema_in_one_process(run):
-    recipe, model = PretrainRecipe(tiny_config("unused", "diffmoe", *VALIDATION)), load_model(run)
+    recipe, model = (
+        DenoisingRecipe.from_config(tiny_config("unused", "diffmoe", *VALIDATION)),
+        load_model(run),
+    )
     batch = collate([recipe.held_out_example(number) for number in range(20)])
     with torch.no_grad():
-        want = recipe.held_out_losses(model, batch, RoutingContext(group_size=4))
+        want = job_of(recipe).held_out_losses(Models(model, model), batch, RoutingContext(group_size=4))
 
     metrics = logged_metrics(run)
     assert ["held_out/loss" in line for line in metrics] == [False, True, False, True]
@@ -88,7 +93,10 @@ def test_held_out_loss_is_that_of_the_saved_ema_in_one_process(run):
 
 
 def test_training_sees_all_but_the_held_out_tenth():
-    examples, read = PretrainRecipe(tiny_config("unused", "dense", "validation.samples=500")).examples, []
+    examples, read = (
+        DenoisingRecipe.from_config(tiny_config("unused", "dense", "validation.samples=500")).examples,
+        [],
+    )
     source_read = examples.task.source.read
     examples.task.source.read = lambda index, mirrored: read.append(index) or source_read(index, mirrored)
     for index in range(len(examples)):

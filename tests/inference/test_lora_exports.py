@@ -15,8 +15,9 @@ import moediff
 from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.cli.main import main
+from moediff.engine.job import job_of
 from moediff.errors import UserError
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.recipes.lora.recipe import LoraRecipe
 from tests.support.lora import captioned, lora_recipe, save_dit
@@ -187,7 +188,9 @@ def test_what_peft_cannot_load_is_refused(folder, tmp_path, capsys, name, reason
 def test_a_snapshot_is_the_adapter_or_if_peft_cannot_hold_that_the_merged_model(folder, tmp_path):
     files = {"moe-plain": "adapter_model.safetensors", "moe-dora": "diffusion_pytorch_model.safetensors"}
     for name, file in files.items():
-        recipe_for(folder, name).write_snapshot(find_checkpoint(folder / name), "live", tmp_path / name)
+        job_of(recipe_for(folder, name)).write_snapshot(
+            find_checkpoint(folder / name), "live", tmp_path / name
+        )
         assert [path.name for path in (tmp_path / name).glob("*.safetensors")] == [file]
 
 

@@ -47,7 +47,7 @@ def train(place, run, base, *more, exits=0):
 
 def recipe(place, base, *more):
     config = load_recipe_config(str(place / "lora.yaml"), [*overrides(place, "unused", base), *more], print)
-    return recipe_class("lora")(config)
+    return recipe_class("lora").from_config(config)
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "model"])

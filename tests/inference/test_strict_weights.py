@@ -21,7 +21,7 @@ from moediff.data.text.encoder import TextEncoder
 from moediff.data.vae import load_vae
 from moediff.errors import UserError
 from moediff.inference.loading import open_model
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.images import opened, read_all, save_images
 from tests.support.lora import lora_recipe
 from tests.support.ranks import start_training
@@ -173,15 +173,17 @@ def test_a_cache_records_the_statistics_and_refuses_others(home, tmp_path):
     assert main([*arguments, "--out", str(cache)]) == 0
     assert LATENT_STATISTICS.items() <= json.loads((cache / "plan.json").read_text())["vae"].items()
     on_cache = [*MODEL, *data_of(home), "data.kind=cache", f"data.path={cache}"]
-    assert PretrainRecipe(tiny_config("unused", "dense", *on_cache)).task.vae.has_statistics
+    assert DenoisingRecipe.from_config(tiny_config("unused", "dense", *on_cache)).task.vae.has_statistics
     with pytest.raises(UserError, match=r"another latents_std. Set 'vae.latents_std=\[2.0, "):
-        PretrainRecipe(tiny_config("unused", "dense", *on_cache, "vae.latents_std=[]"))
+        DenoisingRecipe.from_config(tiny_config("unused", "dense", *on_cache, "vae.latents_std=[]"))
 
 
 def test_as_many_classes_under_other_names_get_a_new_label_table(home, tmp_path, warnings):
     def label_table(*data):
         overrides = *MODEL, *data_of(home), *data, f"init_from={home / 'run'}", "seed=1"
-        return PretrainRecipe(tiny_config("unused", "dense", *overrides)).initial_weights()(name, 0, 80)
+        return DenoisingRecipe.from_config(tiny_config("unused", "dense", *overrides)).initial_weights()(
+            name, 0, 80
+        )
 
     name, renamed = "label_embedding.weight", shutil.copytree(home / "images", tmp_path / "images")
     (renamed / "bee").rename(renamed / "cow")

@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 from moediff.data.text import encoder
 from moediff.data.text.config import TextEncoderConfig
 from moediff.errors import UserError
-from moediff.families.base.text_conditioning import text_conditioning
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from tests.support.text import save_tiny_pixart, save_tiny_sd, save_tiny_sdxl
 
@@ -68,8 +67,8 @@ def test_networks_are_told_what_the_stock_pipelines_tell_them(folders, family):
 
 
 def test_constants_serve_their_prompts_with_no_encoder(pixart):
-    online = text_conditioning(pixart.network, pixart.usage.text_encoder, {})
-    offline = text_conditioning(pixart.network, TextEncoderConfig(), online.prepare(PROMPTS, CPU))
+    online = pixart.network.conditioning(pixart.usage.text_encoder, {})
+    offline = pixart.network.conditioning(TextEncoderConfig(), online.prepare(PROMPTS, CPU))
     wanted, found = (one.encode(PROMPTS, SHAPE, CPU) for one in (online, offline))
     torch.testing.assert_close([found, offline.null(found)], [wanted, online.null(wanted)], rtol=0, atol=0)
     with pytest.raises(UserError, match="--text-encoder"):
@@ -85,7 +84,7 @@ def test_the_null_caption_may_come_from_a_file(pixart, tmp_path):
 
     def constants(name, **keys):
         config = TextEncoderConfig(null_caption=name and str(tmp_path / name), **keys)
-        return text_conditioning(pixart.network, config, {}).prepare([], CPU)
+        return pixart.network.conditioning(config, {}).prepare([], CPU)
 
     for name in ("ours.safetensors", "theirs.pth"):
         torch.testing.assert_close(constants(name), {"null_caption": caption, "null_mask": mask})
@@ -123,7 +122,7 @@ def test_an_encoder_goes_with_its_last_reference(pixart):
 
 def test_a_wrong_encoder_is_refused(folders, pixart, tmp_path):
     def load(path, network=pixart.network, **keys):
-        return text_conditioning(network, TextEncoderConfig(path=str(path), **keys), {}).encoder(CPU)
+        return network.conditioning(TextEncoderConfig(path=str(path), **keys), {}).encoder(CPU)
 
     right = load(folders["pixart"])
     right.modules[0].half().save_pretrained(tmp_path)
@@ -134,6 +133,6 @@ def test_a_wrong_encoder_is_refused(folders, pixart, tmp_path):
     with pytest.raises(UserError, match="is not the text encoder that the model"):
         load(tmp_path, fingerprint="0123")
     with pytest.raises(UserError, match="makes features of width 16, but the model reads 4096"):
-        load(tmp_path, replace(pixart.network, architecture={"caption_channels": 4096}))
+        load(tmp_path, pixart.network.with_arguments(caption_channels=4096))
     with pytest.raises(UserError, match="holds a CLIPTextModel, or"):
         load(tmp_path, open_model(folders["sd"]).network)

@@ -13,9 +13,9 @@ from moediff.checkpoint.writer import Piece
 from moediff.cli.main import main
 from moediff.diffusion.config import FlowConfig
 from moediff.errors import UserError
-from moediff.families.base.family import Network
-from moediff.families.base.text_pipeline import write_text_pipeline
-from moediff.inference.families import image_maker_of
+from moediff.families.registry import built_in_network
+from moediff.inference.exporting import write_export
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.tools.importing.run_folder import write_run
 from tests.support.lcm import captioned, lcm_recipe
@@ -24,6 +24,10 @@ from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tin
 PROMPTS = ["A red fox", 'the "old" mill']
 FACTORS = {"weights": 1.1, "ema": 0.9}
 SAVERS = {"pixart": save_tiny_pixart, "sd": save_tiny_sd, "sdxl": save_tiny_sdxl}
+
+
+def write_text_pipeline(stored, folder):
+    write_export(stored, folder, "pipeline")
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +141,7 @@ def log(caplog, monkeypatch):
 
 def test_what_no_pipeline_can_hold_is_refused(bases, tmp_path):
     stored = open_model(bases / "pixart")
-    sized = Network(
+    sized = built_in_network(
         stored.network.class_name, stored.network.architecture | {"use_additional_conditions": True}
     )
     flow = stored.usage.model_copy(update={"objective": FlowConfig()})

@@ -15,7 +15,7 @@ from moediff.diffusion.sampling import sample
 from moediff.errors import UserError
 from moediff.inference.generation import with_overrides
 from moediff.inference.loading import open_model
-from moediff.recipes.pixel.recipe import PixelRecipe
+from moediff.recipes.denoise.pixel import PixelRecipe
 from tests.support.hub import require_model
 from tests.support.pixel import STOCK, pixel_config, save_untrained
 from tests.support.plain import assert_same_updates, train_plainly
@@ -70,7 +70,7 @@ def google_recipe(run):
     settings = ["train.steps=2", "train.global_batch_size=2", "optimizer.lr=0.1", "optimizer.lr_scaling=none"]
     settings += ["optimizer.name=sgd", "optimizer.warmup_steps=0", "ema.warmup=false", "ema.decay=0.5"]
     settings += ["data.kind=digits", "data.path=null", "data.workers=0", "log.preview_every=0"]
-    return PixelRecipe(
+    return PixelRecipe.from_config(
         pixel_config(run, f"init_from={GOOGLE}", "parallel.zero_stage=3", *settings, name="ddpm_cifar10")
     )
 

@@ -10,12 +10,13 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.engine.zero import internals, sequence
 from moediff.kernels.selection import use_kernel
 from moediff.moe.context import RoutingContext
 from moediff.moe.layer import moe_layers
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import tensors_in
 from tests.support import conditional, lcm, lora, pixel, text
 from tests.support.runs import FAMILIES, tiny_config
@@ -62,8 +63,9 @@ def take_step(recipe, prepare=lambda model: None, routing=None):
         return module.to("meta")
 
     model = on_meta(recipe.build_model()).train()
-    frozen = {name: on_meta(source.module).eval() for name, source in recipe.frozen_models().items()}
-    models = Models(model, model, frozen, on_meta(recipe.build_model()).eval())
+    frozen = {name: on_meta(source.module).eval() for name, source in job_of(recipe).frozen_models.items()}
+    average = on_meta(recipe.build_model()).eval()
+    models = Models(model, model, frozen, average, [average, *frozen.values()])
     prepare(model)
     batch = ExampleStream(recipe.examples, 0).batch(range(SAMPLES))
     batch = {name: values.to("meta") for name, values in batch.items()}
@@ -73,7 +75,7 @@ def take_step(recipe, prepare=lambda model: None, routing=None):
         if vae := recipe.task.vae:
             vae.module.to("meta")
         watch = stack.enter_context(OneDevice())
-        result = recipe.losses(models, batch, routing or RoutingContext(step=0))
+        result = job_of(recipe).losses(models, batch, routing or RoutingContext(step=0))
         sum(result.losses.values()).backward()
     gradients = [each.grad for each in model.parameters() if each.requires_grad]
     assert all(each is not None and each.is_meta for each in gradients)
@@ -82,7 +84,7 @@ def take_step(recipe, prepare=lambda model: None, routing=None):
 
 
 def dit_recipe(family, *overrides):
-    return PretrainRecipe(tiny_config("unused", family, "model.depth=2", *overrides))
+    return DenoisingRecipe.from_config(tiny_config("unused", family, "model.depth=2", *overrides))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -12,7 +12,7 @@ from moediff.adapters.lora.settings import LoraSettings
 from moediff.adapters.lora.targets import find_targets
 from moediff.adapters.lora.weights import initial_weights, merged_weights
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.registry import built_in_network
 from moediff.kernels.selection import use_kernel
 from moediff.recipes.registry import load_recipe_config
 from tests.support.kernels import backend, needs_megablocks
@@ -166,7 +166,7 @@ def test_ranges_are_parts_of_the_whole_and_follow_seed_name_and_expert(bases):
 @pytest.mark.parametrize("wanted", [None, PUBLISHED.targets], ids=["default", "published"])
 def test_pixart_xl_has_the_published_adapters(wanted):
     architecture = {"sample_size": 16, "caption_channels": 4096, "use_additional_conditions": False}
-    model = Network("PixArtTransformer2DModel", architecture).build()
+    model = built_in_network("PixArtTransformer2DModel", architecture).build()
     assert model.num_parameters() == 610_856_096
     targets = find_targets(model, wanted)
     assert len(targets) == 287

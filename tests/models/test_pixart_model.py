@@ -5,17 +5,20 @@ import torch
 from diffusers import PixArtTransformer2DModel
 
 from moediff.config.loading import load_config
-from moediff.families.base.family import Network
 from moediff.families.pixart.config import CLASS_NAME, PRESETS, PixArtModelConfig
-from moediff.families.pixart.training import PixArtInitialWeights, use_fp32_self_attention
-from moediff.recipes.pixart.config import PixArtConfig
+from moediff.families.pixart.initial_weights import PixArtInitialWeights
+from moediff.families.registry import built_in_network
+from moediff.models.fp32_attention import use_fp32_self_attention
+from moediff.recipes.denoise.presets import PixArtConfig
 from tests.support.plain import filled
 
 SMALL = PixArtModelConfig(input_size=4, hidden_size=96, depth=1, num_heads=2, caption_channels=16)
 
 
 def test_the_bundled_sigma_has_the_published_size():
-    model = Network(CLASS_NAME, load_config(PixArtConfig, "pixart_sigma").model.architecture()).build()
+    model = built_in_network(
+        CLASS_NAME, load_config(PixArtConfig, "pixart_sigma").model.architecture()
+    ).build()
     assert sum(weight.numel() for weight in model.parameters()) == 610_856_096
     assert (model.pos_embed.interpolation_scale, model.use_additional_conditions) == (2, False)
 
@@ -27,7 +30,7 @@ def test_presets_survive_the_way_to_diffusers_and_back():
 
 
 def test_initial_weights_follow_the_paper_and_any_range_can_be_made_alone():
-    model = Network(CLASS_NAME, SMALL.architecture()).build()
+    model = built_in_network(CLASS_NAME, SMALL.architecture()).build()
     read = PixArtInitialWeights(model, seed=1)
     state = filled(model, read).state_dict()
     deviations = {

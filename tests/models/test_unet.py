@@ -5,10 +5,10 @@ from diffusers import UNet2DModel
 
 from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.families.base.family import Network
 from moediff.families.unet.config import UNetConfig
+from moediff.families.unet.family import UNetFamily
 from moediff.models.dropout import SeededDropout
-from moediff.models.unet import PixelUNet, from_stock, initial_unet_weights
+from moediff.models.unet import PixelUNet
 from moediff.tools.probe.features import decoder_blocks
 from tests.support.pixel import STOCK, new_model, pixel_recipe
 from tests.support.plain import filled
@@ -23,7 +23,7 @@ SEEDS = torch.tensor([5, 6, 7, 2**31 - 1], dtype=torch.int32)
 )
 def test_presets_have_the_published_sizes(preset, label_size, count, blocks):
     with torch.device("meta"):
-        model = PixelUNet(**UNetConfig(preset=preset).architecture(label_size))
+        model = PixelUNet(**UNetConfig(preset=preset).architecture() | {"label_size": label_size})
     assert model.num_parameters() == count
     assert model.conv_norm_out.num_groups == 8
     widths = [width for _, width in decoder_blocks(model)]
@@ -37,7 +37,7 @@ def test_any_stock_unet_becomes_one_that_computes_the_same():
         attention_head_dim=2, downsample_padding=0, norm_eps=0.1, resnet_time_scale_shift="scale_shift",
         dropout=0.5,
     ).eval()  # fmt: skip
-    ours = from_stock(Network.of(stock)).build().eval()
+    ours = UNetFamily.of(stock).as_pixel_unet().build().eval()
     ours.load_state_dict(stock.state_dict(), assign=True)
     assert torch.equal(ours(X, T).sample, stock(X, T).sample)
     assert torch.equal(ours(X, 0.5).sample, stock(X, torch.tensor(0.5)).sample)  # Stock would round a float.
@@ -55,7 +55,7 @@ def test_the_stock_class_cannot_load_our_files(tmp_path):
 
 def test_initial_weights_are_pytorchs_and_depend_on_the_seed_and_name():
     network = pixel_recipe("unused", "model.widths=[6, 48]", "augment_probability=0.5").network
-    read = initial_unet_weights(network.build(), seed=1)
+    read = network.initial_weights(seed=1)
     torch.manual_seed(0)
     ours, theirs = (
         filled(network.build(), read).state_dict(),
@@ -70,7 +70,7 @@ def test_initial_weights_are_pytorchs_and_depend_on_the_seed_and_name():
     name, twin = "mid_block.resnets.0.conv1.weight", "mid_block.resnets.1.conv1.weight"
     assert torch.equal(read(name, 7, 90), ours[name].flatten()[7:90])
     assert not torch.equal(ours[name], ours[twin])
-    assert not torch.equal(initial_unet_weights(network.build(), seed=2)(name, 7, 90), read(name, 7, 90))
+    assert not torch.equal(network.initial_weights(seed=2)(name, 7, 90), read(name, 7, 90))
 
 
 def test_masks_are_independent_between_samples_layers_and_elements():

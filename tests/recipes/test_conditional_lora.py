@@ -11,7 +11,8 @@ from PIL import Image
 
 from moediff.adapters.conditional.model import owner_of
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.files import bundled_folder
 from moediff.moe.context import RoutingContext
@@ -67,10 +68,10 @@ def test_each_condition_and_the_prompt_are_dropped_independently(dit):
 
     def spy(*arguments, features, **options):
         seen.update(features)
-        return models(*arguments, features=features, **options)
+        return models.trained(*arguments, features=features, **options)
 
     with torch.no_grad():
-        recipe.losses(dataclasses.replace(models, trained=spy), batch, RoutingContext())
+        job_of(recipe).losses(dataclasses.replace(models, trained=spy), batch, RoutingContext())
 
     grey = [~seen[name].flatten(1).any(1) for name in "ab"]
     dropped = torch.stack([*grey, batch["label"] == 10]).float()
@@ -116,7 +117,7 @@ def test_another_encoder_is_refused_for_a_frozen_adapter_and_noted_for_a_trained
 def test_a_preview_has_conditions_above_predictions(sd, tmp_path):
     folder = save_captioned_folder(tmp_path / "unseen", count=11, seed=1)
     recipe = recipe_of(sd, f"preview.path={folder}", "preview.count=3", "preview.encoded=true")
-    preview = recipe.preview(models_of(recipe), CPU)
+    preview = job_of(recipe).preview(models_of(recipe))
 
     def tile(row, column):  # Images of 16 pixels are shown four times as large.
         return np.asarray(preview.grid)[2 + 66 * row :: 4, 2 + 66 * column :: 4][:16, :16]

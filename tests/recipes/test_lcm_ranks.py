@@ -12,7 +12,7 @@ from moediff.cli.main import main
 from moediff.data.grids import make_grid
 from moediff.engine.zero import internals
 from moediff.errors import UserError
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.inference.pipeline import MoEDiffPipeline
 from tests.support.lcm import (

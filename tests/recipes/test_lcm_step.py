@@ -10,7 +10,8 @@ from moediff.data.stream import ExampleStream
 from moediff.diffusion.config import FlowConfig, SampleConfig
 from moediff.diffusion.consistency import boundary_scalings
 from moediff.diffusion.sampling import sample
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.inference.loading import load_model
 from moediff.moe.context import RoutingContext
@@ -48,7 +49,7 @@ def watched_models(recipe, student, target):
         return Watched(filled(recipe.build_model(), read).eval().requires_grad_(False))
 
     module = filled(recipe.build_model(), student).train()
-    teacher = frozen(recipe.frozen_models()["teacher"].read)
+    teacher = frozen(job_of(recipe).frozen_models["teacher"].read)
     return Models(Watched(module), module, {"teacher": teacher}, frozen(target))
 
 
@@ -73,7 +74,7 @@ def dense(tmp_path_factory):
 def test_every_intermediate_matches_pixart_sample_by_sample(recorded):
     recipe, batch = recorded_recipe("unused", recorded), recorded_batch()
     models = watched_models(recipe, reader("student"), reader("target"))
-    guesses = recipe.guesses(models, batch["data"], batch, RoutingContext())
+    guesses = recipe.guesses(models.handle, batch["data"], batch)
     ((noisy,), student_options, _), ((x_prev,), target_options, _) = (
         *models.trained.calls,
         *models.average.calls,
@@ -105,7 +106,7 @@ def test_every_intermediate_matches_pixart_sample_by_sample(recorded):
 def test_losses_and_gradients_match_pixart(recorded, loss):
     recipe = recorded_recipe("unused", recorded, f"lcm.loss={loss}")
     models = watched_models(recipe, reader("student"), reader("target"))
-    (value,) = recipe.losses(models, recorded_batch(), RoutingContext()).losses.values()
+    (value,) = job_of(recipe).losses(models, recorded_batch(), RoutingContext()).losses.values()
     value.backward()
     gradients = {name: weight.grad for name, weight in models.module.named_parameters()}
     names = [key.partition(".")[2] for key in STEP if key.startswith(f"grad_{loss}.")]
@@ -144,7 +145,7 @@ def test_a_flow_teacher_takes_one_guided_euler_step(tmp_path, kind, shift):
     student = x - start * velocity(models.trained, x, start)
     target = earlier - end * velocity(models.average, earlier, end)
 
-    loss = recipe.losses(models, batch, RoutingContext()).losses["consistency"]
+    loss = job_of(recipe).losses(models, batch, RoutingContext()).losses["consistency"]
     assert_matches(loss, (student - target).square().mean())
 
 
@@ -161,7 +162,7 @@ def test_a_dropped_prompt_is_dropped_for_all_three(dense):
     assert (first_batch(lcm_recipe("unused", dense), 200)["label"] < 10).all()
     recipe = lcm_recipe("unused", dense, "prompt_dropout=0.5")
     models, batch = random_models(recipe), first_batch(recipe)
-    recipe.losses(models, batch, RoutingContext())
+    job_of(recipe).losses(models, batch, RoutingContext())
 
     assert 0 < (batch["label"] == 10).sum() < 16
     for watched in (models.trained, models.average, models.frozen["teacher"]):
@@ -175,7 +176,7 @@ def test_every_interval_is_drawn(dense):
 def test_routers_keep_their_losses_and_their_final_capacity(tmp_path):
     recipe = lcm_recipe("unused", save_teacher(tmp_path, "diffmoe"))
     models, batch = random_models(recipe), first_batch(recipe)
-    first, late = (recipe.losses(models, batch, RoutingContext(step=step)) for step in (0, 100))
+    first, late = (job_of(recipe).losses(models, batch, RoutingContext(step=step)) for step in (0, 100))
 
     assert first.losses.keys() == {"consistency", "capacity"}
     assert first.router_statistics.keys() == {"blocks.1.mlp.router"}
@@ -187,12 +188,12 @@ def test_lcm_lora_is_lcm_with_its_base_as_teacher_and_itself_as_target(tmp_path)
     adapted, whole = lcm_recipe("unused", base, "recipe=lcm_lora", "lora.rank=2"), lcm_recipe("unused", base)
     student, batch = filled(adapted.build_model(), adapted.initial_weights()).train(), first_batch(whole)
     separate = Models(student, student, {"teacher": load_model(base)}, copy.deepcopy(student).eval())
-    wanted = whole.guesses(separate, batch["data"], batch, RoutingContext())
-    found = adapted.guesses(Models(student, student), batch["data"], batch, RoutingContext())
+    wanted = whole.guesses(separate.handle, batch["data"], batch)
+    found = adapted.guesses(Models(student, student).handle, batch["data"], batch)
 
     torch.testing.assert_close(found[:2], wanted[:2])
     assert (found.student.requires_grad, found.target.requires_grad, student.training) == (True, False, True)
-    assert not adapted.losses(Models(student, student), batch, RoutingContext()).router_statistics
+    assert not job_of(adapted).losses(Models(student, student), batch, RoutingContext()).router_statistics
 
 
 def test_a_student_is_sampled_in_four_steps_without_guidance(tmp_path):
@@ -261,9 +262,9 @@ def test_the_published_configs_suit_a_tiny_teacher(recorded, name):
         "train.global_batch_size=4",
     ]
     config = load_recipe_config(name, overrides, print)
-    recipe = recipe_class(config.recipe)(config)
+    recipe = recipe_class(config.recipe).from_config(config)
     student = filled(recipe.build_model(), recipe.initial_weights())
     models = Models(student, student, {"teacher": student}, student)
 
     assert config.lcm == LcmSettings()
-    assert recipe.losses(models, first_batch(recipe, 4), RoutingContext()).losses["consistency"] > 0
+    assert job_of(recipe).losses(models, first_batch(recipe, 4), RoutingContext()).losses["consistency"] > 0

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from diffusers import DDPMScheduler, PixArtAlphaPipeline
 
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
 from moediff.recipes.lora.recipe import LoraRecipe
@@ -37,7 +38,7 @@ def first_batch(recipe, size):
 def test_the_first_loss_is_the_stock_models_with_empty_prompts_and_no_variance_term(folder):
     recipe = pixart_recipe(folder, "prompt_dropout=0.5")
     batch, model = first_batch(recipe, 8), filled(recipe.build_model(), recipe.initial_weights())
-    losses = recipe.losses(Models(model, model), batch, RoutingContext()).losses
+    losses = job_of(recipe).losses(Models(model, model), batch, RoutingContext()).losses
 
     stock, time = PixArtAlphaPipeline.from_pretrained(folder / "pixart"), batch["time"].long()
     prompts = ["" if dropped else "a fox" for dropped in batch["dropped"]]
@@ -48,7 +49,7 @@ def test_the_first_loss_is_the_stock_models_with_empty_prompts_and_no_variance_t
     torch.testing.assert_close(losses, {"mse": F.mse_loss(output[:, :4], batch["noise"])})
 
     recipe = pixart_recipe(folder, "objective.variance_loss=true")
-    assert recipe.losses(Models(model, model), batch, RoutingContext()).losses.keys() == {"mse", "vb"}
+    assert job_of(recipe).losses(Models(model, model), batch, RoutingContext()).losses.keys() == {"mse", "vb"}
 
 
 def test_noise_is_offset_for_each_sample_and_channel_and_prompts_drop_at_their_rate(folder):

@@ -10,6 +10,7 @@ import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from moediff.adapters.lora.layers import adapters_off
+from moediff.engine.models import Models
 from moediff.engine.zero import internals
 from moediff.errors import UserError
 from moediff.tools.bench.meters import PeakMemory
@@ -58,16 +59,17 @@ def check_base_after_training(cluster, recipe):
     """Each step also runs the model with its adapters off, as distillation does."""
     trainer, losses, base = make_trainer(recipe, cluster), recipe.losses, recipe.base.load()
 
-    def with_teacher(models, batch, routing):
+    def with_teacher(model, batch):
+        models = Models.behind(model)
         inputs = recipe.objective.model_inputs(
             recipe.task.clean_samples(batch), batch["noise"], batch["time"]
         )
         predict, condition = recipe.task.conditioning.predict, recipe.condition(batch)
         with adapters_off(models.module), models.evaluating():
-            found = predict(models, *inputs, condition).sample
+            found = predict(model, *inputs, condition).sample
             if trainer.precision == "fp32":
                 torch.testing.assert_close(found, predict(base, *inputs, condition).sample)
-        return losses(models, batch, routing)
+        return losses(model, batch)
 
     recipe.losses, batches = with_teacher, trainer.batches()
     assert all(trainer.step(batches).applied for _ in range(2))

@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 
 from moediff.cli.main import main
 from moediff.data.stream import ExampleStream, collate
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.inference.loading import open_model
 from tests.support.plain import assert_same_updates, filled, train_plainly
@@ -87,13 +88,13 @@ def test_sample_takes_prompts_and_needs_the_encoder_only_for_new_ones(run, tmp_p
 def test_previews_show_each_prompt_under_its_caption(home, run, monkeypatch):
     recipe = pixart_recipe(*settings(home))
     model = open_model(run).load()
-    preview = recipe.preview(Models(model, model), torch.device("cpu"))
+    preview = job_of(recipe).preview(Models(model, model))
     assert [caption for caption, _ in preview.captioned] == ['A "red" fox/🦊', "snow"]
     with Image.open(run / "previews/step-00000006.png") as saved:
         assert np.abs(np.asarray(saved, int) - preview.grid).max() <= 1
 
     monkeypatch.setattr("moediff.recipes.tasks.text.PREVIEW_PIXELS", 16 * 16)
-    large = recipe.preview(Models(model, model), torch.device("cpu"))
+    large = job_of(recipe).preview(Models(model, model))
     assert np.abs(np.asarray(preview.grid.crop((0, 0, *large.grid.size)), int) - large.grid).max() <= 1
     assert large.grid.width == 2 * large.captioned[0][1].width - 2
 

@@ -16,10 +16,10 @@ from moediff.data.images import samples_to_bytes
 from moediff.engine.optim.schedule import Schedule
 from moediff.engine.zero.ema import ema_decay
 from moediff.errors import UserError
-from moediff.inference.families import image_maker_of
+from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
-from moediff.recipes.pixel.recipe import PixelRecipe
-from moediff.recipes.pixel.start import starting_point
+from moediff.recipes.denoise.pixel import PixelRecipe
+from moediff.recipes.setting_up import starting_point
 from moediff.seeding import random_stream
 from tests.support.pixel import STOCK, pixel_config, pixel_recipe, save_shades, save_untrained
 from tests.support.plain import assert_same_updates, train_plainly
@@ -34,7 +34,7 @@ PROBE = ["--level", "3", "9", "--block", "2", "4", "--epochs", "2", "--batch-siz
 
 def moe_with_edm(run, *overrides):
     settings = ["objective.kind=edm", "model.depth=2", "train.routing_group_size=4", "train.steps=2"]
-    return RandomWeightsRecipe(tiny_config(run, "promoe_tc", *settings, *overrides))
+    return RandomWeightsRecipe.from_config(tiny_config(run, "promoe_tc", *settings, *overrides))
 
 
 def probe_arguments(folder, name):
@@ -115,7 +115,7 @@ def test_the_augmented_image_is_the_target_and_held_out_ones_stay_plain():
 
     held_out = recipe.held_out_example(1)
     assert np.array_equal(held_out["data"], recipe.task.read(recipe.examples.held_out[1], None, 0)["data"])
-    assert not recipe.condition(held_out)
+    assert "augmentation" not in recipe.condition(held_out)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_the_power_warm_up_is_ema_pytorchs():
 def test_init_from_brings_its_network_and_conventions(tmp_path):
     source = save_untrained(tmp_path / "source", *STOCK, "seed=4", "sample.eta=0.5")
     (bare := tmp_path / "bare.yaml").write_text("recipe: pixel\ndata: {kind: digits}\ntrain: {steps: 1}\n")
-    recipe = PixelRecipe(
+    recipe = PixelRecipe.from_config(
         pixel_config(tmp_path / "run", f"init_from={source}", "model.dropout=0.5", name=bare)
     )
     stored = open_model(source)
@@ -176,10 +176,13 @@ def test_init_from_brings_its_network_and_conventions(tmp_path):
     assert torch.equal(recipe.initial_weights()("conv_in.weight", 0, 9), stored.read("conv_in.weight", 0, 9))
 
     (tmp_path / "config.yaml").write_text(dump_config(recipe.config))
-    assert PixelRecipe(pixel_config(tmp_path / "run", name=tmp_path / "config.yaml")).config == recipe.config
+    assert (
+        PixelRecipe.from_config(pixel_config(tmp_path / "run", name=tmp_path / "config.yaml")).config
+        == recipe.config
+    )
 
     shutil.move(source, tmp_path / "run")  # As if the run had saved, and its source were gone.
-    resumed = PixelRecipe(
+    resumed = PixelRecipe.from_config(
         pixel_config(tmp_path / "run", f"init_from={source}", "model.dropout=0.5", name=bare)
     )
     assert (resumed.network, resumed.config) == (recipe.network, recipe.config)
@@ -193,7 +196,7 @@ def test_init_from_brings_its_network_and_conventions(tmp_path):
     [
         (["objective.kind=ddpm", "augment_probability=0.1"], "is for objective.kind=edm"),
         (["init_from={source}", "augment_probability=0.1"], "cannot take its label"),
-        (["init_from={source}", "model.widths=[6, 12]"], r"model.widths is \(6, 12\), but it has \(6, 6\)"),
+        (["init_from={source}", "model.widths=[6, 12]"], r"model.widths was \(6, 6\) and is now \(6, 12\)"),
         (["init_from={source}/missing"], "init_from: "),
         ([f"init_from={Path(__file__).parents[1]}/tools/export-version-1"], "holds a DiT"),
         (["objective.kind=flow"], "should be 'ddpm' or 'edm'"),

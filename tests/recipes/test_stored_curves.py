@@ -41,7 +41,11 @@ CONDITION = "--condition adapter=condition.png"
 # By name: the arguments of `train`, those of `sample`, and the command that must come first.
 CASES = {
     **{name: (f"{DIT} 'model.moe={moe}'", "", None) for name, moe in FAMILIES.items()},
-    "ddpm": (f"{DIT} objective.kind=ddpm sample.solver=ddim", "", None),
+    "ddpm": (
+        f"{DIT} objective.kind=ddpm sample.solver=ddim sample.clip=true objective.beta_end=0.002",
+        "",
+        None,
+    ),
     "flow_heun": (f"{DIT} sample.solver=heun sample.steps=3", "", None),
     "latents": (f"{DIT} {LATENTS}", "", None),
     "cache": (
@@ -50,7 +54,8 @@ CASES = {
         f"cache {DIT} {LATENTS} output_dir=unused --out latents",
     ),
     "upcycled": (
-        f"{DIT} 'model.moe={FAMILIES['promoe_tc']}' model.moe.expert_width=30 init_from=dense",
+        f"{DIT} 'model.moe={FAMILIES['promoe_tc']}' model.moe.expert_width=30 init_from=dense "
+        "optimizer.lr=0.01",
         "",
         None,
     ),
@@ -61,8 +66,8 @@ CASES = {
         PROMPT,
         f"cache {PIXART} --out features",
     ),
-    "pixel_edm": (f"{PIXEL} augment_probability=0.5", "", None),
-    "pixel_ddpm": (f"{PIXEL} objective.kind=ddpm", "", None),
+    "pixel_edm": (f"{PIXEL} augment_probability=0.5 sample.steps=8", "", None),
+    "pixel_ddpm": (f"{PIXEL} objective.kind=ddpm objective.beta_end=0.002", "", None),
     "lcm": (f"--config {TINY_LCM} {ON_DIT}", "", None),
     "lcm_pixart": (f"--config {TINY_LCM} base.path=pixart {CAPTIONED}", PROMPT, None),
     "lcm_lora": (f"--config {TINY_LCM} recipe=lcm_lora lora.rank=2 {ON_DIT}", "", None),

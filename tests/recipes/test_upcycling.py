@@ -7,13 +7,14 @@ import torch
 from demos.upcycle_digits import held_out_loss, loss_at_start
 from moediff.checkpoint.writer import Piece
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.errors import UserError
-from moediff.inference.loading import Moved, load_model
+from moediff.families.dit import warm_start
+from moediff.inference.exporting import export
+from moediff.inference.loading import OpenOptions, load_model
 from moediff.moe.context import RoutingContext
-from moediff.recipes.pretrain import warm_start
-from moediff.recipes.pretrain.recipe import PretrainRecipe
-from moediff.tools.export import export
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.importing.run_folder import write_run
 from tests.support.own_parts import EXAMPLE_ROUTER
 from tests.support.plain import filled
@@ -36,7 +37,7 @@ def parents(tmp_path_factory):
     """With random weights and biases, by whether they use SwiGLU. Their MLPs have 30 units."""
     runs = {}
     for swiglu in (False, True):
-        recipe = RandomWeightsRecipe(tiny_config("unused", "dense", *[SWIGLU] * swiglu))
+        recipe = RandomWeightsRecipe.from_config(tiny_config("unused", "dense", *[SWIGLU] * swiglu))
         runs[swiglu] = save(recipe, recipe.initial_state(), tmp_path_factory.mktemp("parent"))
     return runs
 
@@ -51,7 +52,7 @@ def log(caplog, monkeypatch):
 
 def child(parent, moe, *overrides):
     settings = [f"init_from={parent}", f"model.moe={{{moe}}}", *overrides]
-    return PretrainRecipe(tiny_config("unused", "dense", *settings))
+    return DenoisingRecipe.from_config(tiny_config("unused", "dense", *settings))
 
 
 def started(recipe):
@@ -123,7 +124,7 @@ def test_promoe_with_split_units_is_exact_for_the_null_label_only(parents, log):
 
 @pytest.mark.parametrize(("router", "swiglu"), [("promoe_tc", False), ("expert_choice", True)])
 def test_the_gates_get_the_weakest_units_of_each_layer(tmp_path, router, swiglu):
-    recipe = RandomWeightsRecipe(tiny_config("unused", "dense", *[SWIGLU] * swiglu))
+    recipe = RandomWeightsRecipe.from_config(tiny_config("unused", "dense", *[SWIGLU] * swiglu))
     state = recipe.initial_state()
     state["blocks.1.mlp.down.weight"][:, :15] = 0
     state["blocks.3.mlp.up.weight"][-30::2] = 0  # For SwiGLU, of the second factor alone.
@@ -193,7 +194,7 @@ def test_what_cannot_fit_is_refused(parents, moe, swiglu, overrides, message):
 
 
 def test_an_export_upcycles_like_its_run(parents, tmp_path):
-    export(parents[False], tmp_path / "export", None, "pipeline", Moved())
+    export(parents[False], tmp_path / "export", None, "pipeline", OpenOptions())
     states = [
         started(child(path, "router: diffmoe")).state_dict() for path in (parents[False], tmp_path / "export")
     ]
@@ -208,14 +209,14 @@ def test_another_objective_is_pointed_out(parents, log):
 def test_default_families_start_within_a_tenth_of_a_trained_parents_loss(tmp_path):
     shape = "model={hidden_size: 32, num_heads: 2, head_dim: null, mlp_ratio: 4, depth: 2}"
     settings = [shape, "validation.samples=64"]
-    recipe = PretrainRecipe(tiny_config("unused", "dense", *settings))
+    recipe = DenoisingRecipe.from_config(tiny_config("unused", "dense", *settings))
     model, stream = started(recipe).train(), ExampleStream(recipe.examples, 0)
     model.blocks[0].requires_grad_(False)  # It stays the identity, and leaves all work to the upcycled block.
     optimizer = torch.optim.Adam(model.parameters(), 6e-3, fused=True)
     for step in range(250):
         batch = stream.batch(range(16 * step, 16 * step + 16))
         optimizer.zero_grad()
-        recipe.losses(Models(model, model), batch, RoutingContext()).losses["mse"].backward()
+        job_of(recipe).losses(Models(model, model), batch, RoutingContext()).losses["mse"].backward()
         optimizer.step()
     parent, limit = save(recipe, model.state_dict(), tmp_path), 1.1 * held_out_loss(recipe, model)
 

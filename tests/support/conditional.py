@@ -46,7 +46,7 @@ def style(clip, **encoder):
 
 
 def save_tiny_dit(folder, family="token_choice"):
-    recipe = RandomWeightsRecipe(tiny_config(folder, family, "model.depth=2"))
+    recipe = RandomWeightsRecipe.from_config(tiny_config(folder, family, "model.depth=2"))
     pieces = [Piece(f"weights/{name}", each.shape, 0, each) for name, each in recipe.initial_state().items()]
     write_run(folder, recipe.config, recipe.network, 0, pieces)
     return folder
@@ -71,7 +71,7 @@ class ActiveRecipe(ConditionalLoraRecipe):
 
 
 def recipe_of(file, *overrides, recipe_class=ActiveRecipe):
-    return recipe_class(load_recipe_config(str(file), overrides, print))
+    return recipe_class.from_config(load_recipe_config(str(file), overrides, print))
 
 
 def save_untrained(recipe, run):

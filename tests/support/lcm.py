@@ -27,7 +27,7 @@ class RandomLcmLoraRecipe(RandomAdapters, LcmLoraRecipe):
 
 def lcm_recipe(run, base, *overrides, kind=None):
     config = load_recipe_config(str(TINY_LCM), [f"output_dir={run}", f"base.path={base}", *overrides], print)
-    return (kind or {"lcm": LcmRecipe, "lcm_lora": RandomLcmLoraRecipe}[config.recipe])(config)
+    return (kind or {"lcm": LcmRecipe, "lcm_lora": RandomLcmLoraRecipe}[config.recipe]).from_config(config)
 
 
 def save_teacher(folder, family, *overrides, seed=0, **usage):
@@ -88,7 +88,7 @@ def recorded_recipe(run, folder, *overrides):
         *(f"optimizer.lr={constants['sgd_lr']}", f"optimizer.max_grad_norm={constants['gradient_clip']}"),
         *(f"output_dir={run}", f"base.path={folder / 'pipeline'}", *overrides),
     ]
-    return RecordedStep(load_recipe_config(str(folder / "bare.yaml"), settings, print))
+    return RecordedStep.from_config(load_recipe_config(str(folder / "bare.yaml"), settings, print))
 
 
 def recorded_batch():

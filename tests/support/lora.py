@@ -7,8 +7,8 @@ import torch
 
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.inference.pipeline import pipeline_of
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.recipes.lora.recipe import LoraRecipe
-from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.recipes.registry import load_recipe_config
 from moediff.seeding import random_stream
 from tests.support.runs import tiny_config
@@ -21,7 +21,7 @@ def noise(name, start, stop, seed=0):
 
 
 def random_dit(family, *overrides, seed=0):
-    network = PretrainRecipe(tiny_config("unused", family, "model.depth=2", *overrides)).network
+    network = DenoisingRecipe.from_config(tiny_config("unused", family, "model.depth=2", *overrides)).network
 
     def read(name, start, stop):
         return noise(name, start, stop, seed) * (not name.endswith("threshold"))
@@ -57,7 +57,7 @@ class RandomLoraRecipe(RandomAdapters, LoraRecipe):
 
 def lora_recipe(run, base, *overrides, kind=RandomLoraRecipe):
     settings = [f"output_dir={run}", f"base.path={base}", *overrides]
-    return kind(load_recipe_config(str(TINY_LORA), settings, print))
+    return kind.from_config(load_recipe_config(str(TINY_LORA), settings, print))
 
 
 def captioned(images):

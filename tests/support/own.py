@@ -13,9 +13,10 @@ import moediff
 from examples.own_recipe.flow import Flow
 from examples.own_recipe.pixel_transformer import PixelTransformer
 from moediff.data.stream import ExampleStream
-from moediff.distributed.cluster import Cluster
-from moediff.recipes.own.recipe import CustomRecipe, train_users_recipe
+from moediff.engine.job import job_of
 from moediff.recipes.registry import load_recipe_config
+from moediff.recipes.setting_up import make_recipe
+from tests.support.runs import run_recipe
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_recipe/flow.yaml"
 SMALL = [
@@ -32,17 +33,23 @@ def own_config(run, name, *overrides):
 
 
 def train_own(cluster, run, name, *overrides):
-    train_users_recipe(own_config(run, name, *overrides), cluster)
+    with cluster.together():
+        recipe = make_recipe(own_config(run, name, *overrides), is_main=cluster.is_main)
+    run_recipe(recipe, cluster)
 
 
 def own_recipe(name, *overrides):
-    return CustomRecipe(own_config("unused", name, *overrides), Cluster(0, 1, torch.device("cpu")))
+    return job_of(make_recipe(own_config("unused", name, *overrides)))
+
+
+def initial_state(job):
+    return job.network._parts[1]
 
 
 def whole_model(recipe):
     """A fresh copy of the user's model, with the run's initial weights."""
-    model = recipe.own.model()
-    assert not model.load_state_dict(recipe.initial, strict=False).unexpected_keys
+    model = recipe.recipe.model()
+    assert not model.load_state_dict(initial_state(recipe), strict=False).unexpected_keys
     return model.train()
 
 
@@ -57,7 +64,7 @@ def train_by_hand(recipe, make_optimizer=None, factor=lambda step: 1):
     stream, size = ExampleStream(recipe.examples, config.seed), config.train.global_batch_size
     for step in range(1, config.train.steps + 1):
         optimizer.zero_grad()
-        outputs = recipe.own.losses(model, stream.batch(range((step - 1) * size, step * size)))
+        outputs = recipe.recipe.losses(model, stream.batch(range((step - 1) * size, step * size)))
         sum(loss for name, loss in outputs.items() if not name.startswith("metric/")).backward()
         optimizer.step()
         scheduler.step()
@@ -191,7 +198,7 @@ class Unlucky(Plain):
     def losses(self, model, batch):
         self.calls += 1
         if self.step == 1 and self.calls == 3 and torch.distributed.get_rank() == 0:
-            Path(self._config.output_dir, "STOP").touch()
+            Path(self._job.config.output_dir, "STOP").touch()
         return model(batch["x"] * (torch.inf if self.calls == 2 else 1)).square().mean()
 
 

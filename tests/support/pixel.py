@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from moediff.checkpoint.writer import Piece
-from moediff.recipes.pixel.recipe import PixelRecipe
+from moediff.recipes.denoise.pixel import PixelRecipe
 from moediff.recipes.registry import load_recipe_config
 from moediff.tools.importing.run_folder import write_run
 from tests.support.plain import filled
@@ -27,7 +27,7 @@ def pixel_config(run, *overrides, name=TINY_PIXEL):
 
 
 def pixel_recipe(run, *overrides):
-    return PixelRecipe(pixel_config(run, *overrides))
+    return PixelRecipe.from_config(pixel_config(run, *overrides))
 
 
 def new_model(recipe):

@@ -6,7 +6,8 @@ import math
 import torch
 
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import job_of
+from moediff.engine.models import Models
 from moediff.moe.context import RoutingContext
 from tests.support.runs import stored_tensors
 
@@ -28,12 +29,13 @@ def train_plainly(recipe, group=None):
     """
     config, batch = recipe.config, recipe.config.train.global_batch_size
     group = group or batch
-    model = filled(recipe.build_model(), recipe.initial_weights()).train()
+    model = filled(job_of(recipe).build_model(), job_of(recipe).initial_weights()).train()
     frozen = {
-        name: filled(*source).eval().requires_grad_(False) for name, source in recipe.frozen_models().items()
+        name: filled(*source).eval().requires_grad_(False)
+        for name, source in job_of(recipe).frozen_models.items()
     }
     average = copy.deepcopy(model).eval().requires_grad_(False)
-    models = Models(model, model, frozen, average if recipe.calls_average else None)
+    models = Models(model, model, frozen, average if job_of(recipe).calls_average else None)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     before = {name: weight.detach().clone() for name, weight in weights.items()}
     optimizer = torch.optim.SGD(weights.values(), config.optimizer.lr)
@@ -43,7 +45,7 @@ def train_plainly(recipe, group=None):
         optimizer.zero_grad()
         statistics = []
         for first in range(step * batch, (step + 1) * batch, group):
-            result = recipe.losses(
+            result = job_of(recipe).losses(
                 models, stream.batch(range(first, first + group)), RoutingContext(step=step)
             )
             (sum(result.losses.values()) * group / batch).backward()

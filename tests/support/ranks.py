@@ -47,9 +47,9 @@ def _server():
             "moediff.inference.pipeline",
             "moediff.recipes.conditional_lora.recipe",
             "moediff.recipes.lcm_lora.recipe",
-            "moediff.recipes.pixel.recipe",
-            "moediff.recipes.pixart.recipe",
-            "moediff.recipes.pretrain.recipe",
+            "moediff.recipes.denoise.pixel",
+            "moediff.recipes.setting_up",
+            "moediff.recipes.tasks.text",
             "moediff.tools.probe.command",
         ]
     )

@@ -11,13 +11,14 @@ from moediff.checkpoint.manifest import Progress, RunState
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.cli.main import main
 from moediff.config.loading import dump_config
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.engine.job import job_of
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.lora import noise
 from tests.support.runs import tiny_config
 
 
 def save_run(run, family, *overrides):
-    recipe = PretrainRecipe(
+    recipe = DenoisingRecipe.from_config(
         tiny_config(run, family, "model.depth=2", "train.routing_group_size=8", *overrides)
     )
 
@@ -32,7 +33,7 @@ def save_recipe(run, recipe, read):
     """As training leaves it at step 3, without metrics."""
     model = recipe.build_model()
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
-    tensors = model.state_dict() if recipe.saves_buffers else trained
+    tensors = model.state_dict() if job_of(recipe).saves_buffers else trained
     pieces = [
         Piece(f"weights/{name}", one.shape, 0, read(name, 0, one.numel())) for name, one in tensors.items()
     ]

@@ -9,13 +9,14 @@ import torch
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.loading import load_config
+from moediff.engine.job import job_of
 from moediff.engine.loop import train
 from moediff.engine.plan import plan_run
 from moediff.engine.saving.saver import Saver
 from moediff.engine.saving.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.seeding import random_stream
 from tests.support.ranks import start_training
 
@@ -61,7 +62,7 @@ def assert_same_run(run, other):
     assert logged_metrics(run) == logged_metrics(other)
 
 
-class RandomWeightsRecipe(PretrainRecipe):
+class RandomWeightsRecipe(DenoisingRecipe):
     """Starts with no zeroed layer, so that every tensor has a gradient from the first step on."""
 
     def initial_state(self):
@@ -77,23 +78,23 @@ class RandomWeightsRecipe(PretrainRecipe):
 
 
 def plan_for(recipe, cluster):
-    return plan_run(recipe.config, recipe.experts_of(recipe.config), cluster.ranks)
+    return plan_run(job_of(recipe).config, job_of(recipe).network.moe, cluster.ranks)
 
 
 def run_recipe(recipe, cluster):
-    train(recipe, plan_for(recipe, cluster), cluster)
+    train(job_of(recipe), plan_for(recipe, cluster), cluster)
 
 
 def make_trainer(recipe, cluster):
-    trainer = Trainer(recipe, plan_for(recipe, cluster), cluster)
+    trainer = Trainer(job_of(recipe), plan_for(recipe, cluster), cluster)
     load_unsaved(trainer)
-    initialize(trainer, recipe.initial_weights())
+    initialize(trainer, job_of(recipe).initial_weights())
     trainer.publish()
     return trainer
 
 
 def tiny_trainer(cluster, family, *overrides):
-    return make_trainer(RandomWeightsRecipe(tiny_config("unused", family, *overrides)), cluster)
+    return make_trainer(RandomWeightsRecipe.from_config(tiny_config("unused", family, *overrides)), cluster)
 
 
 def save_now(trainer, run):

@@ -18,8 +18,8 @@ from moediff.checkpoint.manifest import Progress, RunState
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.config.loading import load_config
 from moediff.data.text.encoder import TextEncoder
-from moediff.recipes.pixart.config import PixArtConfig
-from moediff.recipes.pixart.recipe import PixArtRecipe
+from moediff.recipes.denoise.presets import PixArtConfig
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 
 TINY_PIXART = Path(__file__).with_name("tiny_pixart.yaml")
 CAPTION_WIDTH = 16
@@ -28,7 +28,7 @@ CAPTIONS = ("a red fox", "two owls", "snow", "the old mill", "a green door", "ra
 
 
 def pixart_recipe(*overrides):
-    return PixArtRecipe(load_config(PixArtConfig, str(TINY_PIXART), overrides))
+    return DenoisingRecipe.from_config(load_config(PixArtConfig, str(TINY_PIXART), overrides))
 
 
 def watch_encoders(monkeypatch):

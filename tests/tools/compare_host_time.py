@@ -57,7 +57,7 @@ def serve(tree, case, environment, overrides, pipe):
     with simulated_cluster(case.ranks) if case.is_simulated else join_cluster() as cluster:
         trainer = ThinRun("promoe_xl", case.kernel, case.precision, (*layout, *overrides)).trainer(cluster)
         batches = first_batches(trainer)
-        plain = PlainLoop(trainer.recipe, random_weights(trainer.recipe), cluster, case.precision)
+        plain = PlainLoop(trainer.job, random_weights(trainer.job), cluster, case.precision)
         steps = {"engine": engine_step(trainer, batches), "plain": lambda: plain.step(batches[0])}
         while name := pipe.recv():
             start = time.thread_time()

@@ -16,8 +16,8 @@ from moediff.errors import UserError
 from moediff.families.dit.activations import Activations
 from moediff.families.dit.cost import active_parameters
 from moediff.models.dit import meta_model
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes
 from moediff.tools.plan import report
 from moediff.tools.plan.advice import workload_of
@@ -49,7 +49,11 @@ LAYOUTS = {
 
 
 def measure(config, cluster):
-    trainer, exchange, sent = make_trainer(PretrainRecipe(config), cluster), dist.all_to_all_single, []
+    trainer, exchange, sent = (
+        make_trainer(DenoisingRecipe.from_config(config), cluster),
+        dist.all_to_all_single,
+        [],
+    )
 
     def counting(output, input, output_split_sizes=None, input_split_sizes=None, *, group, **keywords):
         kept = input_split_sizes[group.rank()] if input_split_sizes else len(input) // group.size()
@@ -59,7 +63,10 @@ def measure(config, cluster):
 
     with patch.object(dist, "all_to_all_single", counting):
         trainer.step(trainer.batches())
-    workload, setup = workload_of(trainer.recipe), Setup(config, trainer.layout, read_deepspeed_file(config))
+    workload, setup = (
+        workload_of(trainer.job.recipe),
+        Setup(config, trainer.layout, read_deepspeed_file(config)),
+    )
     planned = estimate(workload, setup)
     return {
         "state": (planned.state + planned.offloaded, max(cluster.gather(state_bytes(trainer)))),

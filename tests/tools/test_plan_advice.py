@@ -13,8 +13,8 @@ from moediff.cli.main import main
 from moediff.distributed.cards import CARDS
 from moediff.engine.monitor.setup_report import state_bytes
 from moediff.engine.plan import plan_run
-from moediff.inference.families import conditioning_of
-from moediff.recipes.pretrain.recipe import PretrainRecipe
+from moediff.families.base.costs import trace_pass
+from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import saved_bytes
 from moediff.tools.plan import advice
 from moediff.tools.plan.estimate import checkpoint_bytes
@@ -22,7 +22,6 @@ from moediff.tools.plan.options import option_for
 from moediff.tools.plan.outlines import PUBLISHED, outline, read_config
 from moediff.tools.plan.report import plan_report
 from moediff.tools.plan.timing import Hardware
-from moediff.tools.plan.tracing import trace_pass
 from tests.support.lcm import lcm_recipe
 from tests.support.lora import lora_recipe, save_dit
 from tests.support.pixel import TINY_PIXEL
@@ -117,7 +116,7 @@ def test_a_trace_counts_the_bytes_that_a_real_pass_saves_and_its_flops(name):
     overrides = ["model.input_size=32", "data.path=unread"] if name == "pixart" else ["output_dir=unused"]
     network = outline(read_config(str(TINY_PIXART if name == "pixart" else TINY_PIXEL), overrides)).network
     model = network.build().to_empty(device="cpu")
-    conditioning, condition = conditioning_of(network, None, {}), {}
+    conditioning, condition = network.conditioning(), {}
     if name == "pixart":
         condition = {"caption": torch.zeros(1, 8, conditioning.width), "mask": torch.ones(1, 8)}
         condition |= conditioning.sizes(torch.ones(1, 2), torch.ones(1, 1), (1, 1))
@@ -139,7 +138,7 @@ def on_two_ranks(cluster, folder):
     for stage in 1, 3:
         layout = f"parallel.zero_stage={stage}", "parallel.expert_parallel=2", *ADAM
         for name, recipe in {
-            "pretrain": PretrainRecipe(tiny_config("unused", "token_choice", *layout)),
+            "pretrain": DenoisingRecipe.from_config(tiny_config("unused", "token_choice", *layout)),
             "lora": lora_recipe("unused", base, *layout),
             "lcm": lcm_recipe("unused", base, *layout),
         }.items():
@@ -154,7 +153,9 @@ def on_two_ranks(cluster, folder):
             results[f"disk of {run.name}"] = checkpoint_bytes(workload, recipe.config), stored
 
     def advised(*overrides, free=2**30, card="CPU"):
-        recipe = PretrainRecipe(tiny_config("unused", "token_choice", "parallel.zero_stage=3", *overrides))
+        recipe = DenoisingRecipe.from_config(
+            tiny_config("unused", "token_choice", "parallel.zero_stage=3", *overrides)
+        )
         with (
             patch.object(advice, "free_memory", return_value=free if cluster.rank else 2**30),
             patch.object(advice, "hardware_name", return_value=card),

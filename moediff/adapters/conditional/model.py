@@ -15,7 +15,7 @@ from moediff.adapters.conditional.layers import AddUpdate, Holder, Levels, Updat
 from moediff.adapters.conditional.mappers import PyramidMapper, VectorMapper
 from moediff.adapters.conditional.targets import PATTERNS, Target, targets_of
 from moediff.errors import UserError, either
-from moediff.families.base.family import empty_parameters
+from moediff.models.modules import empty_parameters
 from moediff.seeding import random_stream
 
 

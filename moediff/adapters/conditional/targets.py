@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moediff.adapters.conditional.config import Mode
-from moediff.models.dit import DiT
 
 _SELF, _CROSS, _BOTH = (rf".*\.attn{which}\.to_[kv]" for which in ("1", "2", "[12]"))
 _CONV = r".*\.resnets\.\d+\.conv[12]"
@@ -55,13 +54,13 @@ def targets_of(base: Any, mode: Mode) -> list[Target]:
 
 
 def _candidates(base: Any) -> Iterator[Target]:
-    if isinstance(base, DiT):  # Its MLPs are left out: fused kernels read their weights, and call no layer.
-        for index in range(len(base.blocks)):
-            path = f"blocks.{index}.attention.qkv"
-            width = base.get_submodule(path).out_features // 3
+    # A fused `qkv` layer stands for diffusers' `to_k` and `to_v`. Our own MLPs are no candidates, because
+    # fused kernels read their weights without calling a layer.
+    for path, module in base.named_modules():
+        if path.endswith(".attention.qkv"):
+            block, width = path.removesuffix(".attention.qkv"), module.out_features // 3
             for part, first_row in (("k", width), ("v", 2 * width)):
-                yield Target(f"blocks.{index}.attn1.to_{part}", path, width, 0, part, first_row)
-        return
+                yield Target(f"{block}.attn1.to_{part}", path, width, 0, part, first_row)
     deepest = len(getattr(base, "down_blocks", [None])) - 1
     for name, module in base.named_modules():
         if re.fullmatch(PATTERNS["full"], name):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 
 NULL_CAPTION = "y_embedder.y_embedding"
 NOT_WEIGHTS = ("pos_embed", NULL_CAPTION)  # The position table is computed again, for any size.
@@ -37,7 +37,7 @@ RENAMES = [
 
 
 class PixArtLayout:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Family) -> None:
         own = {name: tensor.shape for name, tensor in network.build().state_dict().items()}
         # A native tensor is one of ours, or stacks q, k and v along its first axis, in the model's order.
         self.parts: dict[str, list[str]] = {}

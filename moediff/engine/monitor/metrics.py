@@ -23,7 +23,7 @@ def step_metrics(result: StepResult) -> Metrics:
         "loss": sum(losses.values()),
         "grad_norm": result.grad_norm.item(),
         "lr": result.lr,
-        **losses,
+        **{name: value for name, value in losses.items() if name != "loss"},
     }
     for name, values in result.metrics.items():
         kind, _, layer = name.partition("/")
@@ -60,7 +60,7 @@ class Speedometer:
         """All ranks call this together."""
         cluster, (start, waited_before), (end, waited) = self.trainer.cluster, self.marks[0], self.marks[-1]
         images_per_second = self.trainer.layout.global_batch * (len(self.marks) - 1) / (end - start)
-        tflops = images_per_second * self.trainer.recipe.flops_per_sample / cluster.ranks / 1e12
+        tflops = images_per_second * self.trainer.job.flops_per_sample / cluster.ranks / 1e12
         own = {"speed/data_wait": (waited - waited_before) / (end - start)}
         own |= {f"memory/{place}_mib": size / 2**20 for place, size in peak_memory(cluster.device).items()}
         ranks = cluster.gather(own)

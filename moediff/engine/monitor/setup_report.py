@@ -6,20 +6,20 @@ from torch import Tensor
 
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name, peak_memory
+from moediff.engine.job import TrainingJob
 from moediff.engine.plan import RunPlan
-from moediff.engine.recipe import Recipe
 from moediff.engine.trainer import Trainer
 from moediff.engine.zero import internals
 
 logger = logging.getLogger(__name__)
 
 
-def report_setup(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str) -> None:
-    layout, parallel, hardware = plan.layout, recipe.config.parallel, hardware_name(cluster.device)
-    compiled = ", compiled" if recipe.config.train.compile else ""
+def report_setup(job: TrainingJob, plan: RunPlan, cluster: Cluster, kernel: str) -> None:
+    layout, parallel, hardware = plan.layout, job.config.parallel, hardware_name(cluster.device)
+    compiled = ", compiled" if job.config.train.compile else ""
     keeps_gathered = plan.keeps_gathered and parallel.zero_stage == 3
     lines = [
-        *recipe.describe(),
+        *job.describe(),
         f"Ranks: {cluster.ranks} × {hardware}, ZeRO-{parallel.zero_stage}, EP {parallel.expert_parallel}, "
         f"{plan.precision}, backend {kernel}{compiled}",
         f"Batch: {layout.describe()}",

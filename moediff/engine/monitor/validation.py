@@ -9,7 +9,7 @@ from moediff.engine.trainer import Trainer
 
 def validate(trainer: Trainer) -> dict[str, float]:
     """All ranks call this together. Routing groups are cut as in training, so the layout does not matter."""
-    cluster, layout, recipe = trainer.cluster, trainer.layout, trainer.recipe
+    cluster, layout, job = trainer.cluster, trainer.layout, trainer.job
     count = trainer.config.validation.samples
     padded = -(-count // layout.global_batch) * layout.global_batch
     totals: dict[str, torch.Tensor] = {}
@@ -19,9 +19,9 @@ def validate(trainer: Trainer) -> dict[str, float]:
         ):
             numbers = range(start, start + layout.micro_batch)
             with cluster.together():  # The last batch is filled up with samples that do not count.
-                batch = collate([recipe.held_out_example(number % count) for number in numbers])
+                batch = collate([job.held_out_example(number % count) for number in numbers])
             trainer.seed_globals(0, "held out pass", start)
-            losses = recipe.held_out_losses(trainer.models, trainer.on_device(batch), trainer.routing())
+            losses = job.held_out_losses(trainer.models, trainer.on_device(batch), trainer.routing())
             for name, values in losses.items():
                 totals[name] = totals.get(name, 0) + values[: max(count - start, 0)].sum()
     sums = torch.stack(list(totals.values())) / layout.sequence

@@ -10,8 +10,8 @@ from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.engine.saving.state import check_published, initialize, load_unsaved, restore
 from moediff.engine.trainer import Trainer
-from moediff.engine.zero.placement import stored_buffers
 from moediff.errors import DamagedCheckpointError, UserError, either
+from moediff.models.modules import stored_buffers
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def load_starting_state(trainer: Trainer, run: Path) -> None:
         _resume(trainer, candidates)
     else:
         with cluster.together():
-            initialize(trainer, trainer.recipe.initial_weights())
+            initialize(trainer, trainer.job.initial_weights())
     trainer.publish()
     with cluster.together():
         check_published(trainer)
@@ -110,30 +110,30 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
 
 def _describe_changes(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
     """The settings that differ from the checkpoint's. Those that would make it another run are refused."""
-    recipe = trainer.recipe
-    was, recipe_name = checkpoint.run.config.get("recipe"), getattr(recipe.config, "recipe", None)
+    job = trainer.job
+    was, recipe_name = checkpoint.run.config.get("recipe"), getattr(job.config, "recipe", None)
     if was != recipe_name:
         raise UserError(
             f"Cannot resume from {checkpoint.folder}: its recipe is {was}, not {recipe_name}.\n"
             "Start the new run in another output_dir."
         )
-    before, now = _settings(validate(type(recipe.config), checkpoint.run.config)), _settings(recipe.config)
+    before, now = _settings(validate(type(job.config), checkpoint.run.config)), _settings(job.config)
     changes = {
         key: f"{key} was {before.get(key)} and is now {now.get(key)}"
         for key in before | now
         if before.get(key) != now.get(key)
     }
-    refused = [change for key, change in changes.items() if key in DEFINING_KEYS or recipe.defines_run(key)]
-    refused = refused or recipe.saved_network(trainer.model.module).changes_since(checkpoint.run.architecture)
-    if checkpoint.run.data_fingerprint != recipe.examples.fingerprint:
+    refused = [change for key, change in changes.items() if key in DEFINING_KEYS or job.defines_run(key)]
+    refused = refused or job.network.changes_since(checkpoint.run.architecture)
+    if checkpoint.run.data_fingerprint != job.examples.fingerprint:
         refused.append("the data differ from those that it was trained on")
     if refused:
         raise UserError(
             f"Cannot resume from {checkpoint.folder}: {'; '.join(refused)}.\n"
             "Undo the change, or start a new run in another output_dir; init_from can take the weights along."
         )
-    length = "train.steps" if recipe.config.train.steps else "train.epochs"
-    if length in changes and recipe.config.optimizer.schedule in CURVES:
+    length = "train.steps" if job.config.train.steps else "train.epochs"
+    if length in changes and job.config.optimizer.schedule in CURVES:
         changes[length] += ", so the learning rate jumps to the curve that ends there"
     return list(changes.values())
 
@@ -143,7 +143,7 @@ def _check_shapes(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trained = {
         each.name: each.whole_shape for each in trainer.model.placements if each.parameter.requires_grad
     }
-    buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
+    buffers = stored_buffers(trainer.model.module) if trainer.job.saves_buffers else {}
     shapes = trained | {name: buffer.shape for name, buffer in buffers.items() if buffer.numel()}
     now = {f"weights/{name}": list(shape) for name, shape in shapes.items()}
     before = {key: stored.shape for key, stored in checkpoint.tensors.items() if key.startswith("weights/")}

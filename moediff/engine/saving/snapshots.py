@@ -42,8 +42,8 @@ def write_snapshot(trainer: Trainer, run: Path) -> None:
 def _write(trainer: Trainer, checkpoint: Path, draft: Path) -> None:
     component = trainer.config.snapshot.component
     (draft / component).mkdir(parents=True)
-    trainer.recipe.write_snapshot(checkpoint, "live", draft / component)
+    trainer.job.write_snapshot(checkpoint, "live", draft / component)
     if trainer.config.ema.enabled:
         (draft / f"{component}_ema").mkdir()
-        trainer.recipe.write_snapshot(checkpoint, "ema", draft / f"{component}_ema")
+        trainer.job.write_snapshot(checkpoint, "ema", draft / f"{component}_ema")
     finish_files(draft)

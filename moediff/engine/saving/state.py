@@ -13,17 +13,17 @@ from moediff.engine.recent_values import Window
 from moediff.engine.trainer import Trainer
 from moediff.engine.zero import internals
 from moediff.engine.zero.loss_scale import LossScale
-from moediff.engine.zero.placement import stored_buffers
 from moediff.errors import UserError
+from moediff.models.modules import stored_buffers
 
 
 def load_unsaved(trainer: Trainer) -> None:
     """What no checkpoint holds: frozen models, and the frozen part of the trained one."""
-    for name, source in trainer.frozen_sources.items():
+    for name, source in trainer.job.frozen_models.items():
         trainer.frozen[name].load_frozen(source.read)
         trainer.frozen[name].load_buffers(source.read)
-    if trainer.model.frozen or not trainer.recipe.saves_buffers:
-        read = trainer.recipe.initial_weights()
+    if trainer.model.frozen or not trainer.job.saves_buffers:
+        read = trainer.job.initial_weights()
         trainer.model.load_frozen(read)
         trainer.model.load_buffers(read)
         if trainer.average:
@@ -56,7 +56,7 @@ def _load_weights(trainer: Trainer, read: RangeReader) -> None:
     """Fill the fp32 masters rather than the model, which with 16-bit weights would round them."""
     for shard in trainer.model.stage.held:
         shard.weights.copy_(read(shard.name, shard.start, shard.stop))
-    if trainer.recipe.saves_buffers:
+    if trainer.job.saves_buffers:
         trainer.model.load_buffers(read)
 
 
@@ -82,23 +82,23 @@ def state_pieces(trainer: Trainer) -> Iterator[Piece]:
             yield Piece(f"ema/{shard.name}", shard.whole_shape, shard.start, average)
     yield from optimizer_pieces(trainer.model.optimizer, trainer.model.stage.owned)
     if trainer.cluster.is_main:
-        buffers = stored_buffers(trainer.model.module) if trainer.recipe.saves_buffers else {}
-        for prefix, tensors in (("weights", buffers), ("constants", trainer.recipe.constants)):
+        buffers = stored_buffers(trainer.model.module) if trainer.job.saves_buffers else {}
+        for prefix, tensors in (("weights", buffers), ("constants", trainer.job.constants)):
             for name, values in tensors.items():
                 if values.numel():
                     yield Piece(f"{prefix}/{name}", values.shape, 0, values)
 
 
 def run_state(trainer: Trainer) -> RunState:
-    network = trainer.recipe.saved_network(trainer.model.module)
+    network = trainer.job.network
     return RunState(
         progress=trainer.progress.model_copy(),
-        data_fingerprint=trainer.recipe.examples.fingerprint,
+        data_fingerprint=trainer.job.examples.fingerprint,
         loss_scale=asdict(trainer.loss_scale) if trainer.loss_scale else None,
         model_class=network.class_name,
         architecture=network.architecture,
         config=trainer.config.model_dump(mode="json"),
-        class_names=trainer.recipe.class_names,
+        class_names=trainer.job.class_names,
         optimizer_groups=trainer.model.counters.changed(),
         log_window=trainer.window.values(),
     )

@@ -124,16 +124,6 @@ class Placer:
         return meta.shape != self.whole_shapes[name]
 
 
-def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The persistent buffers, which belong to the state dict. The model computes the others itself."""
-    return {
-        name: buffer
-        for name, buffer in model.named_buffers()
-        for module, attribute in [_owner(model, name)]
-        if attribute not in module._non_persistent_buffers_set
-    }
-
-
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute

@@ -11,19 +11,22 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.schema import RunConfig
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import total_memory
+from moediff.engine.job import TrainingJob
+from moediff.engine.models import routing_scope
 from moediff.engine.optim.optimizer import Treatment, build_optimizer, treatments
 from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
-from moediff.engine.recipe import Recipe
 from moediff.engine.zero import internals
 from moediff.engine.zero.deepspeed_config import complete_settings
-from moediff.engine.zero.placement import Placer, stored_buffers
+from moediff.engine.zero.placement import Placer
 from moediff.engine.zero.sequence import HOOK, sequence_group
 from moediff.engine.zero.shards import Shard
 from moediff.engine.zero.stepping import Partitioned, Replicated, Stage
+from moediff.engine.zero.user_models import watch_outputs
 from moediff.errors import UserError
-from moediff.families.base.family import innermost_blocks
-from moediff.families.pixart.training import use_fp32_self_attention
+from moediff.kernels.selection import KernelModule
+from moediff.models.fp32_attention import use_fp32_self_attention
+from moediff.models.modules import innermost_blocks, stored_buffers
 from moediff.moe.layer import moe_layers
 
 
@@ -43,6 +46,7 @@ class PlacedModel:
     ) -> None:
         _check_size(model, cluster)
         self.module: nn.Module = model
+        routing_scope(model)
         self.treated, self.keeps_gathered = treated, plan.keeps_gathered
         self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
         whole_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -94,17 +98,24 @@ class PlacedModel:
 class ShardedModel(PlacedModel):
     """The model in training."""
 
-    def __init__(self, recipe: Recipe, plan: RunPlan, cluster: Cluster) -> None:
-        model: Any = recipe.build_model()
-        config = recipe.config
+    def __init__(self, job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
+        model: Any = job.build_model()
+        config = job.config
         _apply_options(model, config)
         treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
         # Stage 0 serves optimizers that need each weight's shape.
-        flattens = recipe.flattens_blocks and config.parallel.zero_stage > 0
+        flattens = job.flattens_blocks and config.parallel.zero_stage > 0
         super().__init__(model, config, plan, cluster, treated, flattens)
         if config.train.fp32_attention and not self.has_fp32_attention:
-            raise UserError("train.fp32_attention is for PixArt and Stable Diffusion models. Remove it.")
-        self.blocks = list(filter(recipe.may_gather_whole, self.blocks))
+            raise UserError(
+                "train.fp32_attention is for models made of diffusers' transformer blocks. Remove it."
+            )
+        if not job.network.is_built_in:
+            # A block can be gathered whole only if its input is its first argument. Other people's blocks
+            # may be called in any way, so they are gathered layer by layer.
+            self.blocks = [block for block in self.blocks if isinstance(block, KernelModule)]
+            if self.zero_stage == 3:
+                watch_outputs(model)
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
         if self.zero_stage == 3:
@@ -144,16 +155,16 @@ class FrozenModel(PlacedModel):
     def __init__(
         self,
         model: Any,
-        recipe: Recipe,
+        job: TrainingJob,
         plan: RunPlan,
         cluster: Cluster,
         follows: ShardedModel | None = None,
     ) -> None:
         """A copy is laid out like the model that it `follows`, so that their shards line up."""
         # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
-        is_sharded, treated = recipe.config.parallel.zero_stage == 3, follows.treated if follows else {}
+        is_sharded, treated = job.config.parallel.zero_stage == 3, follows.treated if follows else {}
         model.requires_grad_(False).eval()
-        super().__init__(model, recipe.config, plan, cluster, treated, recipe.flattens_blocks and is_sharded)
+        super().__init__(model, job.config, plan, cluster, treated, job.flattens_blocks and is_sharded)
         self.device, self.dtype = cluster.device, DTYPES[plan.precision]
         self.engine = (
             internals.initialize(model, None, self.settings, self.blocks, self.flats) if is_sharded else None

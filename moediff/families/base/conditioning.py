@@ -1,4 +1,4 @@
-"""How each family of networks is told what to draw."""
+"""How a network is conditioned on a label, or on nothing. Captions are in `text_conditioning`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -9,70 +9,56 @@ from torch import Tensor
 from moediff.data.source import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
-from moediff.models.dit_config import DiTConfig
-from moediff.moe.context import RoutingContext
 
 Forward = Callable[..., Any]
 
 
 class Prediction(NamedTuple):
-    """A network's output channels and, from one with experts, what `DiTOutput` adds."""
+    sample: Tensor  # All of the network's output channels.
+    losses: dict[str, Tensor]  # Those of its routers, and any extra losses.
 
-    sample: Tensor
-    losses: dict[str, Tensor]
-    statistics: dict[str, Tensor]
-    metrics: dict[str, Tensor]
+    @classmethod
+    def of(cls, output: Any) -> "Prediction":
+        """From a tensor, or from an output with `sample` as diffusers' models return it."""
+        if isinstance(output, Tensor):
+            return cls(output, {})
+        return cls(output.sample, getattr(output, "losses", {}))
 
 
 class Conditioning(Protocol):
-    has_null: bool  # Whether the network can be guided.
+    has_null: bool  # Whether there is an unconditional input, as classifier-free guidance needs.
 
     def prompts(self, settings: SampleConfig) -> Sequence[Any]:
-        """What numbered samples take turns to show: labels, or texts."""
+        """The labels or texts that numbered samples take in turn."""
 
     def encode(self, prompts: Sequence[Any], shape: Shape, device: torch.device) -> Condition:
-        """For one sample of `shape` for each prompt."""
+        """The condition of a batch with one sample of `shape` for each prompt."""
 
     def null(self, condition: Condition) -> Condition:
-        """The same batch, told nothing."""
+        """The unconditional version of this batch, for classifier-free guidance."""
 
-    def predict(
-        self,
-        model: Forward,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        routing: RoutingContext | None = None,
-    ) -> Prediction: ...
+    def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction: ...
 
 
 class LabelConditioning:
-    def __init__(self, config: DiTConfig) -> None:
-        self.config, self.has_null = config, config.null_label is not None
+    def __init__(self, num_classes: int, has_null: bool) -> None:
+        self.num_classes, self.has_null = num_classes, has_null
 
     def prompts(self, settings: SampleConfig) -> Sequence[int]:
-        return range(self.config.num_classes)
+        return range(self.num_classes)
 
     def encode(self, prompts: Sequence[int], shape: Shape, device: torch.device) -> Condition:
         return {"label": torch.tensor(prompts, device=device)}
 
     def null(self, condition: Condition) -> Condition:
-        return {"label": torch.full_like(condition["label"], self.config.num_classes)}
+        return {"label": torch.full_like(condition["label"], self.num_classes)}
 
-    def predict(
-        self,
-        model: Forward,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        routing: RoutingContext | None = None,
-    ) -> Prediction:
-        output = model(x, t, condition["label"], routing=routing)
-        return Prediction(output.sample, output.losses, output.statistics, output.metrics)
+    def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
+        return Prediction.of(model(x, t, condition["label"]))
 
 
 class NoConditioning:
-    """A network that is told nothing. Whatever `condition` holds goes to it by name."""
+    """For an unconditional network. Whatever `condition` holds is passed to it by name."""
 
     has_null = False
 
@@ -85,12 +71,5 @@ class NoConditioning:
     def null(self, condition: Condition) -> Condition:
         return condition
 
-    def predict(
-        self,
-        model: Forward,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        routing: RoutingContext | None = None,
-    ) -> Prediction:
-        return Prediction(model(x, t, **condition).sample, {}, {}, {})
+    def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
+        return Prediction.of(model(x, t, **condition))

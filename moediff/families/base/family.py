@@ -1,82 +1,120 @@
-"""A network as checkpoints and diffusers folders describe it: a class and its arguments."""
+"""`moediff.Family`: everything that the rest of moediff needs to know about one kind of network."""
 
+import copy
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from importlib import import_module
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-import torch
-from torch import nn
+import numpy as np
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
-from moediff.checkpoint.pretrained import limiting_tensors
-from moediff.config.section import validate
-from moediff.errors import UserError, either
-from moediff.models.dit_config import DiTConfig
+from moediff.checkpoint.pretrained import WEIGHTS_FILE
+from moediff.checkpoint.reader import RangeReader, reader_of
+from moediff.config.own_settings import settings_schema
+from moediff.config.section import Section, validate
+from moediff.data.source import Shape
+from moediff.data.text.config import TextEncoderConfig
+from moediff.distributed.randomness import seeded_globals
+from moediff.errors import UserError
+from moediff.families.base.conditioning import Conditioning, LabelConditioning, NoConditioning
+from moediff.families.base.costs import Costs, TracedCosts
+from moediff.files import write_json
+from moediff.kernels.names import KernelName
+from moediff.models.modules import first_names, frozen_names, require_module, take_weights
 from moediff.moe.config import BaseMoEConfig
+from moediff.moe.layer import moe_layers
+from moediff.seeding import random_stream
+
+if TYPE_CHECKING:
+    from moediff.families.base.stored import StoredModel
+
+logger = logging.getLogger(__name__)
+
+Exporter = Callable[["StoredModel", Path], None]
 
 
-class Family(NamedTuple):
-    module: str
-    condition: Literal["label", "text", "none"]
+class Family(ABC):
+    """A subclass is a kind of network. An instance is one such network: a class name and its arguments.
 
+    A user's subclass gives `Settings` (the keys of the config's `model`), `sample_shape` and `model()`, and
+    may set `condition`. The other members are internal, and their defaults suit any plain torch model.
+    """
 
-# The only classes that a file can make us build.
-FAMILIES = {
-    "DiT": Family("moediff.models.dit", "label"),
-    "PixArtTransformer2DModel": Family("diffusers", "text"),
-    "UNet2DConditionModel": Family("diffusers", "text"),
-    "UNet2DModel": Family("diffusers", "none"),
-    "PixelUNet": Family("moediff.models.unet", "none"),
-}
+    # The model is called as model(x, t, labels), or as model(x, t) with "none".
+    condition: Literal["label", "text", "none"] = "label"
 
+    is_built_in: ClassVar[bool] = False
+    # Whether the model maps noisy samples to an objective's target, so that our solvers can run it.
+    is_denoiser = True
+    default_objective: ClassVar[str] = "flow"
+    # The keys of `model` that may differ from those of `init_from`. None leaves the check to `warm_start`.
+    changeable_keys: ClassVar[tuple[str, ...] | None] = ()
+    output_weight: ClassVar[str | None] = None  # A tensor that is zero until the network has been trained.
+    takes_controlnet: ClassVar[bool] = False
+    has_decoder_blocks: ClassVar[bool] = False  # Whether `moediff probe` can read its features.
+    uses_moediff_pipeline: ClassVar[bool] = False  # Whether it is exported as a `MoEDiffPipeline`.
+    default_caption_tokens: ClassVar[int] = 0
+    drawn_inputs: ClassVar[tuple[str, ...]] = ()  # The names of what `draw` returns.
 
-@dataclass(frozen=True)
-class Network:
-    class_name: str
-    architecture: dict[str, Any]
+    def __init__(self, class_name: str, architecture: Mapping[str, Any]) -> None:
+        self.class_name, self.architecture = class_name, dict(architecture)
 
-    @classmethod
-    def of(cls, model: Any) -> "Network":
-        return cls.from_config(type(model).__name__, model.config)
+    def __eq__(self, other: object) -> bool:
+        mine = self.class_name, self.architecture
+        return isinstance(other, Family) and mine == (other.class_name, other.architecture)
 
-    @classmethod
-    def from_config(cls, class_name: str, config: dict[str, Any]) -> "Network":
-        """diffusers marks its own notes with an underscore."""
-        return cls(class_name, {key: value for key, value in config.items() if not key.startswith("_")})
+    # What a user's family defines
 
     @property
-    def family(self) -> Family:
-        if self.class_name not in FAMILIES:
-            raise UserError(f"moediff does not know the model {self.class_name}, only {either(FAMILIES)}.")
-        return FAMILIES[self.class_name]
+    @abstractmethod
+    def sample_shape(self) -> Shape:
+        """The channels, height and width of what the model denoises."""
+
+    @abstractmethod
+    def model(self) -> nn.Module:
+        """A new model with its initial weights, on the CPU. The global generators are seeded for it."""
 
     @cached_property
-    def dit(self) -> DiTConfig | None:
-        """The settings of one of our own class-conditional models."""
-        return validate(DiTConfig, self.architecture) if self.class_name == "DiT" else None
+    def settings(self) -> Any:
+        """The config's `model` section."""
+        return validate(self.schema(), self.model_keys())
 
-    @property
-    def moe(self) -> BaseMoEConfig | None:
-        return dit.moe if (dit := self.dit) else None
+    # Between the `model` section and a network
 
-    @property
-    def sample_shape(self) -> tuple[int, int, int]:
-        if dit := self.dit:
-            return dit.sample_shape
-        size = self.architecture["sample_size"]
-        height, width = (size, size) if isinstance(size, int) else size
-        return self.architecture["in_channels"], height, width
+    @classmethod
+    def schema(cls) -> type[Section]:
+        return settings_schema(cls)
 
-    def describe(self) -> str:
-        if (dit := self.dit) is None:
-            return self.class_name
-        family = f"{dit.moe.router} with {dit.moe.num_experts} routed experts" if dit.moe else "dense"
-        return f"{family}, depth {dit.depth}, width {dit.hidden_size}"
+    @classmethod
+    def from_settings(cls, settings: Any) -> Self:
+        return cls(f"{cls.__module__}.{cls.__name__}", settings.model_dump(mode="json"))
 
-    def changes_since(self, stored: dict[str, Any]) -> list[str]:
+    @classmethod
+    def default_sections(cls, objective: str) -> Mapping[str, Mapping[str, Any]]:
+        """The keys of `objective` and `sample` whose defaults are different for this family."""
+        return {}
+
+    def model_keys(self) -> dict[str, Any]:
+        """The `model` section that describes this network."""
+        return self.architecture
+
+    def with_settings(self, settings: Any) -> Self:
+        """This stored network, with the changes that a run's `model` section makes to it."""
+        return self.from_settings(settings)
+
+    def spelt_out(self, settings: Any) -> Any:
+        """`settings` as a run stores them, with the defaults of any user's classes written out."""
+        return settings
+
+    def with_arguments(self, **changes: Any) -> Self:
+        return type(self)(self.class_name, self.architecture | changes)
+
+    def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
         """Weights do not show every argument, such as the heads. Either side may leave defaults out."""
         now = json.loads(json.dumps(self.architecture))
         return [
@@ -85,36 +123,145 @@ class Network:
             if now.get(key, value) != value
         ]
 
+    # Facts about the network
+
+    @property
+    def num_classes(self) -> int:
+        """The label after the last class is the null label. A network that takes no labels has 0."""
+        if self.condition != "label":
+            return 0
+        if "num_classes" not in self.architecture:
+            raise UserError(f"{self.class_name} takes labels, so its Settings needs `num_classes: int = 1`.")
+        return self.architecture["num_classes"]
+
+    @property
+    def condition_dropout(self) -> float:
+        """How often training from scratch replaces the condition by the null one."""
+        return 0 if self.condition == "none" else 0.1
+
+    @property
+    def patch_size(self) -> int:
+        return self.architecture.get("patch_size", 1)
+
+    @property
+    def hidden_size(self) -> int | None:
+        """The width of the tokens between blocks, if there is just one."""
+        return self.architecture.get("hidden_size")
+
+    @property
+    def tokens_per_sample(self) -> int:
+        """Kernels are timed at this size."""
+        _, height, width = self.sample_shape
+        return height * width // self.patch_size**2
+
+    @property
+    def kernel(self) -> KernelName:
+        """The backend that the network's own settings ask for."""
+        return "auto"
+
+    @cached_property
+    def moe(self) -> BaseMoEConfig | None:
+        found = [layer.config for layer in moe_layers(self.build())]
+        if any(config != found[0] for config in found):
+            raise UserError("The MoE layers of one model need the same `moe` settings.")
+        return next(iter(found), None)
+
+    @property
+    def own_classes(self) -> list[str]:
+        """The paths of the user's classes that building the network imports."""
+        return [self.class_name]
+
+    def describe(self) -> str:
+        return self.class_name
+
+    def training_flops(self) -> int:
+        """For one sample, forward and backward. It is 0 where only a traced pass could tell."""
+        return 0
+
+    def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
+        """For `moediff plan`."""
+        return TracedCosts.of_denoiser(self.new_model(0), self.conditioning(), self.sample_shape)
+
+    # Building it
+
     def build(self) -> Any:
-        """The model with its parameters on the meta device. Tables that no file holds have their values."""
-        model_class = getattr(import_module(self.family.module), self.class_name)
-        with torch.device("meta") if self.dit else empty_parameters(), limiting_tensors():
-            return model_class.from_config(self.architecture)
+        """A new model with its parameters on the meta device."""
+        return copy.deepcopy(self._outline)
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        model = self.build()
+        state = model.state_dict()
+        return {name: tuple(state[name].shape) for name in first_names(model)}
 
-def innermost_blocks(model: nn.Module) -> list[nn.Module]:
-    """What ZeRO-3 gathers at once. It cannot follow the outer ones, which a UNet calls by keyword."""
-    names = _block_names(model)
-    return [
-        module
-        for module in model.modules()
-        if type(module).__name__ in names
-        and sum(type(part).__name__ in names for part in module.modules()) == 1
-    ]
+    def initial_weights(self, seed: int) -> RangeReader:
+        """They depend on the seed alone, so every rank and layout starts from the same model."""
+        return reader_of(take_weights(self.new_model(seed)))
 
+    def warm_start(self, stored: "StoredModel", seed: int, class_names: Sequence[str] | None) -> RangeReader:
+        """Initial weights from `stored`. Tensors that it lacks start as in a new network."""
+        stored.require_same_shapes(self)
+        old, new = stored.network.model_keys(), self.model_keys()
+        for key in self.changeable_keys or ():
+            if old[key] != new[key]:
+                logger.info("model.%s was %s and is now %s.", key, old[key], new[key])
+        if self.shapes.keys() <= stored.shapes.keys():
+            return stored.read
+        fresh = self.initial_weights(seed)
+        return lambda name, start, stop: (stored.read if name in stored.shapes else fresh)(name, start, stop)
 
-def _block_names(model: nn.Module) -> set[str]:
-    """Its own, or else those of the models that it wraps."""
-    own = getattr(model, "_no_split_modules", None)
-    return set(own or ()) or {name for part in model.children() for name in _block_names(part)}
+    def checkpoint_reader(self, read: RangeReader) -> RangeReader:
+        """A reader of every tensor in the state dict, from one that has only what checkpoints hold."""
+        saved_as = first_names(self.build())
+        return lambda name, start, stop: read(saved_as[name], start, stop)
 
+    def load(self, state: Mapping[str, Tensor]) -> Any:
+        model = self.new_model(0)
+        model.load_state_dict(state, strict=False)  # It has all but empty tensors and extra state.
+        return model
 
-@contextmanager
-def empty_parameters() -> Iterator[None]:
-    """Modules that are made inside get their parameters on the meta device, and real buffers."""
+    def save(self, model: Any, folder: Path) -> None:
+        """In the layout of a diffusers model."""
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / "config.json", {"_class_name": self.class_name, **self.architecture})
+        state = model.state_dict()
+        save_file({name: state[name].contiguous().clone() for name in self.shapes}, folder / WEIGHTS_FILE)
 
-    def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    def exporters(self) -> Mapping[str, Exporter]:
+        """By `export --format`, those that write a pipeline of diffusers' own."""
+        return {}
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        yield
+    def new_model(self, seed: int) -> nn.Module:
+        with seeded_globals(random_stream(seed, "set-up")):
+            return require_module(self.model())
+
+    @cached_property
+    def _outline(self) -> nn.Module:
+        model = self.new_model(0).train()
+        if frozen := frozen_names(model):
+            raise UserError(f"{self.class_name} has the frozen parameter {frozen[0]}. Make it a buffer.")
+        take_weights(model)
+        return model
+
+    # Calling it
+
+    def conditioning(
+        self,
+        text_encoder: TextEncoderConfig | None = None,
+        constants: Mapping[str, Tensor] | None = None,
+        downscale: int = 8,
+    ) -> Conditioning:
+        """The arguments matter only to a network that reads text. `downscale` is the VAE's."""
+        if self.condition == "text":
+            raise UserError(f"{self.class_name}.condition should be 'label' or 'none'.")
+        if self.condition == "none":
+            return NoConditioning()
+        return LabelConditioning(self.num_classes, has_null=self.condition_dropout > 0)
+
+    def draw(self, random: np.random.Generator) -> dict[str, np.ndarray]:
+        """Random inputs of the model for one sample, when all of it is trained."""
+        return {}
+
+    def hidden_state(self, model: nn.Module, block_output: Any) -> Tensor:
+        """What an extra loss sees of a block's output."""
+        return block_output if isinstance(block_output, Tensor) else block_output[0]

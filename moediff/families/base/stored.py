@@ -1,7 +1,7 @@
 """A trained model on disk, with all that it takes to use it. No weight is read until it is asked for."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +14,8 @@ from moediff.config.section import Section
 from moediff.data.config import VaeConfig
 from moediff.data.text.config import TextEncoderConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
-from moediff.families.base.family import Network
+from moediff.errors import UserError
+from moediff.families.base.family import Family
 
 WeightsName = Literal["ema", "live"]
 
@@ -31,38 +32,48 @@ class Usage(Section):
 @dataclass(frozen=True)
 class StoredModel:
     origin: str  # The checkpoint or folder, as an absolute path; or a name on the hub.
-    network: Network
+    network: Family
     read: RangeReader
     usage: Usage
     weights: WeightsName = "ema"
     step: int = 0
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = field(default_factory=dict)
+    code_folder: str | None = None  # Where the user's classes that the network needs were found in training.
 
-    @cached_property
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in self.network.build().state_dict().items()}
+        return self.network.shapes
 
     @property
     def lacks_vae(self) -> bool:
-        """Whether it draws latents, and names no VAE for them."""
-        return self.usage.vae is None and self.network.sample_shape[0] not in (1, 3)
+        """Whether it generates latents, but names no VAE to decode them."""
+        return (
+            self.usage.vae is None and self.network.is_denoiser and self.network.sample_shape[0] not in (1, 3)
+        )
 
-    def renamed_class(self, names: list[str] | None) -> str | None:
+    def renamed_class(self, names: Sequence[str] | None) -> str | None:
         """In words, the first label that `names` and the model's classes call differently."""
         for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
             if was != now:
                 return f"class {label} was {was!r} and is now {now!r}"
         return None
 
+    def require_same_shapes(self, network: Family) -> None:
+        """Refuse to start `network` from this model if a tensor that both have differs in shape."""
+        for name, shape in network.shapes.items():
+            if self.shapes.get(name, shape) != shape:
+                raise UserError(
+                    f"init_from {self.origin} does not fit this model: its {name} has the shape "
+                    f"{list(self.shapes[name])}, not {list(shape)}."
+                )
+
     def tensor(self, name: str) -> Tensor:
         return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
 
     def load(self) -> Any:
         """Whole, on the CPU, in fp32 and in eval mode."""
-        model = self.network.build()
-        model.load_state_dict({name: self.tensor(name) for name in self.shapes}, assign=True)
-        return model.eval()
+        return self.network.load({name: self.tensor(name) for name in self.shapes}).eval()
 
     @cached_property
     def checksum(self) -> str:

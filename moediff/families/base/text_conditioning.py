@@ -1,10 +1,11 @@
-"""How PixArt, Stable Diffusion and SDXL are told a caption. Prompts are read as in the stock pipelines."""
+"""How a network is conditioned on a caption. Prompts are read as in diffusers' own pipelines."""
 
 import gc
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,6 @@ from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Forward, Prediction
-from moediff.families.base.family import Network
-from moediff.families.pixart.config import has_micro_conditions
-from moediff.moe.context import RoutingContext
 
 
 class TextConditioning(ABC):
@@ -29,12 +27,18 @@ class TextConditioning(ABC):
 
     has_null = True
     kind: EncoderKind
-    names: tuple[str, ...]  # Of what the encoder makes of a caption.
+    names: tuple[str, ...]  # Of the tensors that the encoder makes from a caption.
 
     def __init__(
-        self, network: Network, config: TextEncoderConfig, constants: Mapping[str, Tensor], downscale: int
+        self,
+        architecture: Mapping[str, Any],
+        config: TextEncoderConfig | None,
+        constants: Mapping[str, Tensor] | None,
+        downscale: int,
     ) -> None:
-        self.architecture, self.config, self.downscale = network.architecture, config, downscale
+        """`downscale` is the VAE's. Micro-conditions and SDXL's time ids count pixels."""
+        config, constants = config or TextEncoderConfig(), constants or {}
+        self.architecture, self.config, self.downscale = architecture, config, downscale
         self.width = self.caption_width()
         self.constants = dict(constants)
         self.loaded: TextEncoder | None = None
@@ -50,10 +54,10 @@ class TextConditioning(ABC):
 
     @abstractmethod
     def arguments(self, condition: Condition) -> dict[str, Any]:
-        """Of the network, beside the sample, the timestep and the caption."""
+        """The network's arguments other than the sample, the timestep and the caption."""
 
     def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
-        """What the network is told of images that were `original` [B, 2] and are cut to `size`."""
+        """The size conditions for images that were `original` [B, 2] and are cropped to `size`."""
         return {}
 
     def tidy(self, prompt: str) -> str:
@@ -107,16 +111,15 @@ class TextConditioning(ABC):
         null = self._null(condition["caption"].device)
         return condition | {name: null[name].to(condition[name]).expand_as(condition[name]) for name in null}
 
-    def predict(
-        self,
-        model: Forward,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        routing: RoutingContext | None = None,
-    ) -> Prediction:
+    def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
         output = model(x, timestep=t, encoder_hidden_states=condition["caption"], **self.arguments(condition))
-        return Prediction(output.sample, {}, {}, {})
+        return Prediction.of(output)
+
+    def placeholder(self, caption_tokens: int, device: torch.device) -> Condition:
+        """Zeros in the shape of one sample's condition, for tracing the network without its encoder."""
+        zeros = partial(torch.zeros, device=device)
+        features = {"caption": zeros(1, caption_tokens, self.width), "mask": zeros(1, caption_tokens)}
+        return features | self.sizes(zeros(1, 2), zeros(1, 1), (1, 1))
 
     def _null(self, device: torch.device) -> Condition:
         if "null_caption" not in self.constants:
@@ -163,60 +166,8 @@ class TextConditioning(ABC):
         self._keep("null_", null)
 
 
-class PixArtConditioning(TextConditioning):
-    kind, names = "t5", ("caption", "mask")
-
-    def caption_width(self) -> int:
-        return self.architecture["caption_channels"] or self.architecture["cross_attention_dim"]
-
-    def tidy(self, prompt: str) -> str:
-        return prompt.lower().strip()
-
-    def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
-        return (
-            {"resolution": original, "aspect_ratio": ratio} if has_micro_conditions(self.architecture) else {}
-        )
-
-    def arguments(self, condition: Condition) -> dict[str, Any]:
-        sizes = {name: condition.get(name) for name in ("resolution", "aspect_ratio")}
-        return {"encoder_attention_mask": condition["mask"], "added_cond_kwargs": sizes}
-
-
-class StableDiffusionConditioning(TextConditioning):
-    kind: EncoderKind = "clip"
-    names: tuple[str, ...] = ("caption",)
-
-    def caption_width(self) -> int:
-        return self.architecture["cross_attention_dim"]
-
-    def arguments(self, condition: Condition) -> dict[str, Any]:
-        return {}
-
-
-class SdxlConditioning(StableDiffusionConditioning):
-    kind, names = "two_clips", ("caption", "pooled")
-
-    def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
-        """Every image passes for an uncropped one of its present size."""
-        return {"time_ids": original.new_tensor([*size, 0, 0, *size]).expand(len(original), 6)}
-
-    def arguments(self, condition: Condition) -> dict[str, Any]:
-        return {"added_cond_kwargs": {"text_embeds": condition["pooled"], "time_ids": condition["time_ids"]}}
-
-
-def text_conditioning(
-    network: Network, text_encoder: TextEncoderConfig, constants: Mapping[str, Tensor], downscale: int = 8
-) -> TextConditioning:
-    """`downscale` is the VAE's. Micro-conditions and SDXL's time ids count pixels."""
-    if network.class_name == "PixArtTransformer2DModel":
-        return PixArtConditioning(network, text_encoder, constants, downscale)
-    if network.architecture.get("addition_embed_type") == "text_time":
-        return SdxlConditioning(network, text_encoder, constants, downscale)
-    return StableDiffusionConditioning(network, text_encoder, constants, downscale)
-
-
 def widened(features: Condition) -> Condition:
-    """In fp32, as networks are told them."""
+    """The features in fp32, as networks take them."""
     return {
         name: values.float() if values.is_floating_point() else values for name, values in features.items()
     }

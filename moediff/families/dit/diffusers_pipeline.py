@@ -2,17 +2,18 @@
 
 import logging
 import re
+from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 import torch.nn.functional as F
-from diffusers import DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 from torch import Tensor
 
+from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
-from moediff.inference.generation import ImageMaker
-from moediff.inference.pipeline import MoEDiffPipeline, image_maker
+from moediff.families.base.stored import StoredModel, Usage
 from moediff.kernels.backend import NORM_EPSILON
 from moediff.models.dit import DiT
 from moediff.models.dit_config import DiTConfig
@@ -36,15 +37,17 @@ RENAMES = [
 ]
 
 
-def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
-    maker = image_maker(pipeline, {})
-    if misfits := _misfits(pipeline.transformer.settings, maker):
+def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
+    usage, config, objective = stored.usage, stored.network.settings, stored.usage.objective
+    vae = load_vae(usage.vae)[0] if usage.vae else None
+    if misfits := _misfits(config, usage, vae):
         raise UserError(
             f"diffusers' DiTPipeline cannot hold this model: {'; '.join(misfits)}.\nLeave out --format."
         )
-    model, config, objective = pipeline.transformer, pipeline.transformer.settings, maker.objective
     assert isinstance(objective, DdpmConfig)
-    transformer = DiTTransformer2DModel(
+    assert vae is not None
+    model = stored.load()
+    transformer = diffusers.DiTTransformer2DModel(
         num_attention_heads=config.num_heads,
         attention_head_dim=config.hidden_size // config.num_heads,
         in_channels=config.in_channels,
@@ -65,21 +68,23 @@ def to_stock_pipeline(pipeline: MoEDiffPipeline) -> Any:
         for name, values in embedding.items()
     }
     transformer.load_state_dict(_renamed_state(model) | copies)
-    scheduler = DDIMScheduler(**objective.scheduler_settings(), clip_sample=maker.settings.clip)
-    stock = DiTPipeline(transformer.eval(), pipeline.vae, scheduler, pipeline.config.id2label or None)
-    stock.register_to_config(id2label=pipeline.config.id2label or None)
-    return stock
+    scheduler = diffusers.DDIMScheduler(**objective.scheduler_settings(), clip_sample=usage.sample.clip)
+    names = {str(label): name for label, name in enumerate(stored.class_names or [])} or None
+    pipeline = diffusers.DiTPipeline(transformer.eval(), vae.module_for_export(), scheduler, names)
+    pipeline.register_to_config(id2label=names)
+    pipeline.save_pretrained(folder)
 
 
-def _misfits(config: DiTConfig, maker: ImageMaker) -> list[str]:
+def _misfits(config: DiTConfig, usage: Usage, vae: Vae | None) -> list[str]:
     problems = {
         "it has experts": config.moe is not None,
-        "its objective is not ddpm": not isinstance(maker.objective, DdpmConfig),
-        "it is a consistency model": maker.settings.solver == "lcm",
-        "it is told t/T": getattr(maker.objective, "time_input", "index") != "index",
-        "it has no VAE": maker.vae is None,
-        "its VAE shifts the latents": maker.vae is not None and maker.vae.shift != 0,
-        "its VAE has a latents_mean or a latents_std": maker.vae is not None and maker.vae.has_statistics,
+        "its objective is not ddpm": not isinstance(usage.objective, DdpmConfig),
+        "it is a consistency model": usage.sample.solver == "lcm",
+        "its timesteps are fractions": getattr(usage.objective, "time_input", "index") != "index",
+        "it has no VAE": vae is None,
+        "its VAE shifts the latents": vae is not None and vae.shift != 0,
+        "its VAE has a latents_mean or a latents_std": vae is not None and vae.has_statistics,
+        "it has classes of your own": bool(config.own_classes),
         "it has qk_norm": config.qk_norm,
         "its MLPs are not GELU at 4 times the hidden size": config.use_swiglu or config.mlp_ratio != 4,
         "its heads do not add up to the hidden size": config.head_dim
@@ -106,13 +111,13 @@ def _renamed_state(model: DiT) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _embedding_state(model: DiT, stock_embedding: Any, timesteps: int) -> dict[str, Tensor]:
+def _embedding_state(model: DiT, their_embedding: Any, timesteps: int) -> dict[str, Tensor]:
     """diffusers spaces its sinusoids' frequencies by 1/127 where DiT has 1/128, and has no setting for it.
 
     So both layers are fitted to give our values from its sinusoids, as nearly as they can, at every timestep.
     """
     ours, t = model.timestep_embedding, torch.arange(timesteps)
-    up, hidden = _fitted(ours.up, stock_embedding.time_proj(t), ours.up(timestep_features(t)))
+    up, hidden = _fitted(ours.up, their_embedding.time_proj(t), ours.up(timestep_features(t)))
     down, embedding = _fitted(ours.down, F.silu(hidden), wanted := ours(t))
     error = (embedding - wanted).norm() / wanted.norm()
     logger.log(

@@ -47,10 +47,10 @@ class PixArtModelConfig(Section):
     interpolation_scale: PositiveFloat = 1.0
     """Divides the positions of patches."""
     micro_conditions: bool = False
-    """Tell the model the original size and the bucket's ratio; in sampling, those of the output."""
+    """Condition the model on the original size and the bucket's ratio; in sampling, those of the output."""
 
     def architecture(self) -> dict[str, Any]:
-        """For `Network(CLASS_NAME, ...)`."""
+        """The arguments of diffusers' class."""
         return {
             "sample_size": self.input_size,
             "patch_size": self.patch_size,

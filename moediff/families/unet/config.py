@@ -1,4 +1,4 @@
-"""The `model` section of the pixel recipe: a preset, and changes to it."""
+"""The `model` section of a UNet: a preset, and changes to it."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +13,14 @@ from moediff.errors import either
 UNET_PRESETS: dict[str, dict[str, Any]] = {
     "ddpm": {"stem_width": 128, "widths": (128, 256, 256, 256), "blocks_per_level": 2, "resampling": "conv"},
     "ddpmpp": {"stem_width": 128, "widths": (256, 256, 256), "blocks_per_level": 4, "resampling": "resnet"},
+}
+# By objective, where a new network's settings differ from the defaults of those sections.
+PUBLISHED_SECTIONS: dict[str, dict[str, dict[str, Any]]] = {
+    "ddpm": {
+        "objective": {"time_input": "fraction"},
+        "sample": {"solver": "ddim", "spacing": "leading", "steps": 100, "clip": True},
+    },
+    "edm": {"sample": {"solver": "heun", "steps": 18, "clip": True}},
 }
 PLAIN_BLOCKS = {
     "conv": {"Down": "DownBlock2D", "Up": "UpBlock2D"},
@@ -51,8 +59,8 @@ class UNetConfig(Section):
         """Of each level's feature maps."""
         return [self.input_size >> level for level in range(len(self.widths))]
 
-    def architecture(self, label_size: int = 0) -> dict[str, Any]:
-        """The arguments of `PixelUNet`. `label_size` is that of the augmentation label, if there is one."""
+    def architecture(self) -> dict[str, Any]:
+        """The arguments of `PixelUNet`."""
         down, up = (
             [f"Attn{way}Block2D" if size in self.attention_sizes else plain for size in self.sizes]
             for way, plain in PLAIN_BLOCKS[self.resampling].items()
@@ -61,7 +69,7 @@ class UNetConfig(Section):
             "widths": list(self.widths),
             "stem_width": self.stem_width,
             "output_norm_groups": self.output_norm_groups,
-            "label_size": label_size,
+            "label_size": 0,
             "sample_size": self.input_size,
             "in_channels": self.in_channels,
             "out_channels": self.in_channels,

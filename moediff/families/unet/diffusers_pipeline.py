@@ -5,15 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, DDPMScheduler
+import diffusers
 
-from moediff.convert.diffusers_folder import INDEX_FILE
-from moediff.convert.export_notes import write_notes
+from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
+from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel
 from moediff.files import write_json
-from moediff.models.unet import stock_misfits, to_stock
 
 logger = logging.getLogger(__name__)
 
@@ -22,38 +21,57 @@ def write_unet_pipeline(stored: StoredModel, folder: Path) -> None:
     if stored.usage.vae:
         raise UserError(f"{stored.origin} is a UNet for latents, which has no pipeline. Use --format model.")
     if misfits := _misfits(stored):
+        unet, unet_name = stored.load(), stored.network.class_name
         # No pipeline of diffusers takes a folder that names an unknown class and no scheduler.
         index = {
             "_class_name": "MoEDiffUNetExport",
-            "unet": [stored.network.family.module, stored.network.class_name],
+            "unet": ["diffusers" if unet_name == "UNet2DModel" else type(unet).__module__, unet_name],
         }
         write_json(folder / INDEX_FILE, index)
-        stored.load().save_pretrained(folder / "unet")
+        unet.save_pretrained(folder / "unet")
         logger.info("This export opens in moediff, and not in diffusers alone: %s.", "; ".join(misfits))
     else:
-        _stock_pipeline(stored).save_pretrained(folder)
-    write_notes(stored, folder)
+        _diffusers_pipeline(stored).save_pretrained(folder)
 
 
 def _misfits(stored: StoredModel) -> list[str]:
     objective, settings, given = stored.usage.objective, stored.usage.sample, stored.network.architecture
     problems = {
         f"its objective is {objective.kind}": not isinstance(objective, DdpmConfig),
-        "it is told t/T": isinstance(objective, DdpmConfig) and objective.time_input != "index",
+        "its timesteps are fractions": isinstance(objective, DdpmConfig) and objective.time_input != "index",
         "it is a consistency model": settings.solver == "lcm",
         "DDIMPipeline cannot pass over its variance": (
             settings.solver == "ddim" and given["out_channels"] != given["in_channels"]
         ),
     }
-    of_network = stock_misfits(stored.network) if stored.network.class_name == "PixelUNet" else []
+    of_network = _differences(given) if stored.network.class_name == "PixelUNet" else []
     return [*of_network, *(problem for problem, applies in problems.items() if applies)]
 
 
-def _stock_pipeline(stored: StoredModel) -> Any:
+def _differences(given: dict[str, Any]) -> list[str]:
+    """Why diffusers' `UNet2DModel` cannot compute what the `PixelUNet` with these arguments does."""
+    problems = {
+        "its stem is not as wide as its first level": given["stem_width"] != given["widths"][0],
+        "its last norm has other groups than the rest": given["output_norm_groups"]
+        != given["norm_num_groups"],
+        "it takes an augmentation label": given["label_size"] > 0,
+    }
+    return [problem for problem, applies in problems.items() if applies]
+
+
+def _as_diffusers_unet(network: Family) -> Family:
+    """For a `PixelUNet` that has no `_differences`."""
+    from moediff.models.unet import OWN_KEYS  # diffusers' UNet blocks are slow to import.
+
+    shared = {key: value for key, value in network.architecture.items() if key not in OWN_KEYS}
+    return type(network)("UNet2DModel", shared | {"block_out_channels": network.architecture["widths"]})
+
+
+def _diffusers_pipeline(stored: StoredModel) -> Any:
     objective, settings = stored.usage.objective, stored.usage.sample
     assert isinstance(objective, DdpmConfig)
     is_ours = stored.network.class_name == "PixelUNet"
-    unet = (replace(stored, network=to_stock(stored.network)) if is_ours else stored).load()
+    unet = (replace(stored, network=_as_diffusers_unet(stored.network)) if is_ours else stored).load()
     schedule = {
         **objective.scheduler_settings(),
         "clip_sample": settings.clip,
@@ -61,11 +79,11 @@ def _stock_pipeline(stored: StoredModel) -> Any:
     }
     arguments = f"num_inference_steps={settings.steps}"
     if settings.solver == "ddim":
-        pipeline = DDIMPipeline(unet, DDIMScheduler(**schedule))
+        pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler(**schedule))
         arguments += f", eta={settings.eta}, use_clipped_model_output=True"
     else:
         variance = "fixed_large" if unet.config.out_channels == unet.config.in_channels else "learned_range"
-        pipeline = DDPMPipeline(unet, DDPMScheduler(**schedule, variance_type=variance))
+        pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(**schedule, variance_type=variance))
     logger.info("For the run's sampling settings, call the %s with %s.", type(pipeline).__name__, arguments)
     if settings.solver == "ddim" and settings.spacing != "leading":
         logger.warning(

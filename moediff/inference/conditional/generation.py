@@ -16,7 +16,6 @@ from moediff.diffusion.objective import Condition
 from moediff.families.base.conditioning import Forward, Prediction
 from moediff.inference.conditional.steering import Steered
 from moediff.inference.generation import ImageMaker
-from moediff.moe.context import RoutingContext
 
 PREFIX = "adapter/"
 
@@ -60,20 +59,13 @@ class _SteeredConditioning:
             null[PREFIX + name] = values
         return null
 
-    def predict(
-        self,
-        model: Forward,
-        x: Tensor,
-        t: Tensor,
-        condition: Condition,
-        routing: RoutingContext | None = None,
-    ) -> Prediction:
+    def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
         own, features = _split(condition)
         if self.withheld_steps:
             self.times.add(float(t[0]))  # Guidance and Heun's solver ask twice at one time.
             if len(self.times) <= self.withheld_steps:
                 own = self.base.null(own)
-        return self.base.predict(self.steered.given(features), x, t, own, routing)
+        return self.base.predict(self.steered.given(features), x, t, own)
 
 
 def _split(condition: Condition) -> tuple[Condition, dict[str, Tensor]]:

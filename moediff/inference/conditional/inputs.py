@@ -79,7 +79,7 @@ class ConditionFiles:
 
     def _image(self, file: Path, shape: Shape) -> np.ndarray:
         """Cut to size as the base's training images are."""
-        if self.steering.network.dit:
+        if self.steering.network.condition == "label":  # Labelled images get the crop of ADM.
             return decode_image(file.read_bytes(), shape, mirrored=False)
         with open_image(file) as image:
             cropped = cover_crop(upright(image, shape[0]), shape[1:], Image.Resampling.BILINEAR)

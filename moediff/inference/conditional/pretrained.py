@@ -30,7 +30,7 @@ from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors,
 from moediff.console import quiet_transformers
 from moediff.convert.upstream.checkpoint_file import load_torch_file
 from moediff.errors import UserError, summary
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.files import located
 
 HED_FILE = "ControlNetHED.pth"
@@ -66,10 +66,10 @@ def load_encoder(key: str, config: EncoderConfig, zoom: float) -> tuple[Encoder,
     return encoder, config.model_copy(update={"path": source, "fingerprint": found})
 
 
-def load_controlnet(source: str, network: Network) -> nn.Module:
+def load_controlnet(source: str, network: Family) -> nn.Module:
     from diffusers import ControlNetModel
 
-    if network.class_name != "UNet2DConditionModel":
+    if not network.takes_controlnet:
         raise UserError(f"A ControlNet needs a UNet, and the base is a {network.class_name}. Remove it.")
     with _explained("controlnet", source, "the folder or Hugging Face name of a diffusers ControlNetModel"):
         module = _whole(ControlNetModel, source, low_cpu_mem_usage=False)

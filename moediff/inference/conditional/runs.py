@@ -16,9 +16,14 @@ from moediff.errors import UserError, either
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.inference.conditional.steering import Steered, Steering
 from moediff.inference.conditional.weights import adapter_tensors, stored_adapters
-from moediff.inference.families import image_maker_of
-from moediff.inference.generation import ImageMaker
-from moediff.inference.loading import NOTHING_MOVED, Moved, checkpoint_model, open_base, with_moved_parts
+from moediff.inference.generation import ImageMaker, image_maker_of
+from moediff.inference.loading import (
+    DEFAULT_OPTIONS,
+    OpenOptions,
+    checkpoint_model,
+    open_base,
+    with_moved_parts,
+)
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,14 @@ def open_adapted(
     path: Path,
     device: torch.device,
     weights: WeightsName | None = None,
-    moved: Moved = NOTHING_MOVED,
+    options: OpenOptions = DEFAULT_OPTIONS,
     changes: Changes | None = None,
 ) -> AdaptedRun:
     checkpoint = Checkpoint(find_checkpoint(path).resolve())
     controls = _controls(checkpoint.run.config, changes or Changes())
-    base, own = open_base(checkpoint, moved), checkpoint_model(checkpoint, weights)
+    base, own = open_base(checkpoint, options), checkpoint_model(checkpoint, weights, options.trust_code)
     stored = replace(own, network=base.network, read=base.read, class_names=base.class_names)
-    stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), moved)
+    stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), options)
     maker = image_maker_of(stored, base.network.build(), device)  # It gets the loaded model below.
 
     steering = Steering(controls, base.network, maker.vae)

@@ -14,21 +14,21 @@ from moediff.adapters.conditional.mappers import stem_stride
 from moediff.adapters.conditional.model import AdaptedModel
 from moediff.data.source import Shape
 from moediff.data.vae import Vae
-from moediff.errors import UserError, either
+from moediff.errors import UserError
 from moediff.families.base.conditioning import Forward
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.files import located
 from moediff.inference.conditional.pretrained import checked_sum, emptied, load_controlnet, load_encoder
-
-BASES = ("DiT", "PixArtTransformer2DModel", "UNet2DConditionModel")
 
 
 class Steering:
     """The adapters of one base, with their encoders loaded. A ControlNet counts as one more condition."""
 
-    def __init__(self, controls: Controls, network: Network, vae: Vae | None) -> None:
-        if network.class_name not in BASES:
-            raise UserError(f"Conditional adapters need a {either(BASES)}, not a {network.class_name}.")
+    def __init__(self, controls: Controls, network: Family, vae: Vae | None) -> None:
+        if network.condition == "none":
+            raise UserError(
+                f"Conditional adapters need a base that takes labels or captions, not a {network.class_name}."
+            )
         self.network, self.downscale = network, vae.downscale if vae else 1
         self.image_shape: Shape = vae.image_shape(network.sample_shape) if vae else network.sample_shape
         self.encoders: dict[str, Encoder] = {}
@@ -67,7 +67,7 @@ class Steering:
 
 
 def adapted_model(
-    network: Network,
+    network: Family,
     adapters: Mapping[str, AdapterConfig],
     downscale: int,
     widths: Mapping[str, int],
@@ -81,9 +81,9 @@ def adapted_model(
     return model
 
 
-def _pyramid(network: Network, downscale: int, mapper: str) -> tuple[int, float]:
+def _pyramid(network: Family, downscale: int, mapper: str) -> tuple[int, float]:
     """The level that has the base's finest grid, and the zoom of the maps that makes it so."""
-    stride = downscale * network.architecture.get("patch_size", 1)
+    stride = downscale * network.patch_size
     level = max(0, int(math.log2(stride / stem_stride(mapper))))
     return level, stem_stride(mapper) * 2**level / stride
 

@@ -16,6 +16,7 @@ from moediff.families.base.stored import WeightsName
 from moediff.files import user_path
 from moediff.inference.conditional.fitting import check_encoder, require_fit
 from moediff.inference.conditional.steering import Steering
+from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 
 class Source(NamedTuple):
@@ -35,7 +36,7 @@ def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, S
             owner = owner_of(key.removeprefix(f"{group}/"))
             if owner and owner[0] in sections:
                 keys.setdefault(owner[0], {})[owner[1]] = key
-            elif group != "constants":
+            elif group != "constants" and not key.startswith(f"{group}/{EXTRA_LOSSES}"):
                 raise UserError(f"{checkpoint.folder} holds {key}, which belongs to none of its adapters.")
 
     def read(adapter: str) -> dict[str, Tensor]:

@@ -6,9 +6,7 @@ from pydantic import Field, model_validator
 
 from moediff.adapters.conditional.config import AdapterConfigs, ControlNetConfig, Controls, Location
 from moediff.config.section import Section
-from moediff.recipes.base_config import FromBaseConfig
-
-Probability = Annotated[float, Field(ge=0, le=1)]
+from moediff.recipes.config import FromBaseConfig, Probability
 
 
 class PreviewConfig(Section):
@@ -26,7 +24,9 @@ class ConditionalLoraConfig(FromBaseConfig):
     adapters: AdapterConfigs
     controlnet: ControlNetConfig | None = None
     init_from: Location | None = None
-    """A run, a checkpoint or a LoRAdapter folder to load all adapters from."""
+    """A run, a checkpoint or a LoRAdapter folder to load all adapters from. Without a `base`, a run of
+    adapters brings its base and its `adapters` section along, and any other model is the base.
+    """
     prompt_dropout: Probability = 0.05
     condition_dropout: Probability = 0.05
     """How often an adapter's image is grey, before the encoder. Drawn for each adapter by itself."""

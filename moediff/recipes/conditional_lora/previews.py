@@ -10,7 +10,7 @@ from moediff.data.grids import sheet
 from moediff.data.stream import Batch, collate
 from moediff.data.text.folder import caption_beside
 from moediff.diffusion.objective import Condition
-from moediff.engine.recipe import Preview
+from moediff.engine.outputs import Preview
 from moediff.errors import UserError, either
 from moediff.files import user_path
 from moediff.inference.conditional.generation import as_bytes, steered_images
@@ -87,8 +87,8 @@ class Previews:
         numbers = range(min(self.config.preview.count, sizes[0]))
         self.images = {name: torch.stack([*map(folders[name].read, numbers)]) for name in names}
         self.origin = f"{len(numbers)} images of {', '.join(dict.fromkeys(paths.values()))}"
-        if dit := self.steering.network.dit:
-            self.prompts = [number % dit.num_classes for number in numbers]
+        if classes := self.steering.network.num_classes:
+            self.prompts = [number % classes for number in numbers]
         else:
             fixed, files = getattr(self.config.data, "prompt", None), folders[next(iter(paths))].files
             self.prompts = [caption_beside(files[number]) if fixed is None else fixed for number in numbers]

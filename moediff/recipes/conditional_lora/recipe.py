@@ -3,26 +3,29 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from moediff.adapters.conditional.model import AdaptedModel, owner_of
+from moediff.adapters.conditional.model import owner_of
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.data.stream import Batch, Example
-from moediff.engine.recipe import BatchResult, FrozenSource, Models, Preview
+from moediff.engine.job import FrozenSource, TrainingJob
+from moediff.engine.models import Models
+from moediff.engine.outputs import Preview
 from moediff.errors import UserError
+from moediff.families.base.conditioning import Forward
 from moediff.inference.conditional.pretrained import checked_sum, emptied
 from moediff.inference.conditional.steering import Steered, Steering
 from moediff.inference.conditional.weights import adapter_tensors, find_source
-from moediff.moe.context import RoutingContext
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.conditional_lora.previews import Previews
 from moediff.recipes.from_base import FromBaseRecipe
+from moediff.recipes.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +36,19 @@ FREE_KEY = re.compile(r".*\.(path|init_from|init_name|init_subset|cfg)")
 class ConditionalLoraRecipe(FromBaseRecipe):
     config: ConditionalLoraConfig
     defining_sections = (*FromBaseRecipe.defining_sections, "adapters", "controlnet")
-    saves_buffers = False
-    flattens_blocks = False  # Its encoders and mappers read their own parameters.
 
-    def __init__(self, config: ConditionalLoraConfig, notes: Sequence[str] = ()) -> None:
+    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
+        config = start.config
         if not any(adapter.optimize for adapter in config.controls.enabled.values()):
             name = next(iter(config.controls.enabled))
             raise UserError(
                 f"Every adapter is frozen. Say which to train, as in adapters.{name}.optimize=true."
             )
-        super().__init__(config, notes)
+        super().__init__(start, notes)
         if not self.task.has_images:
             raise UserError("The data hold latents, but adapters are conditioned on images. Give those.")
         self.steering = Steering(config.controls, self.network, self.task.vae)
-        self.outline = self.build_model()
+        self.outline = self.steering.build_model()
 
         # The engine saves no frozen weights. As constants, frozen adapters are in every checkpoint anyway.
         self.frozen_tensors: dict[str, Tensor] = {}
@@ -79,8 +81,9 @@ class ConditionalLoraRecipe(FromBaseRecipe):
     def defines_run(self, key: str) -> bool:
         return super().defines_run(key) and not FREE_KEY.fullmatch(key)
 
-    def build_model(self) -> AdaptedModel:
-        return self.steering.build_model()
+    def build_model(self) -> Any:
+        model = self.steering.build_model()
+        return self.extra_losses.attached_to(model, model.base)
 
     def initial_weights(self) -> RangeReader:
         starting_tensors = cache(self._starting_tensors)  # A resumed run does not ask for trained adapters.
@@ -93,35 +96,32 @@ class ConditionalLoraRecipe(FromBaseRecipe):
 
         return read
 
-    def frozen_models(self) -> Mapping[str, FrozenSource]:
-        return {
+    def make_job(self) -> TrainingJob:
+        helpers = {
             name: FrozenSource(emptied(each), reader_of(each.state_dict()))
             for name, each in self.steering.helpers.items()
         }
+        # The encoders and mappers read their own parameters, so those cannot be flattened.
+        return replace(super().make_job(), frozen_models=helpers, saves_buffers=False, flattens_blocks=False)
 
     def draw(self, example: Example, random: np.random.Generator) -> Example:
         dropped = random.random(len(self.steering.adapters)) < self.config.condition_dropout
         return super().draw(example, random) | {"dropped_conditions": dropped}
 
-    def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult:
+    def preview(self, model: Any) -> Preview:
+        steered = Steered(self.steering, model, Models.behind(model).frozen)
+        return self.previews.draw(self.image_maker(model), steered)
+
+    def steered(self, model: Any, batch: Batch) -> Forward:
+        """Every call is conditioned on the batch's images, or in training on grey where one is dropped."""
+        steered, features = Steered(self.steering, model, Models.behind(model).frozen), {}
         dropped = dict(zip(self.steering.adapters, batch["dropped_conditions"].T, strict=True))
-        return super().losses(self._shown(models, batch["data"], dropped), batch, routing)
-
-    def held_out_losses(self, models: Models, batch: Batch, routing: RoutingContext) -> dict[str, Tensor]:
-        return super().held_out_losses(self._shown(models, batch["data"], {}), batch, routing)
-
-    def preview(self, models: Models, device: torch.device) -> Preview:
-        return self.previews.draw(
-            self.image_maker(models, device), Steered(self.steering, models, models.frozen)
-        )
-
-    def _shown(self, models: Models, images: Tensor, dropped: Mapping[str, Tensor]) -> Models:
-        """`models`, with every call conditioned on `images`, or on grey where an adapter's is dropped."""
-        steered, features = Steered(self.steering, models, models.frozen), {}
         for name in self.steering.encoders:
-            seen = images.masked_fill(dropped[name][:, None, None, None], 0) if name in dropped else images
-            features[name] = steered.encode(name, seen)
-        return replace(models, trained=steered.given(features))
+            images = batch["data"]
+            if name in dropped and model.training:
+                images = images.masked_fill(dropped[name][:, None, None, None], 0)
+            features[name] = steered.encode(name, images)
+        return steered.given(features)
 
     def _starting_tensors(self, name: str) -> dict[str, Tensor]:
         is_frozen = not self.steering.adapters[name].optimize

@@ -5,9 +5,6 @@ from typing import Any
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel
 
-# An untrained network's is zero. Each of our families has one of these names.
-OUTPUT_WEIGHTS = ("head.linear.weight", "proj_out.weight", "conv_out.weight")
-
 
 def check_teacher(teacher: StoredModel) -> None:
     if teacher.usage.sample.solver == "lcm":
@@ -20,12 +17,11 @@ def check_teacher(teacher: StoredModel) -> None:
             f"{teacher.origin} was trained for {teacher.usage.objective.kind}, but a teacher needs a ddpm or "
             "flow objective. Set base.path to such a model."
         )
-    for name in teacher.shapes.keys() & OUTPUT_WEIGHTS:
-        if not teacher.tensor(name).any():
-            raise UserError(
-                f"The teacher {teacher.origin} is untrained: its {name} is all zeros, so its output "
-                "ignores its input.\nSet base.path to a trained model."
-            )
+    if (name := teacher.network.output_weight) and not teacher.tensor(name).any():
+        raise UserError(
+            f"The teacher {teacher.origin} is untrained: its {name} is all zeros, so its output "
+            "ignores its input.\nSet base.path to a trained model."
+        )
 
 
 def check_settings(config: Any, teacher: StoredModel, has_null: bool) -> None:

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from moediff.config.schema import EmaConfig
 from moediff.config.section import Section, section_defaults
-from moediff.recipes.base_config import FromBaseConfig
+from moediff.recipes.config import FromBaseConfig
 
 TARGET_EMA: dict[str, Any] = {"decay": 0.95, "warmup": False}
 

@@ -1,17 +1,17 @@
 """LCM: all of a copy of the teacher is trained, and its EMA is the target."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
-from moediff.engine.recipe import FrozenSource, Models
+from moediff.engine.job import FrozenSource, TrainingJob
+from moediff.engine.models import Models
 from moediff.families.base.conditioning import Forward
 from moediff.recipes.lcm.distillation import DistillationRecipe
 
 
 class LcmRecipe(DistillationRecipe):
-    calls_average = True
-
-    def frozen_models(self) -> Mapping[str, FrozenSource]:
-        return {"teacher": FrozenSource(self.network.build(), self.base.read)}
+    def make_job(self) -> TrainingJob:
+        teacher = FrozenSource(self.network.build(), self.base.read)
+        return replace(super().make_job(), frozen_models={"teacher": teacher}, calls_average=True)
 
     def teacher(self, models: Models) -> Forward:
         return models.frozen["teacher"]

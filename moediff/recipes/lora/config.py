@@ -3,7 +3,7 @@
 from typing import Literal
 
 from moediff.adapters.lora.settings import LoraSettings
-from moediff.recipes.base_config import FromBaseConfig
+from moediff.recipes.config import FromBaseConfig
 
 
 class LoraConfig(FromBaseConfig):

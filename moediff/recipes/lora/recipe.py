@@ -1,6 +1,7 @@
 """LoRA: the base stays frozen, and checkpoints hold only its adapters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,27 @@ from moediff.adapters.lora.layers import add_adapters
 from moediff.adapters.lora.targets import find_targets
 from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
+from moediff.engine.job import OWN_CHECKPOINT, TrainingJob
 from moediff.families.base.stored import WeightsName
-from moediff.inference.loading import NOTHING_MOVED
 from moediff.inference.lora_runs import fits_peft, write_peft_folder
 from moediff.recipes.from_base import FromBaseRecipe
+from moediff.recipes.inheriting import Sections
+from moediff.recipes.start import Start
 
 
 class WithAdapters(FromBaseRecipe):
     """Put first among a recipe's bases, it trains the adapters of the `lora` section instead of the model."""
 
-    saves_buffers = False
-    flattens_blocks = False  # peft reads and switches its layers' parameters.
+    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
+        super().__init__(start, notes)
+        self.targets = find_targets(self.network.build(), self.config.lora.targets)
 
-    def __init__(self, config: Any, notes: Sequence[str] = ()) -> None:
-        super().__init__(config, notes)
-        self.targets = find_targets(self.network.build(), config.lora.targets)
+    def make_job(self) -> TrainingJob:
+        # peft reads and switches its layers' parameters, so they cannot be flattened.
+        job = replace(super().make_job(), saves_buffers=False, flattens_blocks=False)
+        return (
+            replace(job, write_snapshot=_write_adapter) if fits_peft(self.targets, self.config.lora) else job
+        )
 
     def describe(self) -> list[str]:
         lora = self.config.lora
@@ -39,19 +46,19 @@ class WithAdapters(FromBaseRecipe):
         return key.startswith("lora.") or super().defines_run(key)
 
     def build_model(self) -> nn.Module:
-        return add_adapters(super().build_model(), self.targets, self.config.lora)
+        model = add_adapters(self.network.build(), self.targets, self.config.lora)
+        return self.extra_losses.attached_to(model, model)
 
     def initial_weights(self) -> RangeReader:
         return initial_weights(super().initial_weights(), self.targets, self.config.lora, self.config.seed)
 
-    def write_snapshot(self, checkpoint: Path, weights: WeightsName, folder: Path) -> None:
-        if fits_peft(self.targets, self.config.lora):
-            write_peft_folder(checkpoint, weights, NOTHING_MOVED, folder)
-        else:
-            super().write_snapshot(checkpoint, weights, folder)
+
+def _write_adapter(checkpoint: Path, weights: WeightsName, folder: Path) -> None:
+    write_peft_folder(checkpoint, weights, OWN_CHECKPOINT, folder)
 
 
 class LoraRecipe(WithAdapters):
-    def changed_defaults(self, config: Any) -> Mapping[str, Mapping[str, Any]]:
+    @classmethod
+    def changed_defaults(cls, config: Any) -> Sections:
         """As the published recipe has it: no variance term, and no average."""
         return {"objective": {"variance_loss": False}, "sample": {"weights": "live"}}

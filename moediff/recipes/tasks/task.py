@@ -13,7 +13,7 @@ from moediff.data.source import Shape
 from moediff.data.stream import Batch, Example
 from moediff.data.vae import Vae
 from moediff.diffusion.objective import Condition
-from moediff.engine.recipe import Preview
+from moediff.engine.outputs import Preview
 from moediff.families.base.conditioning import Conditioning
 from moediff.families.base.stored import StoredModel
 from moediff.inference.generation import ImageMaker

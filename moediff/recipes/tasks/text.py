@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,11 +22,11 @@ from moediff.data.text.source import Features, Reader, View, fit_length
 from moediff.data.vae import Vae, load_vae
 from moediff.diffusion.objective import Condition
 from moediff.distributed.device import default_device
-from moediff.engine.recipe import Preview
+from moediff.engine.outputs import Preview
 from moediff.errors import UserError
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel
-from moediff.families.base.text_conditioning import TextConditioning, text_conditioning, widened
+from moediff.families.base.text_conditioning import TextConditioning, widened
 from moediff.inference.generation import ImageMaker
 from moediff.recipes.tasks.task import PREVIEW_IMAGES, Task
 from moediff.recipes.tasks.text_constants import Saved, saved_by_run, take_null_file
@@ -39,7 +40,7 @@ class TextTask(Task):
 
     def __init__(
         self,
-        network: Network,
+        network: Family,
         data: TextDataConfig,
         vae: VaeConfig | None,
         text_encoder: TextEncoderConfig | None,
@@ -53,7 +54,7 @@ class TextTask(Task):
         vae = vae_for(data, vae)
         self.vae, vae = load_vae(vae) if vae else (None, None)
         self.resolved = {"vae": vae}
-        self.conditioning = text_conditioning(network, TextEncoderConfig(), {})  # Until `prepare`.
+        self.conditioning = cast(TextConditioning, network.conditioning())  # Until `prepare`.
         self.source = open_text_source(data, _reader(network, data, self.vae, self.conditioning))
         self._keep_full_buckets()
         first = self.source.read(int(self.kept[0]), View())
@@ -76,7 +77,7 @@ class TextTask(Task):
             config = config.model_copy(update={"max_length": self._stored_length})
 
         downscale = self.vae.downscale if self.vae else 1
-        self.conditioning = text_conditioning(self.network, config, constants, downscale)
+        self.conditioning = cast(TextConditioning, self.network.conditioning(config, constants, downscale))
         take_null_file(self.conditioning, inherited, own)
         if cache and cache.doubts(self._text_encoder) and config.path != own.config.path:
             self._compare_encoder(cache)
@@ -202,9 +203,7 @@ class TextTask(Task):
         return Preview(make_grid(images, len(prompts)), captioned)
 
 
-def _reader(
-    network: Network, data: TextDataConfig, vae: Vae | None, conditioning: TextConditioning
-) -> Reader:
+def _reader(network: Family, data: TextDataConfig, vae: Vae | None, conditioning: TextConditioning) -> Reader:
     if data.kind == "pixart" and data.stored_captions and conditioning.kind != "t5":
         raise UserError(f"A {network.class_name} cannot read T5's features. Set data.stored_captions=false.")
-    return Reader(network.sample_shape, network.architecture.get("patch_size", 1), conditioning.width, vae)
+    return Reader(network.sample_shape, network.patch_size, conditioning.width, vae)

@@ -8,36 +8,34 @@ from torch.nn.parallel import DistributedDataParallel
 from moediff.checkpoint.reader import RangeReader
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import Cluster
+from moediff.engine.job import TrainingJob
 from moediff.engine.plan import DTYPES
-from moediff.engine.recipe import Models, Recipe
 from moediff.kernels.selection import use_kernel
-from moediff.moe.context import RoutingContext
 from moediff.moe.initializers import materialize
 
 
 class PlainLoop:
     """DDP with every expert on every rank, the `reference` backend, fused AdamW, clipping and an EMA."""
 
-    def __init__(self, recipe: Recipe, read: RangeReader, cluster: Cluster, precision: str) -> None:
-        self.recipe, self.device, self.dtype = recipe, cluster.device, DTYPES[precision]
-        self.model = filled(recipe.build_model(), read, cluster.device).train()
+    def __init__(self, job: TrainingJob, read: RangeReader, cluster: Cluster, precision: str) -> None:
+        self.job, self.device, self.dtype = job, cluster.device, DTYPES[precision]
+        self.model = filled(job.build_model(), read, cluster.device).train()
         use_kernel(self.model, "reference")
-        parallel = DistributedDataParallel(self.model, init_sync=False)
+        self.parallel = DistributedDataParallel(self.model, init_sync=False)
         if dist.get_backend() == dist.Backend.FAKE:
-            parallel.register_comm_hook(None, _simulated_all_reduce)
-        self.models = Models(parallel, self.model)
+            self.parallel.register_comm_hook(None, _simulated_all_reduce)
         self.weights: list[Tensor] = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.averages = [weight.detach().clone() for weight in self.weights]
-        settings = recipe.config.optimizer
+        settings = job.config.optimizer
         self.optimizer = torch.optim.AdamW(
             self.weights, settings.lr, weight_decay=settings.weight_decay, fused=True
         )
 
     def step(self, batch: Batch) -> Tensor:
         """Train on this rank's `batch`, which is one routing group. Return the loss."""
-        config = self.recipe.config
+        config = self.job.config
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            losses = self.recipe.losses(self.models, batch, RoutingContext()).losses
+            losses = self.job.recipe.losses(self.parallel, batch)
         loss = torch.stack(list(losses.values())).sum()
         self.optimizer.zero_grad()
         loss.backward()

@@ -16,7 +16,7 @@ from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache
 from moediff.distributed.cluster import Cluster
 from moediff.engine.zero import internals
 from moediff.errors import UserError, explain_os_errors
-from moediff.recipes.registry import recipe_class
+from moediff.recipes.setting_up import make_recipe
 from moediff.recipes.tasks.text import TextTask
 from moediff.tools.cache.captioned import CaptionedCacheMaker
 from moediff.tools.cache.folder import CacheMaker, check_space, claim_cache_folder
@@ -28,7 +28,7 @@ SECONDS_FOR_A_SHARD = 6 * 3600  # A CPU can take an hour, while ranks that have 
 SECONDS_BETWEEN_REPORTS = 60
 
 
-def cache_maker(config: Any, out: Path, device: torch.device) -> CacheMaker:
+def cache_maker(config: Any, out: Path, device: torch.device, trust_code: bool = False) -> CacheMaker:
     """For any recipe's config. Where it has a base, the sizes and the encoders are the base's."""
     data, vae = continuing_cache(out, config.data, getattr(config, "vae", None))
     config = config.model_copy(update={"data": data, "vae": vae})
@@ -36,7 +36,7 @@ def cache_maker(config: Any, out: Path, device: torch.device) -> CacheMaker:
         shape = config.model.sample_shape
     else:
         # A cache resumes no run, so it must not take the constants of one that lies in output_dir.
-        recipe = recipe_class(config.recipe)(config.model_copy(update={"output_dir": os.devnull}), ())
+        recipe = make_recipe(config.model_copy(update={"output_dir": os.devnull}), (), trust_code)
         config, shape = recipe.config, recipe.network.sample_shape
         if isinstance(recipe.task, TextTask):
             return CaptionedCacheMaker(recipe.task, shape)

@@ -13,8 +13,8 @@ from moediff.config.section import flatten, validate
 from moediff.convert.upstream.checkpoint_file import load_torch_file
 from moediff.convert.upstream.ddae_layout import DdaeLayout
 from moediff.errors import UserError
-from moediff.recipes.pixel.config import PixelConfig
-from moediff.recipes.pixel.start import starting_point
+from moediff.recipes.denoise.pixel import PixelRecipe
+from moediff.recipes.denoise.presets import PixelConfig
 from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
@@ -32,7 +32,8 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         raise UserError(
             f"Neither {file} nor {name} says what it was trained for. Add objective.kind=ddpm or edm."
         )
-    config, network, _ = starting_point(validate(PixelConfig, values))
+    found = PixelRecipe.starting_point(validate(PixelConfig, values))
+    config, network = found.config, found.network
     content, model = load_torch_file(file), network.build()
     states, layout = _states(content, file), DdaeLayout(model)
     cure = "Give the config of its network, with augment_probability if it was trained with that."

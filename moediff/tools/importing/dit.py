@@ -12,19 +12,17 @@ from moediff.convert.upstream.checkpoint_file import (
     read_upstream_checkpoint,
 )
 from moediff.convert.upstream.layout import UpstreamLayout
+from moediff.convert.upstream.null_routing import upstream_null_routing
 from moediff.convert.upstream.translation import merged, published_settings
 from moediff.errors import UserError, either
-from moediff.families.base.family import Network
 from moediff.files import user_path
-from moediff.models.dit import meta_model
 from moediff.models.presets import PRESETS
-from moediff.moe.config import ProMoEConfig
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.settings import Settings, read_settings
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.upstream_yaml import Settings, read_settings
+from moediff.recipes.start import start
 from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
-UPSTREAM_NULL_LABEL = 1000  # ProMoE's routers test for this label, whatever the class count.
 UPSTREAM_GUIDED_CHANNELS = 3
 
 
@@ -32,11 +30,11 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     settings = _read_yaml_or_preset(name)
     source = read_upstream_checkpoint(file)
     config = _config_for(source, file, settings, overrides, out)
-    _require_fit(source, file, name, UpstreamLayout(meta_model(config.model)))
-    config, notes = _with_upstream_null_routing(source, config)
+    _require_fit(source, file, name, UpstreamLayout(start(config).network.build()))
+    changes, notes = upstream_null_routing(source, config.model)
 
-    model = meta_model(config.model)
-    network = Network.of(model)
+    found = start(_changed(config, changes) if changes else config)
+    config, network, model = found.config, found.network, found.network.build()
     write_run(out, config, network, source.step, _pieces(source, UpstreamLayout(model)))
     return [
         *settings.notes,
@@ -93,31 +91,6 @@ def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: Upst
         advice = f"Its shapes suggest {hints}" if hints else "Overrides can change single model keys."
         cure = f"Give the config that it was trained with. {advice}"
         require_fit(state, layout.shapes, part=part, file=file, config=name, cure=cure)
-
-
-def _with_upstream_null_routing(
-    source: UpstreamCheckpoint, config: PretrainConfig
-) -> tuple[PretrainConfig, list[str]]:
-    """With other than 1000 classes, ProMoE's code sends the null label to the routed experts."""
-    moe, classes = config.model.moe, config.model.num_classes
-    if not (isinstance(moe, ProMoEConfig) and moe.unconditional_expert) or classes == UPSTREAM_NULL_LABEL:
-        return config, []
-    if classes > UPSTREAM_NULL_LABEL:
-        return config, [
-            "Warning: unless it was mended, ProMoE's code gave the unconditional expert class 1000 rather "
-            "than the null label. Here it gets the null label, so the outputs for those two differ."
-        ]
-    biases = (
-        tensor
-        for state in source.states.values()
-        for key, tensor in state.items()
-        if f".experts.{moe.num_experts}." in key and key.endswith(".bias")
-    )
-    if any(bias.any() for bias in biases):  # They start at zero, so this trainer was mended.
-        return config, []
-    return _changed(config, {"model": {"moe": {"unconditional_expert": False}}}), [
-        "The unconditional expert is left out: ProMoE's code neither trains nor uses it below 1000 classes."
-    ]
 
 
 def _pieces(source: UpstreamCheckpoint, layout: UpstreamLayout) -> Iterator[Piece]:

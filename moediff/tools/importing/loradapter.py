@@ -15,7 +15,7 @@ from moediff.errors import UserError
 from moediff.inference.conditional.steering import Steering
 from moediff.inference.conditional.weights import adapter_tensors, find_source
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
-from moediff.recipes.from_base import with_base
+from moediff.recipes.start import start
 from moediff.tools.importing.run_folder import write_run
 
 
@@ -25,11 +25,10 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
     if not stored:
         raise UserError(f"{file} is no LoRAdapter checkpoint. Give the folder that holds NAME/{LAYERS_FILE}.")
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out), "init_from": str(file.resolve())})
-    base, config = with_base(
-        validate(ConditionalLoraConfig, resolve(ConditionalLoraConfig, written, overrides))
-    )
+    found = start(validate(ConditionalLoraConfig, resolve(ConditionalLoraConfig, written, overrides)))
+    config, network = found.config, found.network
     vae, vae_config = load_vae(config.vae) if config.vae else (None, None)
-    steering = Steering(config.controls, base.network, vae)
+    steering = Steering(config.controls, network, vae)
     model, lines, pieces = steering.build_model(), [], list[Piece]()
 
     for adapter_name, adapter in steering.adapters.items():
@@ -49,17 +48,17 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         if other not in used
     )
 
-    step = int(found[1]) if (found := re.fullmatch(r"checkpoint-([0-9]{1,8})", file.resolve().name)) else 0
+    step = int(number[1]) if (number := re.fullmatch(r"checkpoint-([0-9]{1,8})", file.resolve().name)) else 0
     write_run(
         out,
         config.model_copy(update={"vae": vae_config, **dict(steering.controls)}),
-        base.network,
+        network,
         step,
         pieces,
     )
     return [
         *lines,
         "The files do not record the encoder, lora_scale or cfg, so those are the config's.",
-        f"Base: {base.origin}",
+        f"Base: {config.base.path}",
         f"Run: {out}",
     ]

@@ -21,8 +21,8 @@ from moediff.convert.upstream.pixart_layout import (
     unsupported_features,
 )
 from moediff.errors import UserError
-from moediff.recipes.pixart.config import PixArtConfig
-from moediff.recipes.pixart.start import Start
+from moediff.recipes.denoise.presets import PixArtConfig
+from moediff.recipes.start import start
 from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
@@ -36,15 +36,15 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         )
     from_file = [f"model.micro_conditions={has_micro_conditions(state)}"]
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out)})
-    start = Start(validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])))
-    layout = PixArtLayout(start.network)
+    found = start(validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])))
+    layout = PixArtLayout(found.network)
     cure = "Set model.preset, or single model keys, as it was trained."
     for part, held in source.states.items():
         weights = {key: value for key, value in held.items() if key not in NOT_WEIGHTS}
         require_fit(weights, layout.shapes, part=part, file=file, config=name, cure=cure)
-    config, constants = _with_null_caption(start.config, state.get(NULL_CAPTION), file)
+    config, constants = _with_null_caption(found.config, state.get(NULL_CAPTION), file)
     config = config.model_copy(update={"init_from": None})
-    write_run(out, config, start.network, source.step, _pieces(source, layout, constants))
+    write_run(out, config, found.network, source.step, _pieces(source, layout, constants))
 
     model = config.model
     null = f"the file's {NULL_CAPTION}" if constants else config.text_encoder.null_caption

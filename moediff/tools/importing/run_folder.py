@@ -8,13 +8,13 @@ from moediff.checkpoint.manifest import IMPORTED, Progress, RunState
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
-from moediff.families.base.family import Network
+from moediff.families.base.family import Family
 from moediff.output_folders import new_folder
 
 BYTES_IN_A_FILE = 2**29  # Bounds the memory that an import needs.
 
 
-def write_run(out: Path, config: RunConfig, network: Network, step: int, pieces: Iterable[Piece]) -> None:
+def write_run(out: Path, config: RunConfig, network: Family, step: int, pieces: Iterable[Piece]) -> None:
     """The keys of `pieces` start with `weights/`, `ema/` or `constants/`."""
     run = RunState(
         progress=Progress(step=step, examples_seen=step * config.train.global_batch_size),

@@ -6,8 +6,8 @@ from dataclasses import replace
 from moediff.distributed.cards import card_called
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import free_memory, hardware_name
+from moediff.engine.job import TrainingJob
 from moediff.engine.plan import RunPlan
-from moediff.recipes.denoising import DenoisingRecipe
 from moediff.tools.plan.estimate import Setup, with_gathering_settled
 from moediff.tools.plan.layouts import changed
 from moediff.tools.plan.options import fastest_per_layout, option_for, recommended
@@ -17,12 +17,14 @@ from moediff.tools.plan.workload import Workload, caption_tokens
 CLEARLY_FASTER = 1.2
 
 
-def advised(recipe: DenoisingRecipe, plan: RunPlan, cluster: Cluster) -> RunPlan:
+def advised(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> RunPlan:
     """`plan` with `keep_gathered=auto` settled, and with a note on any clearly faster layout.
 
     All ranks call this together.
     """
-    config = changed(recipe.config, "train", precision=plan.precision)
+    if not job.network.is_built_in:  # Its cost could only be found by running it.
+        return plan
+    config = changed(job.config, "train", precision=plan.precision)
     is_open = config.parallel.zero_stage == 3 and config.parallel.keep_gathered == "auto"
     card = card_called(hardware_name(cluster.device)) if cluster.is_main else None
     local_ranks = min(int(os.environ["LOCAL_SIZE"]), cluster.ranks)
@@ -30,7 +32,7 @@ def advised(recipe: DenoisingRecipe, plan: RunPlan, cluster: Cluster) -> RunPlan
     if not (is_open or card):
         return plan
 
-    workload = workload_of(recipe)
+    workload = workload_of(job)
     setup = with_gathering_settled(workload, Setup(config, plan.layout, plan.deepspeed_file), capacity)
     notes: tuple[str, ...] = ()
     if card and cluster.ranks % local_ranks == 0:
@@ -47,8 +49,8 @@ def advised(recipe: DenoisingRecipe, plan: RunPlan, cluster: Cluster) -> RunPlan
     return replace(plan, keeps_gathered=setup.keeps_gathered, notes=notes)
 
 
-def workload_of(recipe: DenoisingRecipe) -> Workload:
-    companions = [source.module for source in recipe.frozen_models().values()]
-    companions += [recipe.build_model()] if recipe.calls_average else []
-    tokens = caption_tokens(recipe.config, recipe.network)
-    return Workload(recipe.network, recipe.build_model(), companions, recipe.kernel, tokens)
+def workload_of(job: TrainingJob) -> Workload:
+    companions = [source.module for source in job.frozen_models.values()]
+    companions += [job.build_model()] if job.calls_average else []
+    tokens = caption_tokens(job.config, job.network)
+    return Workload(job.network, job.build_model(), job.network.costs(tokens, job.kernel), companions)

@@ -10,7 +10,7 @@ from moediff.config.schema import RunConfig
 from moediff.config.section import flatten
 from moediff.engine.zero.deepspeed_config import zero_settings
 from moediff.engine.zero.deepspeed_file import DeepSpeedFile
-from moediff.families.dit.activations import FP32
+from moediff.families.base.costs import FP32
 from moediff.tools.plan.workload import Sizes, Workload
 
 STAGE_0_BUCKET = 500_000_000  # The gradients that DeepSpeed copies into one tensor to reduce them.

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from moediff.config.layout import Layout, check_sequence_parallel, plan_layout
+from moediff.config.layout import Layout, plan_layout
 from moediff.config.schema import RunConfig
 from moediff.engine.optim.optimizer_trial import check_may_be_cut, may_be_cut
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
@@ -24,12 +25,7 @@ def changed(config: RunConfig, section: str, **values: Any) -> RunConfig:
 
 def layout_of(workload: Workload, config: RunConfig, ranks: int) -> Layout:
     size, moe = config.parallel.sequence_parallel, workload.network.moe
-    if dit := workload.dit:
-        check_sequence_parallel(size, tokens=dit.tokens_per_sample, heads=dit.num_heads)
-    elif size > 1:
-        raise UserError(
-            f"parallel.sequence_parallel is {size}, but a {workload.network.class_name} has none."
-        )
+    workload.costs.check_sequence_parallel(size)
     return plan_layout(
         config,
         ranks,
@@ -44,10 +40,12 @@ def expert_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
 
 
 def sequence_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
-    if (dit := workload.dit) is None:
-        return [1]
-    common = math.gcd(ranks, dit.tokens_per_sample)
-    return [size for size in range(1, min(common, dit.num_heads) + 1) if common % size == 0]
+    sizes = []
+    for size in (size for size in range(1, ranks + 1) if ranks % size == 0):
+        with suppress(UserError):
+            workload.costs.check_sequence_parallel(size)
+            sizes.append(size)
+    return sizes
 
 
 def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: int) -> Workable:

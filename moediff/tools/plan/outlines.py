@@ -1,76 +1,46 @@
-"""From a config of any built-in recipe to its `Workload`, without reading data or weights."""
+"""From a config to its `Workload`. For a built-in recipe, neither data nor weights are read."""
 
+import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from moediff.adapters.lora.layers import add_adapters
 from moediff.adapters.lora.targets import find_targets
-from moediff.config.dotted import is_dotted
-from moediff.config.loading import resolve
+from moediff.config.loading import read_yaml, resolve
 from moediff.config.section import validate
-from moediff.convert.diffusers_folder import network_on_hub
+from moediff.convert.published_networks import published_network
+from moediff.data.stream import ExampleStream
+from moediff.engine.job import job_of
 from moediff.errors import UserError
-from moediff.families.base.family import Network
-from moediff.families.pixart.config import CLASS_NAME, PixArtModelConfig
+from moediff.families.base.costs import TracedCosts
+from moediff.families.base.family import Family
 from moediff.inference.conditional.steering import adapted_model
 from moediff.inference.loading import is_hub_name
-from moediff.recipes.base_config import FromBaseConfig
-from moediff.recipes.pixart.start import Start
-from moediff.recipes.pixel.start import starting_point
-from moediff.recipes.pretrain.config import PretrainConfig
-from moediff.recipes.pretrain.settings import read_settings
-from moediff.recipes.registry import load_recipe_config, recipe_name
-from moediff.recipes.stored_start import open_start
+from moediff.recipes.denoise.presets import PretrainConfig
+from moediff.recipes.denoise.upstream_yaml import read_settings
+from moediff.recipes.inheriting import given_keys
+from moediff.recipes.own.config import OwnRecipeConfig
+from moediff.recipes.registry import load_recipe_config, recipe_name, with_own_classes
+from moediff.recipes.setting_up import make_recipe, starting_point
+from moediff.recipes.start import open_start
 from moediff.tools.plan.workload import Workload, caption_tokens
 
 ENCODER_WIDTH = 1024  # A vision encoder is not opened. Its width sizes only its mapper's first layer.
 VAE_DOWNSCALE = 8
 
 
-def _pixart(preset: str) -> Network:
-    return Network(CLASS_NAME, validate(PixArtModelConfig, {"preset": preset}).architecture())
+def read_config(name: str, overrides: Sequence[str], trust_code: bool = False) -> Any:
+    if recipe_name(name, overrides) != "pretrain":
+        return load_recipe_config(name, overrides, lambda note: None, False, trust_code)
+    values = resolve(PretrainConfig, read_settings(name).without_data(), overrides)
+    return with_own_classes(validate(PretrainConfig, values), read_yaml(name)[0], trust_code)
 
 
-# The bases of the bundled configs, so that those can be planned offline. The rest is diffusers' defaults.
-PUBLISHED = {
-    "PixArt-alpha/PixArt-XL-2-512x512": _pixart("pixart_alpha_512"),
-    "PixArt-alpha/PixArt-XL-2-1024-MS": _pixart("pixart_alpha_1024"),
-    "stable-diffusion-v1-5/stable-diffusion-v1-5": Network(
-        "UNet2DConditionModel", {"sample_size": 64, "cross_attention_dim": 768}
-    ),
-    "stabilityai/stable-diffusion-xl-base-1.0": Network(
-        "UNet2DConditionModel",
-        {
-            "sample_size": 128,
-            "block_out_channels": [320, 640, 1280],
-            "down_block_types": ["DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"],
-            "up_block_types": ["CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"],
-            "transformer_layers_per_block": [1, 2, 10],
-            "attention_head_dim": [5, 10, 20],
-            "cross_attention_dim": 2048,
-            "use_linear_projection": True,
-            "addition_embed_type": "text_time",
-            "addition_time_embed_dim": 256,
-            "projection_class_embeddings_input_dim": 2816,
-        },
-    ),
-}
-
-
-def read_config(name: str, overrides: Sequence[str]) -> Any:
-    recipe = recipe_name(name, overrides)
-    if is_dotted(recipe):
-        raise UserError(f"A plan needs a built-in recipe, and {name} is for {recipe}, whose cost is unknown.")
-    if recipe == "pretrain":
-        values = resolve(PretrainConfig, read_settings(name).without_data(), overrides)
-        config = validate(PretrainConfig, values)
-    else:
-        config = load_recipe_config(name, overrides, lambda note: None, is_for_training=False)
-    return config
-
-
-def outline(config: Any) -> Workload:
-    network, length = _network(config)
+def outline(config: Any, trust_code: bool = False) -> Workload:
+    if isinstance(config, OwnRecipeConfig):
+        return _own_workload(config, trust_code)
+    network, length = _network(config, trust_code)
     model = network.build()
     if lora := getattr(config, "lora", None):
         add_adapters(model, find_targets(model, lora.targets), lora)
@@ -79,31 +49,39 @@ def outline(config: Any) -> Workload:
         widths = dict.fromkeys(config.adapters, ENCODER_WIDTH)
         model = adapted_model(network, config.controls.enabled, downscale, widths, encoders={})
     companions = [network.build().requires_grad_(False)] * 2 if config.recipe == "lcm" else []
-    kernel = (
-        config.base.kernel if isinstance(config, FromBaseConfig) else getattr(config.model, "kernel", "auto")
+    kernel = config.base.kernel if hasattr(config, "base") else network.kernel
+    return Workload(
+        network, model, network.costs(caption_tokens(config, network, length), kernel), companions
     )
-    return Workload(network, model, companions, kernel, caption_tokens(config, network, length))
 
 
-def _network(config: Any) -> tuple[Network, int | None]:
+def _network(config: Any, trust_code: bool) -> tuple[Family, int | None]:
     """With the caption length of a stored model that has one."""
-    if isinstance(config, PretrainConfig):
-        return Network("DiT", config.model.architecture()), None
-    key, source = (
-        ("base.path", config.base.path) if hasattr(config, "base") else ("init_from", config.init_from)
-    )
-    if source and is_hub_name(source):
+    has_base = hasattr(config, "base")
+    key, source = ("base.path", config.base.path) if has_base else ("init_from", config.init_from)
+    if source and is_hub_name(source) and not config.takes_weights_alone:
         try:
-            network = Network.of((PUBLISHED.get(source) or network_on_hub(source)).build())
+            network = published_network(source)
         except UserError as error:
             raise UserError(f"{key}: {error}") from error
-        if config.recipe == "pixart" and "input_size" in config.model.model_fields_set:
-            network = Network(CLASS_NAME, network.architecture | {"sample_size": config.model.input_size})
+        if size := given_keys(config, "model").get("input_size"):
+            network = network.with_arguments(sample_size=size)
         return network, None
-    if config.recipe == "pixel":
-        return starting_point(config).network, None
-    if config.recipe == "pixart":
-        start = Start(config)
-        return start.network, start.config.text_encoder.max_length
-    base = open_start(key, source, config.base.weights)
-    return base.network, base.usage.text_encoder.max_length if base.usage.text_encoder else None
+    if has_base:  # Starting from it would read all its weights, for their checksum.
+        base = open_start(key, source, config.base.weights, trust_code)
+        network, text_encoder = base.network, base.usage.text_encoder
+    else:
+        start = starting_point(config, trust_code)
+        assert start is not None
+        network, text_encoder = start.network, getattr(start.config, "text_encoder", None)
+    return network, text_encoder.max_length if text_encoder else None
+
+
+def _own_workload(config: OwnRecipeConfig, trust_code: bool) -> Workload:
+    """Only the recipe knows how its model is called, so its `losses` is traced on the first example."""
+    job = job_of(make_recipe(config.model_copy(update={"output_dir": os.devnull}), (), trust_code))
+    batch = ExampleStream(job.examples, config.seed).batch(range(1))
+    network: Any = job.network
+    model = network.new_model(config.seed)
+    costs = TracedCosts(model, partial(network.recipe.losses, model, batch))
+    return Workload(network, job.build_model(), costs)

@@ -6,8 +6,6 @@ from typing import Any
 from moediff.config.timetable import Timetable
 from moediff.console import markdown_table
 from moediff.errors import UserError
-from moediff.families.dit.cost import active_parameters
-from moediff.models.dit import DiT
 from moediff.tools.plan.estimate import USABLE_SHARE, checkpoint_bytes
 from moediff.tools.plan.layouts import alternatives, changed, nearest_workable
 from moediff.tools.plan.options import Option, fastest_per_layout, option_for, recommended
@@ -43,19 +41,23 @@ TIME_COLUMNS = (
 
 
 def plan_report(
-    name: str, overrides: Sequence[str], hardware: Hardware, samples: int | None = None
+    name: str,
+    overrides: Sequence[str],
+    hardware: Hardware,
+    samples: int | None = None,
+    trust_code: bool = False,
 ) -> list[str]:
     """`samples` is the size of the data. A layout that training would refuse is an answer too."""
     if hardware.ranks > MAX_RANKS:
         raise UserError(
             f"--nodes × --gpus is {hardware.ranks:,}, and a plan takes at most {MAX_RANKS:,} GPUs."
         )
-    asked = read_config(name, overrides)
-    workload = outline(asked)
+    asked = read_config(name, overrides, trust_code)
+    workload = outline(asked, trust_code)
     config, problems, changes = nearest_workable(workload, asked, hardware.nodes, hardware.gpus)
     own = option_for(workload, config, hardware)
     others = list(fastest_per_layout(workload, config, hardware))
-    samples = samples or KNOWN_SIZES.get(asked.data.kind.removeprefix("captioned_"))
+    samples = samples or KNOWN_SIZES.get(getattr(asked.data, "kind", "").removeprefix("captioned_"))
     steps = Timetable(config, samples or 0).steps or None
 
     network = f", {hardware.network_gbits:g} Gbit/s from each node" if hardware.nodes > 1 else ""
@@ -101,8 +103,8 @@ def _parameters(workload: Workload) -> str:
     line = f"Parameters: {sum(each.numel() for each in workload.model.parameters()):,} in all"
     if workload.has_adapters:
         return f"{line}, {workload.trained(1).whole:,} trained"
-    if isinstance(workload.model, DiT):
-        line += f", {active_parameters(workload.model):,} active for a token"
+    if active := workload.costs.active_parameters():
+        line += f", {active:,} active for a token"
     return line + (", and as many in the teacher and in the target" if workload.companions else "")
 
 

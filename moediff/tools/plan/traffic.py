@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from moediff.families.dit.activations import FP32
-from moediff.families.dit.cost import expert_rows
 from moediff.tools.plan.estimate import Setup
 from moediff.tools.plan.workload import Workload, gradient_free_passes
 
@@ -62,14 +60,10 @@ def _all_to_all_bytes(workload: Workload, setup: Setup) -> tuple[int, int]:
 
     In a sequence group, queries, keys and values go to their heads' ranks, and attention's output back.
     """
-    config, layout, value_bytes, dit = setup.config, setup.layout, setup.value_bytes, workload.dit
-    if dit is None:
-        return 0, 0
+    config, layout, value_bytes, costs = setup.config, setup.layout, setup.value_bytes, workload.costs
     samples = layout.micro_batch * layout.accumulation / layout.sequence
     passes = 2 + config.train.activation_checkpointing + gradient_free_passes(config)
-    rows = workload.moe_blocks * samples * expert_rows(dit).routed
     leaving = 1 - 1 / config.parallel.expert_parallel  # With evenly loaded experts.
-    for_experts = rows * leaving * (2 * value_bytes * dit.hidden_size + FP32)
-    width = dit.depth * dit.num_heads * (dit.head_dim or dit.hidden_size // dit.num_heads)
-    for_heads = samples * dit.tokens_per_sample * (1 - 1 / layout.sequence) * 4 * value_bytes * width
+    for_experts = samples * leaving * costs.routed_bytes(value_bytes)
+    for_heads = samples * (1 - 1 / layout.sequence) * costs.attention_bytes(value_bytes)
     return round(passes * for_experts), round(passes * for_heads)

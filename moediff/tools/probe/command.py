@@ -13,8 +13,7 @@ from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.files import prepare_out_file, write_json
-from moediff.inference.loading import Moved, is_export, open_model
-from moediff.models.unet import initial_unet_weights
+from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.tools.probe.features import GRID_LEVELS, PUBLISHED_TAP, Encoder, decoder_blocks
 from moediff.tools.probe.heads import Heads, Training
 from moediff.tools.probe.splits import open_splits
@@ -50,7 +49,7 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
     with cluster.together():
         if request.out and cluster.is_main:
             prepare_out_file(request.out, ".json")
-        stored = open_model(request.run, request.weights, Moved(base=request.base))
+        stored = open_model(request.run, request.weights, OpenOptions(base=request.base))
         encoder, data = _encoder(stored, request, cluster), _data(stored, request)
         shape, must_choose = stored.network.sample_shape, len(encoder.taps) > 1
         train, validation, test = open_splits(
@@ -95,7 +94,7 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
 def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder:
     objective = stored.usage.objective
     if (
-        stored.network.family.condition != "none"
+        not stored.network.has_decoder_blocks
         or stored.usage.vae
         or not isinstance(objective, DdpmConfig | EdmConfig)
     ):
@@ -104,7 +103,7 @@ def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder
             "The probe needs an unconditional UNet for pixels, as recipe=pixel trains."
         )
     if request.is_untrained:
-        stored = replace(stored, read=initial_unet_weights(stored.network.build(), request.training.seed))
+        stored = replace(stored, read=stored.network.initial_weights(request.training.seed))
     model, published = stored.load().to(cluster.device), PUBLISHED_TAP[objective.kind]
     levels = request.levels or (GRID_LEVELS[objective.kind] if request.is_grid else [published.level])
     blocks = request.blocks or (

@@ -13,7 +13,7 @@ from moediff.config.section import validate
 from moediff.diffusion.sampling import make_objective
 from moediff.distributed.device import default_device
 from moediff.errors import UserError
-from moediff.inference.loading import Moved, open_model
+from moediff.inference.loading import OpenOptions, open_model
 from moediff.moe.routers.building import router_class
 from moediff.seeding import random_stream
 from moediff.tools.report.embedded_images import embedded
@@ -55,29 +55,35 @@ class Experts:
     legend: dict[str, list[str]]
 
 
-def study_experts(run: Run, samples: int, moved: Moved) -> Experts:
+def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     """Raises a `UserError` with the reason where there is nothing to measure."""
-    if run.has_own_recipe:
-        raise UserError("The run has its own recipe, whose model moediff cannot build from a checkpoint.")
-    if run.network is None:
+    if run.model is None:
         raise UserError("The run has no checkpoint that can be read.")
-    if (moe := run.network.moe) is None:
-        raise UserError("The model has no experts.")
     if run.config.get("adapters"):
         raise UserError("Conditional adapters need a condition for each sample. Report on the run's base.")
     if not samples:
         raise UserError("--samples is 0.")
     config = run.state.config if run.state else run.config
     # The options are given once for all runs, and not each of them has these parts.
-    apt = Moved(vae=moved.vae if config.get("vae") else None, base=moved.base if config.get("lora") else None)
-    stored = open_model(run.folder, moved=apt)
+    apt = OpenOptions(
+        vae=options.vae if config.get("vae") else None,
+        base=options.base if config.get("lora") else None,
+        trust_code=options.trust_code,
+    )
+    stored = open_model(run.folder, options=apt)
+    if (moe := stored.network.moe) is None:
+        raise UserError("The model has no experts.")
+    if not stored.network.is_built_in:
+        raise UserError("Routing is measured only in moediff's own networks. The load plots show this one's.")
     model = stored.load().to(default_device())
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)
 
     null = model.settings.num_classes
     labels = _dropped(
-        found.labels.numpy(), null, config.get("prompt_dropout", model.settings.class_dropout_prob)
+        found.labels.numpy(),
+        null,
+        given if (given := config.get("prompt_dropout")) is not None else stored.network.condition_dropout,
     )
     classes = _best_sampled(labels, null)
     no_class = [null] if null in labels else []

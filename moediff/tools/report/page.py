@@ -9,9 +9,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from moediff import __version__
+from moediff.config.dotted import UntrustedCodeError
 from moediff.errors import UserError, is_out_of_memory
 from moediff.files import prepare_out_file, replacing
-from moediff.inference.loading import NOTHING_MOVED, Moved
+from moediff.inference.loading import DEFAULT_OPTIONS, OpenOptions
 from moediff.tools.report.charts import HOTTEST, PENS, Pen, load_chart, loss_chart, shade
 from moediff.tools.report.embedded_images import previews
 from moediff.tools.report.experts import Experts, study_experts
@@ -43,12 +44,14 @@ class Chapter:
     why_not_measured: str
 
 
-def write_report(paths: Sequence[Path], out: Path, samples: int, moved: Moved = NOTHING_MOVED) -> None:
+def write_report(
+    paths: Sequence[Path], out: Path, samples: int, options: OpenOptions = DEFAULT_OPTIONS
+) -> None:
     if len(paths) > len(PENS):
         raise UserError(f"A report can tell {len(PENS)} runs apart, not {len(paths)}. Give fewer.")
-    runs = open_runs(paths)
+    runs = open_runs(paths, options.trust_code)
     prepare_out_file(out, ".html", ".htm")
-    chapters = [_chapter(run, pen, samples, moved) for run, pen in zip(runs, PENS, strict=False)]
+    chapters = [_chapter(run, pen, samples, options) for run, pen in zip(runs, PENS, strict=False)]
     page = TEMPLATES.get_template("page.html").render(
         version=__version__, chapters=chapters, differences=differences(runs), **_loss_charts(chapters)
     )
@@ -56,13 +59,15 @@ def write_report(paths: Sequence[Path], out: Path, samples: int, moved: Moved = 
         draft.write_text(page, encoding="utf-8", errors="backslashreplace")  # A path may be no UTF-8.
 
 
-def _chapter(run: Run, pen: Pen, samples: int, moved: Moved) -> Chapter:
+def _chapter(run: Run, pen: Pen, samples: int, options: OpenOptions) -> Chapter:
     for note in run.notes:
         logger.warning("%s: %s", run.name, note)
     experts: Experts | None = None
     reason = ""
     try:
-        experts = study_experts(run, samples, moved)
+        experts = study_experts(run, samples, options)
+    except UntrustedCodeError:
+        raise
     except UserError as error:
         reason = str(error)
     except (RuntimeError, MemoryError) as error:  # The run may still be training on the same GPU.

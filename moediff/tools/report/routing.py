@@ -19,7 +19,7 @@ from moediff.diffusion.objective import Objective
 from moediff.diffusion.sampling import numbered_noises
 from moediff.moe.layer import MoELayer
 from moediff.moe.routers.routing import Routing
-from moediff.recipes.denoising import HELD_OUT_LEVELS as LEVELS
+from moediff.recipes.denoise.recipe import HELD_OUT_LEVELS as LEVELS
 
 # The columns of `BlockRouting.patches` that follow the E routed experts'.
 UNCONDITIONAL, NONE, SEVERAL = -3, -2, -1

@@ -9,13 +9,13 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
-from moediff.config.dotted import is_dotted
+from moediff.config.dotted import UntrustedCodeError
 from moediff.config.loading import read_yaml
 from moediff.config.section import flatten
 from moediff.errors import UserError, explain_os_errors
-from moediff.families.base.family import Network
+from moediff.families.registry import describe_stored
 from moediff.files import read_settings_text
-from moediff.inference.loading import is_export, open_model
+from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.tools.report.history import History, read_history
 
 UNSET = "–"
@@ -28,14 +28,10 @@ class Run:
     config: dict[str, Any] = field(default_factory=dict)
     history: History = field(default_factory=History)
     state: RunState | None = None  # Of the newest checkpoint.
-    network: Network | None = None
+    model: str | None = None  # In words. It is None where no checkpoint can be read.
     saved_step: int | None = None
     status: str | None = None
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def has_own_recipe(self) -> bool:
-        return is_dotted(str(self.config.get("recipe", "")))
 
     @property
     def settings(self) -> dict[str, str]:
@@ -51,21 +47,23 @@ class Run:
         """One damaged file is no reason to withhold the rest of a run."""
         try:
             yield
+        except UntrustedCodeError:
+            raise
         except UserError as error:
             self.notes.append(str(error))
 
 
-def open_runs(paths: Sequence[Path]) -> list[Run]:
+def open_runs(paths: Sequence[Path], trust_code: bool = False) -> list[Run]:
     """A run goes by its folder's name, or by its path where two share a name."""
     folders = {path.resolve(): path for path in paths}
     names = [folder.name for folder in folders]
     return [
-        _open_run(folder.name if names.count(folder.name) == 1 else str(path), path)
+        _open_run(folder.name if names.count(folder.name) == 1 else str(path), path, trust_code)
         for folder, path in folders.items()
     ]
 
 
-def _open_run(name: str, folder: Path) -> Run:
+def _open_run(name: str, folder: Path, trust_code: bool) -> Run:
     run, settings, metrics = Run(name, folder), folder / "config.yaml", folder / "metrics.jsonl"
     with explain_os_errors(f"read {folder}"):
         has_checkpoint = (folder / MANIFEST_FILE).exists() or bool(list_checkpoints(folder))
@@ -76,11 +74,11 @@ def _open_run(name: str, folder: Path) -> Run:
         if has_checkpoint:
             run.state = state = read_manifest(find_checkpoint(folder)).run
             run.config, run.saved_step = state.config, state.progress.step
-            run.network = Network(state.model_class, state.architecture)
+            run.model = describe_stored(state.model_class, state.architecture)
         elif is_export(folder):
-            stored = open_model(folder)
+            stored = open_model(folder, options=OpenOptions(trust_code=trust_code))
             run.config = stored.usage.model_dump(mode="json")
-            run.network, run.saved_step = stored.network, stored.step
+            run.model, run.saved_step = stored.network.describe(), stored.step
     with run.noting_errors():
         if settings.is_file():  # Newer than the checkpoint's, once a run has been extended.
             run.config = read_yaml(str(settings))[1]
@@ -101,7 +99,7 @@ def summarize(run: Run) -> dict[str, str]:
     facts = {
         "Folder": str(run.folder),
         "Recipe": settings.get("recipe"),
-        "Model": run.network and run.network.describe(),
+        "Model": run.model,
         "Base": settings.get("base.path"),
         "Data": settings.get("data.path") or settings.get("data.kind") or settings.get("data.name"),
         "Batch": settings.get("train.global_batch_size"),

@@ -15,7 +15,6 @@ from moediff.data.config import DataConfig
 from moediff.data.stream import collate
 from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError, explain_os_errors
-from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel
 from moediff.inference.generation import ImageMaker, as_images
 from moediff.recipes.examples import NoisedExamples
@@ -55,9 +54,9 @@ def _from_data(
     data = validate(DataConfig, state.config["data"])
     if data.kind == "synthetic":
         raise UserError("Synthetic data are random numbers.")
-    task, dit = ClassTask(stored.network, data, stored.usage.vae), stored.network.dit
+    task = ClassTask(stored.network, data, stored.usage.vae)
     is_same = state.data_fingerprint in (IMPORTED, task.fingerprint)
-    if not is_same or dit is None or task.source.num_classes != dit.num_classes:
+    if not is_same or task.source.num_classes != stored.network.num_classes:
         raise UserError(f"{data.path or data.kind} does not hold the data that the model was trained on.")
 
     picked = random_stream(0, "report").choice(len(task), min(count, len(task)), replace=False)
@@ -74,7 +73,7 @@ def _from_data(
 
 
 def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason: str) -> Samples:
-    usage, device, conditioning = stored.usage, model.device, LabelConditioning(model.settings)
+    usage, device, conditioning = stored.usage, model.device, stored.network.conditioning()
     origin = f"{count:,} of the model's own samples, as the run's data cannot be used. {reason}"
     vae = None
     try:
@@ -84,7 +83,7 @@ def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason:
     if stored.lacks_vae:
         origin += " The maps are drawn over latents, as the run names no VAE."
 
-    classes = torch.tensor(spread(range(model.settings.num_classes), MAX_CLASSES))
+    classes = torch.tensor(spread(range(stored.network.num_classes), MAX_CLASSES))
     labels, values = classes[torch.arange(count) % len(classes)], []
     settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
     maker = ImageMaker(

@@ -19,14 +19,15 @@ from moediff.distributed.cluster import Cluster
 from moediff.distributed.shared_folder import holding_together
 from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import DamagedCheckpointError, UserError, either
+from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.inference.conditional.runs import open_adapted
-from moediff.inference.families import image_maker_of
-from moediff.inference.generation import ImageMaker, with_overrides
-from moediff.inference.loading import Moved, is_export, open_model
+from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
+from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.kernels.names import KernelName
-from moediff.kernels.selection import use_kernel
+from moediff.kernels.selection import KernelModule, use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
+from moediff.tools.sampling.previewed import PreviewMaker
 from moediff.tools.sampling.sample_folder import OWN_FILES, SampleFolder
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Request:
     checkpoints: list[int | Literal["all"]]  # Steps. With none, the newest.
     guidances: list[float]  # With none, the run's own.
     overrides: dict[str, Any]  # Of the run's `sample` section.
-    moved: Moved
+    options: OpenOptions
     conditions: ConditionRequest
 
     @property
@@ -95,7 +96,7 @@ def _sources(request: Request) -> list[Path]:
 def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
     with cluster.together():
         stored, module, default = _open(source, request, cluster.device)
-        if request.overrides.get("prompts") and stored.network.family.condition != "text":
+        if request.overrides.get("prompts") and stored.network.condition != "text":
             raise UserError(f"The model of {source} reads no text. Leave out --prompt.")
         model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
@@ -116,10 +117,12 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             if num < (least := default.combinations):
                 raise UserError(f"The conditions make {least} combinations. Raise --num to {least} or more.")
             model |= default.record()
-    if dit := stored.network.dit:
+    if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
         samples = min(num, makers[0].settings.batch_size)
-        job = Job(module, request.kernel, dtype, samples, dit.tokens_per_sample, has_backward=False)
+        job = Job(
+            module, request.kernel, dtype, samples, stored.network.tokens_per_sample, has_backward=False
+        )
         kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
         use_kernel(module, kernel)
         logger.info("Sampling in %s with the backend %s.", request.precision, kernel)
@@ -143,14 +146,17 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             _fill(folder, settings, maker, request.seed, cluster)
 
 
-def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, ImageMaker]:
+def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
     if not is_export(source) and Checkpoint(source).run.config.get("adapters"):
-        run = open_adapted(source, device, request.weights, request.moved, request.conditions.changes)
+        run = open_adapted(source, device, request.weights, request.options, request.conditions.changes)
         return run.stored, run.model, conditioned_maker(run, request.conditions)
     if request.conditions != ConditionRequest():
         raise UserError(f"{source} has no conditional adapters. Leave out --condition and its options.")
-    stored = open_model(source, request.weights, request.moved)
+    stored = open_model(source, request.weights, request.options)
     module = stored.load().to(device)
+    if isinstance(network := stored.network, RecipeModel) and not network.is_denoiser:
+        network.recipe.step = stored.step
+        return stored, module, PreviewMaker(network.recipe, module, device, stored.usage.sample)
     return stored, module, image_maker_of(stored, module, device)
 
 
@@ -189,5 +195,6 @@ def _fingerprint(model: nn.Module) -> str:
     """Training changes every tensor, so a few values of each tell two models apart."""
     digest = hashlib.sha256()
     for _, values in sorted(model.state_dict().items()):
-        digest.update(values.flatten()[:1024].cpu().numpy().tobytes())
+        if isinstance(values, torch.Tensor):
+            digest.update(values.flatten()[:1024].cpu().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -142,13 +142,11 @@ def _scales(steered: Steered) -> dict[str, float]:
 
 
 def _label(run: AdaptedRun, text: str) -> int:
-    dit, names = run.stored.network.dit, run.stored.class_names or []
-    if dit is None:
+    classes, names = run.stored.network.num_classes, run.stored.class_names or []
+    if not classes:
         raise UserError("The base draws from captions, and has no classes. Use --prompt.")
     if text in names:
         return names.index(text)
-    if not (text.isdecimal() and int(text) < dit.num_classes):
-        raise UserError(
-            f"The base has no class {text}. Give a name, or a number up to {dit.num_classes - 1}."
-        )
+    if not (text.isdecimal() and int(text) < classes):
+        raise UserError(f"The base has no class {text}. Give a name, or a number up to {classes - 1}.")
     return int(text)

@@ -11,14 +11,14 @@ from torch import nn
 
 from moediff.config.loading import dump_config
 from moediff.data.stream import ExampleStream
+from moediff.engine.outputs import named_values
 from moediff.engine.zero.placement import Placer
 from moediff.errors import UserError
-from moediff.recipes.own.components import load_component
+from moediff.families.base.recipe_model import _into_training_mode
+from moediff.inference.components import load_component
 from moediff.recipes.own.config import PipelineConfig
-from moediff.recipes.own.examples import DatasetExamples
-from moediff.recipes.own.outputs import named_values
-from moediff.recipes.own.recipe import _into_training_mode
-from moediff.recipes.own.weights import SnapshotWriter
+from moediff.recipes.own.dataset import DatasetExamples
+from moediff.recipes.own.snapshots import SnapshotWriter
 from moediff.recipes.registry import load_recipe_config
 from tests.support.own import Points, own_config, own_recipe
 from tests.support.text import save_tiny_pixart

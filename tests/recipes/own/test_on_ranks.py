@@ -16,7 +16,7 @@ from moediff import load_model
 from moediff.cli.main import main
 from moediff.errors import UserError
 from tests.support import own
-from tests.support.own import EXAMPLE, own_recipe, train_by_hand, train_own, whole_model
+from tests.support.own import EXAMPLE, initial_state, own_recipe, train_by_hand, train_own, whole_model
 from tests.support.plain import assert_same_updates
 from tests.support.ranks import ROOT, run_on_ranks
 from tests.support.runs import assert_same_run, logged_metrics, saved_steps, stored_tensors
@@ -119,7 +119,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["flow.py", "flow.yaml", "pixel_transformer.py"])
 def test_the_manual_shows_the_examples_as_they_are(name):
-    page = "parallelism.md" if name.startswith("pixel") else "own-recipes.md"
+    page = "3-scale/parallelism.md" if name.startswith("pixel") else "6-extend/own-recipes.md"
     assert f"\n{EXAMPLE.with_name(name).read_text()}```" in (ROOT / "docs" / page).read_text()
 
 
@@ -151,7 +151,7 @@ def test_the_held_out_loss_is_that_of_the_ema(runs):
     model = whole_model(recipe)
     model.load_state_dict(load_file(runs / "plain/snapshots/step-00000003/transformer_ema/model.safetensors"))
     batch = torch.utils.data.default_collate([recipe.held_out_example(number) for number in range(8)])
-    losses = recipe.own.losses(model, batch)
+    losses = recipe.recipe.losses(model, batch)
     want = (losses["fit"] + losses["small"]).item()
     assert logged_metrics(runs / "plain")[-1]["held_out/loss"] == pytest.approx(want, rel=1e-5)
     assert sorted([*batch["index"].tolist(), *recipe.examples.kept]) == list(range(20))
@@ -247,7 +247,7 @@ def test_snapshots_load_in_diffusers_and_peft(runs, lora):
             model = PeftModel.from_pretrained(base, folder)
         else:
             model = PixArtTransformer2DModel.from_pretrained(folder)
-        want = {key: stored.get(f"{prefix}/{key}", initial) for key, initial in recipe.initial.items()}
+        want = {key: stored.get(f"{prefix}/{key}", initial) for key, initial in initial_state(recipe).items()}
         torch.testing.assert_close(dict(model.state_dict()), want, rtol=0, atol=0)
 
 
@@ -271,7 +271,7 @@ def test_captions_reach_tensorboard_as_text(runs):
 def test_reading_a_checkpoint_imports_nothing_that_it_names(runs):
     (manifest,) = (runs / "example").glob("checkpoints/*/manifest.json")
     assert json.loads(manifest.read_text())["run"]["config"]["recipe"] == "flow.Flow"
-    with pytest.raises(UserError, match="trained by your own recipe"):
+    with pytest.raises(UserError, match=r"(?s)flow\.Flow.*--trust-code"):
         load_model(runs / "example")
 
 

@@ -5,10 +5,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moediff.data.stream import ExampleStream
-from moediff.engine.recipe import Models
+from moediff.engine.job import TrainingJob
 from moediff.kernels.selection import use_kernel
-from moediff.moe.context import RoutingContext
-from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.tools.bench.check.context import Context
 from moediff.tools.bench.host.thin import SAMPLES_PER_RANK, ThinRun, random_weights
 from moediff.tools.bench.plain_loop import filled
@@ -42,28 +40,28 @@ def check_stages(context: Context) -> None:
         title = f"ZeRO-{stage}, EP {split}, {precision}{', weights kept gathered' * keeps_gathered}"
         with context.attempting(title):
             if precision not in wanted:
-                wanted[precision] = _plain_updates(run.recipe(context.cluster.ranks), context.cluster.device)
+                wanted[precision] = _plain_updates(run.job(context.cluster.ranks), context.cluster.device)
             errors = _errors(run, context, wanted[precision])
             worst, limit = max(errors, key=errors.__getitem__), TOLERANCES[precision]
             finding = f"the worst update, of {worst}, is off by {errors[worst]:.2g} (limit {limit:.2g})"
             context.judge(title, errors[worst] <= limit, finding)
 
 
-def _plain_updates(recipe: PretrainRecipe, device: torch.device) -> dict[str, Tensor]:
+def _plain_updates(job: TrainingJob, device: torch.device) -> dict[str, Tensor]:
     """Each routing group is a batch of its own here."""
-    config, batch = recipe.config, recipe.config.train.global_batch_size
-    model = filled(recipe.build_model(), random_weights(recipe), device).train()
+    config, batch = job.config, job.config.train.global_batch_size
+    model = filled(job.build_model(), random_weights(job), device).train()
     use_kernel(model, "reference")
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     before = {name: weight.detach().clone() for name, weight in weights.items()}
     optimizer = torch.optim.SGD(weights.values(), config.optimizer.lr)
-    stream = ExampleStream(recipe.examples, config.seed)
+    stream = ExampleStream(job.examples, config.seed)
     for step in range(STEPS):
         optimizer.zero_grad()
         for first in range(step * batch, (step + 1) * batch, SAMPLES_PER_RANK):
             group = stream.batch(range(first, first + SAMPLES_PER_RANK))
             group = {key: values.to(device) for key, values in group.items()}
-            losses = recipe.losses(Models(model, model), group, RoutingContext(step=step)).losses
+            losses = job.recipe.losses(model, group)
             (torch.stack(list(losses.values())).sum() * SAMPLES_PER_RANK / batch).backward()
         torch.nn.utils.clip_grad_norm_(weights.values(), config.optimizer.max_grad_norm)
         optimizer.step()

@@ -15,11 +15,12 @@ from moediff.console import markdown_table
 from moediff.data.stream import ExampleStream
 from moediff.distributed.cards import CARDS, card_called
 from moediff.distributed.device import free_memory, hardware_name, peak_memory
+from moediff.engine.job import TrainingJob, job_of
 from moediff.engine.kernel_choice import choose_kernel, training_job
 from moediff.engine.plan import plan_run
 from moediff.errors import is_out_of_memory
-from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.recipes.registry import load_recipe_config
+from moediff.recipes.setting_up import make_recipe
 from moediff.tools.bench.check.context import Context
 from moediff.tools.bench.host.thin import SYNTHETIC, THIN_MODEL, ready_trainer
 from moediff.tools.bench.plain_loop import PlainLoop
@@ -42,41 +43,39 @@ class Speed(NamedTuple):
 def time_step(context: Context) -> None:
     cluster, hardware = context.cluster, _hardware(context)
     for size in BATCHES if context.on_gpu else [4]:
-        recipe = _recipe(context, size)
-        if (planned := option_for(workload_of(recipe), recipe.config, hardware)).fits:
+        job = _job(context, size)
+        if (planned := option_for(workload_of(job), job.config, hardware)).fits:
             break
     else:
         context.say(f"Not run: ProMoE-XL does not fit in {hardware.card.gib:.0f} GiB on these GPUs.")
         return
-    plan = advised(recipe, plan_run(recipe.config, recipe.config.model.moe, cluster.ranks), cluster)
-    kernel = choose_kernel(training_job(recipe, plan), cluster, context.scratch / "kernel.json")
+    plan = advised(job, plan_run(job.config, job.network.moe, cluster.ranks), cluster)
+    kernel = choose_kernel(training_job(job, plan), cluster, context.scratch / "kernel.json")
     examples = range(cluster.rank * size, (cluster.rank + 1) * size)
-    batch = ExampleStream(recipe.examples, 0).batch(examples)
+    batch = ExampleStream(job.examples, 0).batch(examples)
     batch = {key: values.to(cluster.device) for key, values in batch.items()}
-    read = partial(_random_weights, _sizes(recipe), cluster.device)
+    read = partial(_random_weights, _sizes(job), cluster.device)
 
     def engine_step() -> Callable[[], Tensor]:
-        trainer = ready_trainer(recipe, plan, cluster, kernel, read)
+        trainer = ready_trainer(job, plan, cluster, kernel, read)
         return lambda: trainer.step(iter([batch])).scalars()["loss"]
 
     # The plain loop goes first, because DeepSpeed never gives all its memory back.
     speeds = {}
     try:
-        speeds["plain DDP loop"] = _speed(
-            partial(PlainLoop(recipe, read, cluster, "bf16").step, batch), context
-        )
+        speeds["plain DDP loop"] = _speed(partial(PlainLoop(job, read, cluster, "bf16").step, batch), context)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         context.say(f"The plain loop runs out of memory with {size} samples on each GPU.\n")
-    split = recipe.config.parallel.expert_parallel
+    split = job.config.parallel.expert_parallel
     speeds[f"moediff: ZeRO-3, EP {split}, {kernel}"] = ours = _speed(engine_step(), context)
 
     model = "ProMoE-XL" if context.on_gpu else "ProMoE-XL at width 16"
     context.say(
         f"{model}, bf16, {size} samples on each rank, {STEPS} steps after {WARMUP_STEPS} to warm up.\n"
     )
-    context.say("\n".join([*_table(speeds, planned, recipe, context), ""]))
+    context.say("\n".join([*_table(speeds, planned, job, context), ""]))
     if plain := speeds.get("plain DDP loop"):
         finding = f"{ours.first_loss:.4f}, and {plain.first_loss:.4f} in the plain loop"
         context.judge(
@@ -91,17 +90,17 @@ def _hardware(context: Context) -> Hardware:
     return Hardware(1, cluster.ranks, name, (card_called(name) or CARDS["h100"])._replace(gib=capacity / GIB))
 
 
-def _recipe(context: Context, size: int) -> PretrainRecipe:
+def _job(context: Context, size: int) -> TrainingJob:
     overrides = [
         *(SYNTHETIC if context.on_gpu else (*SYNTHETIC, *THIN_MODEL)),
         *(f"train.global_batch_size={size * context.cluster.ranks}", f"train.routing_group_size={size}"),
         *("train.precision=bf16", f"parallel.expert_parallel={context.expert_parallel(4)}"),
     ]
-    return PretrainRecipe(load_recipe_config("promoe_xl", overrides, lambda note: None))
+    return job_of(make_recipe(load_recipe_config("promoe_xl", overrides, lambda note: None)))
 
 
-def _sizes(recipe: PretrainRecipe) -> dict[str, int]:
-    return {name: tensor.numel() for name, tensor in recipe.build_model().state_dict().items()}
+def _sizes(job: TrainingJob) -> dict[str, int]:
+    return {name: tensor.numel() for name, tensor in job.build_model().state_dict().items()}
 
 
 def _random_weights(sizes: dict[str, int], device: torch.device, name: str, start: int, stop: int) -> Tensor:
@@ -128,14 +127,14 @@ def _speed(step: Callable[[], Tensor], context: Context) -> Speed:
     return Speed(first_loss.item(), max(cluster.gather(seconds)), max(cluster.gather(peak)))
 
 
-def _table(speeds: dict[str, Speed], planned: Option, recipe: PretrainRecipe, context: Context) -> list[str]:
-    card, batch = card_called(hardware_name(context.cluster.device)), recipe.config.train.global_batch_size
+def _table(speeds: dict[str, Speed], planned: Option, job: TrainingJob, context: Context) -> list[str]:
+    card, batch = card_called(hardware_name(context.cluster.device)), job.config.train.global_batch_size
     estimate = f"`plan`'s estimate{'' if card else ' for an H100'}, bound by the {planned.time.bound_by}"
     rows = [["", "ms a step", "images/s", "MFU", "Peak GiB"]]
     for name, (_, seconds, peak) in (
         speeds | {estimate: Speed(0, planned.time.step, planned.memory.total)}
     ).items():
-        tflops = recipe.flops_per_sample * batch / context.cluster.ranks / seconds / 1e12
+        tflops = job.flops_per_sample * batch / context.cluster.ranks / seconds / 1e12
         mfu = f"{tflops / card.tflops:.1%}" if card else ""
         rows.append(
             [name, f"{1000 * seconds:.0f}", f"{batch / seconds:.1f}", mfu, f"{peak / GIB:.1f}" * bool(peak)]

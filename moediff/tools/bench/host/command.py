@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from moediff.distributed.device import hardware_name, processor_name
 from moediff.engine.plan import plan_run
 from moediff.errors import explain_os_errors
 from moediff.files import write_json
-from moediff.recipes.pretrain.settings import load_run_config
+from moediff.recipes.denoise.upstream_yaml import load_run_config
 from moediff.tools.bench.host.measuring import Measurement, measure, measure_simulated
 from moediff.tools.bench.host.thin import ThinRun
 from moediff.tools.bench.output import describe
@@ -45,7 +46,7 @@ class HostBench:
         )
         kernel, precision = ("grouped_mm", "bf16") if like_gpu else ("auto", "fp32")
         run = ThinRun(self.preset, self.kernel or kernel, self.precision or precision, overrides)
-        config = run.recipe(ranks).config
+        config: Any = run.job(ranks).config
         plan_run(config, config.model.moe, ranks)
         return run
 

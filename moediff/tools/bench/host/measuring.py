@@ -39,7 +39,7 @@ def measure(run: ThinRun, cluster: Cluster, rounds: int, is_simulated: bool = Fa
     torch.set_num_threads(1)
     trainer = run.trainer(cluster)
     batches = first_batches(trainer)
-    plain = PlainLoop(trainer.recipe, random_weights(trainer.recipe), cluster, run.precision)
+    plain = PlainLoop(trainer.job, random_weights(trainer.job), cluster, run.precision)
     whole_batch = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     steps = {ENGINE: engine_step(trainer, batches), PLAIN: lambda: plain.step(whole_batch)}
     # On a GPU, backward would run on another thread, out of the clock's sight.

@@ -9,13 +9,13 @@ import torch
 from moediff.checkpoint.reader import RangeReader
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import Cluster
+from moediff.engine.job import TrainingJob, job_of
 from moediff.engine.plan import DTYPES, RunPlan, plan_run
-from moediff.engine.recipe import Recipe
 from moediff.engine.saving.state import initialize, load_unsaved
 from moediff.engine.trainer import Trainer
 from moediff.kernels.selection import select_backend, use_kernel
-from moediff.recipes.pretrain.recipe import PretrainRecipe
 from moediff.recipes.registry import load_recipe_config
+from moediff.recipes.setting_up import make_recipe
 from moediff.seeding import random_stream
 
 SAMPLES_PER_RANK = 4
@@ -38,7 +38,7 @@ class ThinRun:
     precision: str
     overrides: tuple[str, ...]  # Config keys, such as `parallel.zero_stage=1`.
 
-    def recipe(self, ranks: int) -> PretrainRecipe:
+    def job(self, ranks: int) -> TrainingJob:
         batch = SAMPLES_PER_RANK * ranks
         group = batch // ROUTING_GROUPS if ranks % ROUTING_GROUPS == 0 else SAMPLES_PER_RANK
         overrides = [
@@ -49,20 +49,22 @@ class ThinRun:
             f"train.precision={self.precision}",
             *self.overrides,
         ]
-        return PretrainRecipe(load_recipe_config(self.preset, overrides, lambda note: None))
+        return job_of(make_recipe(load_recipe_config(self.preset, overrides, lambda note: None)))
 
     def trainer(self, cluster: Cluster) -> Trainer:
-        recipe = self.recipe(cluster.ranks)
-        plan = plan_run(recipe.config, recipe.config.model.moe, cluster.ranks)
-        return ready_trainer(recipe, plan, cluster, self.backend_name(cluster.device), random_weights(recipe))
+        job = self.job(cluster.ranks)
+        plan = plan_run(job.config, job.network.moe, cluster.ranks)
+        return ready_trainer(job, plan, cluster, self.backend_name(cluster.device), random_weights(job))
 
     def backend_name(self, device: torch.device) -> str:
         return select_backend(self.kernel, device, DTYPES[self.precision]).name
 
 
-def ready_trainer(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str, read: RangeReader) -> Trainer:
+def ready_trainer(
+    job: TrainingJob, plan: RunPlan, cluster: Cluster, kernel: str, read: RangeReader
+) -> Trainer:
     """With the weights that `read` gives, and no run folder."""
-    trainer = Trainer(recipe, plan, cluster)
+    trainer = Trainer(job, plan, cluster)
     use_kernel(trainer.model.module, kernel)
     load_unsaved(trainer)
     initialize(trainer, read)
@@ -70,9 +72,9 @@ def ready_trainer(recipe: Recipe, plan: RunPlan, cluster: Cluster, kernel: str, 
     return trainer
 
 
-def random_weights(recipe: Recipe) -> RangeReader:
+def random_weights(job: TrainingJob) -> RangeReader:
     """Unlike the initial weights, these have no zeroed layer, so every gradient is a real one."""
-    sizes = {name: tensor.numel() for name, tensor in recipe.build_model().state_dict().items()}
+    sizes = {name: tensor.numel() for name, tensor in job.build_model().state_dict().items()}
 
     def read(name: str, start: int, stop: int) -> torch.Tensor:
         values = random_stream(0, name).standard_normal(sizes[name], dtype=np.float32)

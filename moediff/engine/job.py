@@ -1,0 +1,126 @@
+"""A recipe that is set up for one run, and how the engine calls it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.schema import RunConfig
+from moediff.convert.export_notes import write_network
+from moediff.data.stream import Batch, Example, Examples
+from moediff.engine.models import Models
+from moediff.engine.outputs import Preview, as_preview, named_values
+from moediff.engine.recipe import Recipe
+from moediff.errors import UserError
+from moediff.families.base.family import Family
+from moediff.families.base.stored import WeightsName
+from moediff.inference.loading import OpenOptions, open_model
+from moediff.kernels.names import KernelName
+from moediff.moe.context import RoutingContext
+
+# A run's own checkpoints name only classes that its config has imported already.
+OWN_CHECKPOINT = OpenOptions(trust_code=True)
+
+
+class FrozenSource(NamedTuple):
+    module: nn.Module  # Its parameters lie on the meta device.
+    read: RangeReader
+
+
+class BatchResult(NamedTuple):
+    """Means over one micro-batch. The engine averages them over accumulation steps and ranks."""
+
+    losses: dict[str, Tensor]  # Their plain sum is what is minimised.
+    router_statistics: dict[str, Tensor]
+    metrics: dict[str, Tensor]  # These are only logged.
+
+
+def write_whole_snapshot(checkpoint: Path, weights: WeightsName, folder: Path) -> None:
+    write_network(open_model(checkpoint, weights, OWN_CHECKPOINT), folder)
+
+
+@dataclass(kw_only=True)
+class TrainingJob:
+    """Made on every rank. The engine knows no recipe and no family by name."""
+
+    recipe: Recipe
+    config: RunConfig  # With everything filled in that was learned from the data and from stored models.
+    network: Family  # What checkpoints say that the model is.
+    examples: Examples
+    held_out_example: Callable[[int], Example]  # One of the `validation.samples`, the same at every call.
+    # A model whose parameters lie on the meta device. Frozen parameters are sharded too, but never saved.
+    build_model: Callable[[], nn.Module]
+    # For a new run, and at every start for what checkpoints leave out.
+    initial_weights: Callable[[], RangeReader]
+    describe: Callable[[], Sequence[str]]  # Lines for the log, on the model and the data.
+    defines_run: Callable[[str], bool]  # Whether a resumed run must keep the value of this config key.
+
+    # Losses [B] of each held-out sample, with `loss` among them. By default, the recipe's own losses.
+    sample_losses: Callable[[Any, Batch], dict[str, Tensor]] | None = None
+    frozen_models: Mapping[str, FrozenSource] = field(default_factory=dict)  # Such as a teacher.
+    write_snapshot: Callable[[Path, WeightsName, Path], None] = write_whole_snapshot
+    forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
+    workers: int = 0  # Loader processes for each rank.
+    kernel: KernelName = "auto"
+    flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.
+    base_folder: Path | None = None  # A stored model that the run reads at every start.
+    class_names: list[str] | None = None
+    constants: Mapping[str, Tensor] = field(default_factory=dict)  # Saved too, such as the null caption.
+    saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
+    # Whether a block's weights may share one flat parameter. Its modules then have them only during a call.
+    flattens_blocks: bool = False
+    calls_average: bool = False  # Whether the losses need `Models.average`.
+    previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
+    # Whether routers follow their schedules. A stored model has been through them already.
+    follows_routing_schedule: bool = True
+    sums_all_losses: bool = False  # Whether the log's total has those without a gradient: a frozen router's.
+    # The engine then checks what ZeRO cannot follow, and undoes a skipped step's changes to buffers.
+    runs_users_code: bool = False
+
+    _trained_names: Sequence[str] = ()  # The losses that had a gradient in the last step.
+
+    def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult:
+        """A loss may have a gradient in some steps only, and the names stay the same for all that."""
+        with models.routed(self._context(routing)) as report:
+            values = named_values(
+                self.recipe.losses(models.handle, batch), _device_of(batch), self.sums_all_losses
+            )
+        if not values.trained:
+            raise UserError(
+                "Nothing that losses() returned has a gradient, so nothing would train: "
+                f"{list(values.logged)}.\n"
+                "A loss must not be detached, turned into a number, or named metric/…"
+            )
+        self._trained_names = list(values.trained)
+        losses, metrics = values.for_training(report.losses)
+        # A frozen base keeps the state of its routers.
+        return BatchResult(losses, report.statistics if self.saves_buffers else {}, metrics | report.metrics)
+
+    def held_out_losses(self, models: Models, batch: Batch, routing: RoutingContext) -> dict[str, Tensor]:
+        """Values [B] for each sample. Like previews, this runs on all ranks, in eval mode."""
+        with models.routed(self._context(routing)):
+            if self.sample_losses:
+                return self.sample_losses(models.handle, batch)
+            logged = named_values(self.recipe.losses(models.handle, batch), _device_of(batch)).logged
+        # Nothing has a gradient here, so `loss` is the sum of those that had one in the last step.
+        total = torch.stack([logged[name] for name in self._trained_names if name in logged]).sum()
+        samples = len(next(iter(batch.values())))
+        return {name: value.expand(samples) for name, value in ({"loss": total} | logged).items()}
+
+    def preview(self, models: Models) -> Preview | None:
+        return as_preview(self.recipe.preview(models.handle))
+
+    def _context(self, routing: RoutingContext) -> RoutingContext:
+        return routing if self.follows_routing_schedule else replace(routing, step=None)
+
+
+def job_of(recipe: Recipe) -> TrainingJob:
+    return recipe._job
+
+
+def _device_of(batch: Batch) -> torch.device:
+    return next(value.device for value in batch.values() if isinstance(value, Tensor))

@@ -1,0 +1,73 @@
+"""The config keys that the built-in recipes share."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from moediff.config.schema import RunConfig
+from moediff.config.section import Section
+from moediff.data.config import DataConfig, VaeConfig
+from moediff.data.text.config import TextDataConfig, TextEncoderConfig
+from moediff.diffusion.config import SampleConfig
+from moediff.kernels.names import KernelName
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+AnyDataConfig = Annotated[DataConfig | TextDataConfig, Field(discriminator="kind")]
+
+
+class ExtraLossConfig(Section):
+    name: Annotated[str, Field(min_length=1)]
+    """The path of a subclass of `moediff.ExtraLoss`."""
+    weight: float = 1.0
+    """The loss is multiplied by this."""
+    blocks: tuple[NonNegativeInt, ...] = ()
+    """The blocks whose outputs it gets, counted from 0."""
+    settings: dict[str, Any] = Field(default_factory=dict)
+    """The keys that its `Settings` declares. Default: those of `Settings`."""
+
+
+class BuiltInConfig(RunConfig):
+    takes_weights_alone: ClassVar[bool] = False  # Whether `init_from` leaves its settings behind.
+    # Whether a resumed run inherits from its own checkpoint, even while `init_from` can be opened.
+    resumes_own_settings: ClassVar[bool] = False
+
+    init_from: str | None = None
+    """A run, a checkpoint, an export or a diffusers pipeline to start from. Where the recipe has a `base`,
+    this is another way to name it.
+    """
+    init_weights: Literal["ema", "live"] | None = None
+    """Which weights of `init_from`. Default: its `sample.weights`."""
+    extra_losses: dict[Annotated[str, Field(pattern=r"^\w+$")], ExtraLossConfig] = Field(default_factory=dict)
+
+    def network_arguments(self) -> dict[str, Any]:
+        """The arguments of a new network that follow from keys outside `model`."""
+        return {}
+
+
+class BaseModelConfig(Section):
+    path: Annotated[str, Field(min_length=1)]
+    """A run, a checkpoint, an export, a snapshot, or a diffusers pipeline as a folder or a Hugging Face name.
+    For LCM it is the teacher.
+    """
+    weights: Literal["ema", "live"] | None = None
+    """Which of its weights. Default: its `sample.weights`."""
+    checksum: str | None = None
+    """Checksum of all its weights in fp32. A base with a different one is refused. Default: filled in."""
+    kernel: KernelName = "auto"
+    """The backend of a base that is one of our models."""
+
+
+class FromBaseConfig(BuiltInConfig):
+    """For LCM, LoRA and conditional LoRA. Keys that `vae`, `text_encoder`, `objective` and `sample` leave
+    out are the base's.
+    """
+
+    base: BaseModelConfig
+    data: AnyDataConfig
+    prompt_dropout: Probability = 0.0
+    """How often a sample gets the empty caption or the null label."""
+    vae: VaeConfig | None = None
+    text_encoder: TextEncoderConfig | None = None
+    objective: Any = None  # Its schema is known once the base is open.
+    """Keys of the base's kind of objective, which replace its values. Default: the base's."""
+    sample: SampleConfig = SampleConfig()

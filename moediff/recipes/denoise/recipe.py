@@ -1,0 +1,306 @@
+"""`moediff.DenoisingRecipe`: a network of any family learns to turn noise into the data's samples.
+
+LCM and the adapters are subclasses of it, and so may a user's recipe be.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.dotted import is_dotted
+from moediff.data.config import DataConfig
+from moediff.data.stream import Batch, Example
+from moediff.diffusion.config import DdpmConfig
+from moediff.diffusion.objective import Condition
+from moediff.diffusion.sampling import make_objective
+from moediff.engine.job import TrainingJob
+from moediff.engine.outputs import Preview
+from moediff.engine.recipe import Recipe
+from moediff.errors import UserError
+from moediff.families.base.conditioning import Forward, Prediction
+from moediff.families.base.recipe_model import RecipeModel
+from moediff.files import user_path
+from moediff.inference.generation import ImageMaker
+from moediff.recipes.examples import NoisedExamples
+from moediff.recipes.extra_losses import ConfiguredLosses
+from moediff.recipes.start import Start, start
+from moediff.recipes.tasks.classes import ClassTask
+from moediff.recipes.tasks.task import Task
+
+HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
+# Paths and kernel choices may change on resume. Checksums make sure that the contents have not.
+FREE_KEYS = (
+    "model.kernel",
+    "model.preset",
+    "vae.path",
+    "vae.subfolder",
+    "text_encoder.path",
+    "text_encoder.null_caption",
+    "base.path",
+    "base.kernel",
+    "base.weights",
+)
+
+
+class DenoisingRecipe(Recipe):
+    """A user's subclass may override `losses`, and `model` together with `sample_shape`.
+
+    It may use `objective`, `num_classes`, `clean_samples` and `predict`. The other members are internal.
+    """
+
+    # For a subclass that overrides `model`: what that denoises, and whether it takes labels.
+    sample_shape: ClassVar[tuple[int, int, int]]
+    takes_labels: ClassVar[bool] = True
+    num_classes: int
+
+    defining_sections: tuple[str, ...] = ("model", "objective", "vae", "text_encoder", "extra_losses")
+
+    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
+        """`notes` on how the config was read go to the run's log, which was not open then."""
+        self._take({"settings": getattr(start.config, "settings", {})} | _pipeline_of(start.config))
+        self.notes, self.task = notes, _open_task(start)
+        self.start = start = self.fitted_to_data(start)
+        self.network, config, task = start.network, start.config, self.task
+        self.num_classes = self.network.num_classes
+        self.check_config(config)
+
+        task.prepare(user_path(config.output_dir), start.stored)
+        held_out = task.pick_held_out(min(config.validation.samples, len(task) // 10))
+        self.extra_losses = ConfiguredLosses(config.extra_losses, self.network, config.seed)
+        changes = task.resolved | {
+            "validation": config.validation.model_copy(update={"samples": len(held_out)}),
+            "extra_losses": self.extra_losses.sections,
+        }
+        if getattr(config, "vae", None) and task.vae is None:  # Synthetic latents cannot be decoded.
+            changes["log"] = config.log.model_copy(update={"preview_every": 0})
+        self.config = config.model_copy(update=changes)
+        self.objective = make_objective(config.objective)
+        self.examples = NoisedExamples(
+            task, held_out, self._dropout(), self.draw, config.train.global_batch_size
+        )
+        self.class_names, self.constants = task.class_names, task.constants
+
+    # What a user's subclass may override or call
+
+    def model(self) -> nn.Module:
+        """By default, the family that the config's `model` names builds it, with no weights in memory."""
+        return self.network.build()
+
+    def dataset(self) -> NoisedExamples:
+        return self.examples
+
+    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        """`batch` has `noise`, `time` and the condition, such as `label`."""
+        clean, noise, time = self.clean_samples(batch), batch["noise"], batch["time"]
+        x, t = self.objective.model_inputs(clean, noise, time)
+        output = self.predict(model, x, t, batch | {"clean": clean})
+        errors = self.objective.errors(output.sample, clean, noise, time)
+        return joined({name: error.mean() for name, error in errors.items()}, output.losses)
+
+    def clean_samples(self, batch: Batch) -> Tensor:
+        """The batch's images in [-1, 1], or their latents if the config has a `vae`."""
+        return self.task.clean_samples(batch)
+
+    def predict(
+        self, model: Any, x: Tensor, t: Tensor, batch: Batch, condition: Condition | None = None
+    ) -> Prediction:
+        """The model's output under the batch's condition, with its routers' losses and any extra ones."""
+        condition = self.condition(batch) if condition is None else condition
+        collecting: Any = nullcontext({})
+        if self.config.extra_losses and model.training:
+            clean = batch["clean"] if "clean" in batch else self.clean_samples(batch)
+            seen = batch | condition | {"clean": clean, "noisy": x, "timestep": t}
+            collecting = model.extra_losses.collecting(seen)
+        with collecting as extra:
+            output = self.task.conditioning.predict(self.steered(model, batch), x, t, condition)
+        return Prediction(output.sample, joined(output.losses, extra))
+
+    def preview(self, model: Any) -> Preview | None:
+        return self.task.preview(self.image_maker(model), self.config.seed)
+
+    # Setting up
+
+    @classmethod
+    def starting_point(cls, config: Any, trust_code: bool = False) -> Start:
+        """Everything that is known before the data are opened, so that a bad layout is refused at once."""
+        if cls.dataset is not DenoisingRecipe.dataset or cls.prepare is not Recipe.prepare:
+            raise UserError(
+                f"{config.recipe} is a DenoisingRecipe, whose data come from the config's `data`. "
+                "For a dataset() or prepare() of your own, subclass moediff.Recipe."
+            )
+        if cls.model is DenoisingRecipe.model:
+            return start(config, trust_code)
+        if config.model or not hasattr(cls, "sample_shape"):
+            raise UserError(
+                f"{config.recipe} has its own model(). Give it a sample_shape, such as (3, 32, 32), "
+                "and leave the config's `model` out."
+            )
+        condition = "label" if cls.takes_labels else "none"
+        inputs = {"sample_shape": list(cls.sample_shape), "condition": condition, "num_classes": 1000}
+        return start(config, trust_code, own=RecipeModel.of_config(config.model_dump(mode="json"), **inputs))
+
+    @classmethod
+    def from_config(cls, config: Any, trust_code: bool = False) -> Self:
+        return cls(cls.starting_point(config, trust_code))
+
+    @classmethod
+    def _create(cls, config: Mapping[str, Any]) -> Self:
+        """Just enough of the recipe to call its own `model`."""
+        recipe = cls.__new__(cls)
+        recipe._take(config)
+        recipe.num_classes = config["num_classes"] if cls.takes_labels else 0
+        return recipe
+
+    def fitted_to_data(self, start: Start) -> Start:
+        if isinstance(self.task, ClassTask):
+            start = start.with_classes(self.task.source.num_classes)
+            self.task.serve(start.network)
+        return start
+
+    def check_config(self, config: Any) -> None:
+        has_null = self.task.conditioning.has_null
+        if getattr(config, "prompt_dropout", None) and not has_null:
+            origin = self.start.stored.origin if self.start.stored else "The model"
+            raise UserError(f"{origin} has no null condition, so prompt_dropout must be 0.")
+        config.sample.require_fit(config.objective, self.network.sample_shape[0], has_null)
+
+    def _dropout(self) -> float:
+        given = getattr(self.config, "prompt_dropout", None)
+        return self.network.condition_dropout if given is None else given
+
+    @cached_property
+    def _job(self) -> TrainingJob:
+        return self.make_job()
+
+    def make_job(self) -> TrainingJob:
+        config, network = self.config, self.network
+        return TrainingJob(
+            recipe=self,
+            config=config,
+            network=network,
+            examples=self.dataset(),
+            held_out_example=self.held_out_example,
+            build_model=self.build_model,
+            initial_weights=lambda: self.extra_losses.with_weights(self.initial_weights()),
+            describe=self.describe,
+            defines_run=self.defines_run,
+            sample_losses=self.held_out_losses,
+            workers=config.data.workers,
+            kernel=network.kernel,
+            flops_per_sample=network.training_flops(),
+            class_names=self.class_names,
+            constants=self.constants,
+            flattens_blocks=network.is_built_in,
+            previews_average=config.sample.weights == "ema",
+            runs_users_code=is_dotted(config.recipe) or not network.is_built_in,
+        )
+
+    def build_model(self) -> Any:
+        model = self.network.build()
+        return self.extra_losses.attached_to(model, model)
+
+    def initial_weights(self) -> RangeReader:
+        return replace(self.start, config=self.config).initial_weights(self.class_names)
+
+    def defines_run(self, key: str) -> bool:
+        return key.partition(".")[0] in self.defining_sections and key not in FREE_KEYS
+
+    def describe(self) -> list[str]:
+        samples = self.config.validation.samples
+        held_out = f", of which {samples:,} are held out" if samples else ""
+        parameters = sum(parameter.numel() for parameter in self.network.build().parameters())
+        return [
+            *self.notes,
+            f"Model: {self.network.describe()}, {parameters:,} parameters",
+            f"Data: {self.task.describe()}{held_out}",
+            *self._describe_repeats(),
+        ]
+
+    def _describe_repeats(self) -> list[str]:
+        batch, bucketing = self.config.train.global_batch_size, self.examples.bucketing
+        counts = np.unique(bucketing.buckets, return_counts=True)[1] if bucketing else [len(self.examples)]
+        if not (thin := [int(count) for count in counts if count < batch]):
+            return []
+        if bucketing is None:
+            return [f"The data are smaller than a batch of {batch:,}, so each batch repeats samples."]
+        return [
+            f"{len(thin)} bucket(s) with {sum(thin):,} sample(s) in all are smaller than a batch of "
+            f"{batch:,}, so their batches repeat samples. data.min_bucket_size leaves such buckets out."
+        ]
+
+    # Examples and their conditions
+
+    def draw(self, example: Example, random: np.random.Generator) -> Example:
+        """The arrays to add to an example, or to replace in it. It has its `noise` already."""
+        drawn = {"time": np.array(self.objective.draw_time(random), dtype=np.float32)}
+        objective, noise = self.config.objective, example["noise"]
+        if isinstance(objective, DdpmConfig) and objective.noise_offset:
+            offsets = random.standard_normal((len(noise), 1, 1), dtype=np.float32)
+            drawn["noise"] = noise + objective.noise_offset * offsets
+        return drawn | self.draw_inputs(random)
+
+    def draw_inputs(self, random: np.random.Generator) -> Example:
+        return self.network.draw(random)
+
+    def condition(self, batch: Batch) -> Condition:
+        drawn = {name: batch[name] for name in self.network.drawn_inputs if name in batch}
+        return self.task.condition(batch) | drawn
+
+    def steered(self, model: Any, batch: Batch) -> Forward:
+        """What is called like the family's model. Conditional adapters add their inputs here."""
+        return model
+
+    def held_out_example(self, number: int) -> Example:
+        return self.examples.held_out_example(number)
+
+    def held_out_losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        clean, noise, condition = self.clean_samples(batch), batch["noise"], self.condition(batch)
+        forward, losses = self.steered(model, batch), {}
+        for level in HELD_OUT_LEVELS:
+            time = torch.full_like(batch["time"], self.objective.time_at(level))
+            x, t = self.objective.model_inputs(clean, noise, time)
+            output = self.task.conditioning.predict(forward, x, t, condition)
+            losses[f"noise_{level}"] = self.objective.errors(output.sample, clean, noise, time)["mse"]
+        return {"loss": torch.stack(list(losses.values())).mean(0), **losses}
+
+    def image_maker(self, model: Forward) -> ImageMaker:
+        task, settings = self.task, self.config.sample.model_copy(update={"labels": "cycle"})
+        shape = self.network.sample_shape
+        return ImageMaker(
+            model, task.conditioning, shape, task.vae, self.config.objective, settings, self.device
+        )
+
+
+def joined(losses: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tensor]:
+    if taken := losses.keys() & more.keys():
+        raise UserError(f"Two losses are called {min(taken)}. Rename yours.")
+    return losses | more
+
+
+def _pipeline_of(config: Any) -> dict[str, Any]:
+    return {"pipeline": config.pipeline.model_dump()} if hasattr(config, "pipeline") else {}
+
+
+def _open_task(start: Start) -> Task:
+    config, network = start.config, start.network
+    reads_text = network.condition == "text"
+    if reads_text == isinstance(config.data, DataConfig):
+        raise UserError(
+            f"The {'base' if hasattr(config, 'base') else 'model'} is a {network.class_name} and reads "
+            f"{'captions' if reads_text else 'no captions'}, "
+            f"so data.kind={config.data.kind} does not suit it."
+        )
+    if not reads_text:
+        return ClassTask(network, config.data, getattr(config, "vae", None))
+    from moediff.recipes.tasks.text import TextTask  # transformers is slow to import.
+
+    return TextTask(
+        network, config.data, config.vae, config.text_encoder, start.constants, config.sample.prompts
+    )

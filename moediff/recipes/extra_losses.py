@@ -1,0 +1,59 @@
+"""From a config's `extra_losses` to modules on the model."""
+
+import copy
+from collections.abc import Mapping
+from functools import partial
+
+from torch import Tensor, nn
+
+from moediff.checkpoint.reader import RangeReader
+from moediff.config.dotted import import_class
+from moediff.config.own_settings import settings_schema
+from moediff.config.section import validate
+from moediff.distributed.randomness import seeded_globals
+from moediff.engine.outputs import TAKEN_NAMES
+from moediff.errors import UserError
+from moediff.families.base.family import Family
+from moediff.models.extra_losses import PREFIX, Attachment, ExtraLoss, ExtraLosses
+from moediff.models.modules import innermost_blocks, take_weights
+from moediff.recipes.config import ExtraLossConfig
+from moediff.seeding import random_stream
+
+
+class ConfiguredLosses:
+    """Each loss is made once, under a seed that depends on the run's and on its name."""
+
+    def __init__(self, sections: Mapping[str, ExtraLossConfig], network: Family, seed: int) -> None:
+        self.network, self.sections = network, dict(sections)  # The sections get their defaults written out.
+        self._attachments: dict[str, Attachment] = {}
+        self._weights: dict[str, Tensor] = {}
+        for name, section in sections.items():
+            if name in ("loss", *TAKEN_NAMES) or hasattr(ExtraLosses, name):
+                raise UserError(f"extra_losses.{name} has a name that is taken. Rename it.")
+            found = import_class(f"extra_losses.{name}.name", section.name, ExtraLoss)
+            try:
+                settings = validate(settings_schema(found), section.settings)
+            except UserError as error:
+                raise UserError(f"In extra_losses.{name}.settings: {error}") from None
+            with seeded_globals(random_stream(seed, "extra loss", name)):
+                loss = found(network.hidden_size, settings)
+            self._weights |= {f"{PREFIX}{name}.{key}": values for key, values in take_weights(loss).items()}
+            self._attachments[name] = Attachment(loss, section.blocks, section.weight)
+            self.sections[name] = section.model_copy(update={"settings": settings.model_dump(mode="json")})
+
+    def attached_to(self, model: nn.Module, denoiser: nn.Module) -> nn.Module:
+        """`denoiser` is the family's model: `model` itself, or the base inside its adapters."""
+        if self._attachments:
+            read = partial(self.network.hidden_state, denoiser)
+            ExtraLosses(copy.deepcopy(self._attachments)).attach(model, innermost_blocks(denoiser), read)
+        return model
+
+    def with_weights(self, read: RangeReader) -> RangeReader:
+        def read_any(name: str, start: int, stop: int) -> Tensor:
+            return (
+                self._weights[name].flatten()[start:stop]
+                if name in self._weights
+                else read(name, start, stop)
+            )
+
+        return read_any

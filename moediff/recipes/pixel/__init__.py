@@ -1,1 +1,0 @@
-"""Unconditional training of a UNet on pixels, with DDPM or EDM."""

@@ -1,1 +1,0 @@
-"""Class-conditional training of a DiT with rectified flow."""
