@@ -39,11 +39,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_skew,
         default=[],
-        help="expert n is wanted in proportion to n^-SKEW; default: 0",
+        help="expert n is chosen in proportion to n^-SKEW; default: 0",
     )
     experts.set_defaults(depth=None, compile=False)
 
-    step = add_target("step", "Time the whole model forward and backward, against its dense twin.")
+    step = add_target(
+        "step", "Time the whole model forward and backward, against the same model without experts."
+    )
     _add_sweep(step, list(BACKEND_NAMES))
     step.add_argument("--depth", type=at_least(2), help="default: the preset's")
     step.add_argument(
@@ -110,7 +112,7 @@ def _add_sweep(parser: argparse.ArgumentParser, contenders: list[str]) -> argpar
     swept = parser.add_argument_group("settings that take several values; every combination is measured")
     swept.add_argument("--router", nargs="+", choices=ROUTERS, default=[], help="default: the preset's")
     for flag, default, text in [
-        ("--experts", [], "routed experts; default: the family's"),
+        ("--experts", [], "routed experts; default: the router's"),
         ("--width", [], "hidden size; default: the preset's"),
         ("--tokens", [4096], "on each rank, 256 to a sample; default: 4096"),
         ("--expert-parallel", [1], "needs that many ranks from a launcher; default: 1"),
@@ -167,7 +169,7 @@ def _sweep(arguments: argparse.Namespace, ranks: int) -> None:
         expert_parallel=arguments.expert_parallel,
         depth=arguments.depth,
     )
-    sweep.cases(ranks)  # Mistakes are named before the slow imports.
+    sweep.cases(ranks)  # Refuse bad arguments before the slow imports.
 
     import torch
 

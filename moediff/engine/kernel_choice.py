@@ -1,4 +1,4 @@
-"""What `model.kernel=auto` means in training and sampling: the fastest backend that is right everywhere."""
+"""What `model.kernel=auto` means in training and sampling: the fastest backend that gives correct results."""
 
 import json
 import logging
@@ -37,13 +37,13 @@ class Verdict(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What a backend is chosen for."""
+    """The model and the batch for which a backend is chosen."""
 
     model: nn.Module
     kernel: str  # As the user gave it.
     precision: str  # A key of DTYPES.
     samples: int  # In one pass on one rank.
-    tokens: int  # Of each sample, on one rank.
+    tokens: int  # The tokens of each sample that one rank holds.
     expert_parallel: int = 1
     has_backward: bool = True
 
@@ -64,15 +64,15 @@ def choose_kernel(job: Job, cluster: Cluster, record: Path) -> str:
         with cluster.together():
             return select_backend(job.kernel, cluster.device, dtype).name
 
-    name = _weigh_up(names, job, cluster, record)
+    name = _choose_among(names, job, cluster, record)
     if cluster.device.type == "cuda":
-        # NCCL cannot use what torch keeps cached, and the peak is the run's to report.
+        # NCCL cannot use what torch keeps cached, and the run's peak memory must leave out the trials.
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     return name
 
 
-def _weigh_up(names: list[str], job: Job, cluster: Cluster, record: Path) -> str:
+def _choose_among(names: list[str], job: Job, cluster: Cluster, record: Path) -> str:
     trial = _trial(job, cluster.device)
     setting: dict[str, object] = {
         "hardware": sorted(set(cluster.gather(hardware_name(cluster.device)))),
@@ -80,9 +80,9 @@ def _weigh_up(names: list[str], job: Job, cluster: Cluster, record: Path) -> str
     }
     (recorded,) = cluster.gather([_recorded_backend(record, setting)] if cluster.is_main else None)[0]
     if recorded is not None:
-        fault = _fault(recorded, trial, cluster) if recorded in names else "it is no candidate here"
+        fault = _fault(recorded, trial, cluster) if recorded in names else "it is not a candidate here"
         if fault is None:
-            logger.info("Keeping the backend that was chosen before. To choose anew, delete %s.", record)
+            logger.info("Keeping the backend that was chosen before. To choose again, delete %s.", record)
             return recorded
         logger.warning("This run cannot keep its backend %s: %s.", recorded, fault)
 
@@ -106,7 +106,7 @@ def _weigh_up(names: list[str], job: Job, cluster: Cluster, record: Path) -> str
 
 
 def candidates(cluster: Cluster, dtype: torch.dtype) -> list[str]:
-    """None on a CPU, where there is nothing to weigh up."""
+    """The backends to compare. On a CPU there are none, as its default is always used."""
     if cluster.device.type == "cpu":
         return []
     approved = [name for name in NEED_APPROVAL if is_approved_everywhere(name, cluster, dtype)]
@@ -114,7 +114,7 @@ def candidates(cluster: Cluster, dtype: torch.dtype) -> list[str]:
 
 
 def is_approved_everywhere(name: str, cluster: Cluster, dtype: torch.dtype) -> bool:
-    """Hosts need not share a home folder, so one rank's record speaks for all cards of its kind."""
+    """Hosts need not share a home folder, so one rank's record counts for all GPUs of the same model."""
     if absent := cluster.gather(_why_unavailable(name, cluster.device)):
         logger.info("Not trying %s: %s.", name, absent[0])
         return False
@@ -189,9 +189,9 @@ def _recorded_backend(path: Path, setting: dict[str, object]) -> str | None:
         record = json.loads(path.read_bytes())
         if all(record[key] == value for key, value in setting.items()):
             return str(record["backend"])
-        logger.info("The hardware or the precision has changed, so the backend is chosen anew.")
+        logger.info("The hardware or the precision has changed, so the backend is chosen again.")
     except FileNotFoundError:
         pass
     except (OSError, ValueError, KeyError, TypeError):
-        logger.warning("%s cannot be read, so the backend is chosen anew.", path)
+        logger.warning("%s cannot be read, so the backend is chosen again.", path)
     return None

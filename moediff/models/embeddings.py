@@ -1,4 +1,4 @@
-"""Positions and timesteps as vectors."""
+"""Sinusoidal embeddings of positions and timesteps."""
 
 import math
 

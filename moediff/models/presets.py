@@ -1,4 +1,4 @@
-"""The published models. Whatever a preset leaves out is the default of `DiTConfig` or of its router."""
+"""The published models. Whatever a preset leaves out takes the default of `DiTConfig` or of its router."""
 
 from typing import Any
 

@@ -63,7 +63,7 @@ class BaseMoEConfig(Section):
 
     @property
     def has_unconditional_expert(self) -> bool:
-        return getattr(self, "unconditional_expert", False)
+        return False
 
     @property
     def own_classes(self) -> list[str]:
@@ -150,6 +150,10 @@ class ProMoEConfig(BaseMoEConfig):
     contrastive_temperature: PositiveFloat = 0.07
     """The temperature of the routing contrastive loss."""
 
+    @property
+    def has_unconditional_expert(self) -> bool:
+        return self.unconditional_expert
+
 
 class ProMoETokenChoiceConfig(ProMoEConfig):
     built_in_class = "promoe.ProMoETokenChoiceRouter"
@@ -200,6 +204,10 @@ class OwnRouterConfig(BaseMoEConfig):
     @property
     def class_path(self) -> str:
         return self.router
+
+    @property
+    def has_unconditional_expert(self) -> bool:
+        return self.unconditional_expert
 
     @property
     def own_classes(self) -> list[str]:

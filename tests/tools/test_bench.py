@@ -117,7 +117,7 @@ def test_split_experts_under_the_launcher(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["experts", "--tokens", "300"], "--tokens 300 is no multiple of 256"),
+        (["experts", "--tokens", "300"], "--tokens 300 is not a multiple of a sample's 256 tokens"),
         (["experts", "--expert-parallel", "2"], "--expert-parallel is 2, but it must divide"),
         (["step", "--width", "10"], "multiple of 4"),
         (["experts", "--tokens", str(2**40)], "--tokens"),

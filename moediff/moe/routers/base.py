@@ -28,7 +28,6 @@ class Router(nn.Module):
     `Settings` declares, by annotations and defaults, the keys of `model.moe.settings`.
     """
 
-    Gating: ClassVar = Gating
     experts_choose: ClassVar[bool] = False  # Whether `route` returns `expert_choice`.
     has_even_load: ClassVar[bool] = False  # Whether all experts take equally many of each sample's tokens.
     allows_swiglu: ClassVar[bool] = True  # If not, the whole model ignores `model.use_swiglu`.
@@ -65,9 +64,11 @@ class Router(nn.Module):
         """The default shapes of a routed and of the shared expert, given the MLP that they replace."""
         return dense, dense
 
-    def upcycled_gating(self) -> "Gating | None":
-        """With None, the output scale is fitted to the gates that random tokens get."""
+    def upcycled_gating(self) -> Gating | None:
+        """Return a `self.Gating`. With None, the output scale is fitted to the gates of random tokens."""
         return None
+
+    Gating: ClassVar = Gating  # So that a user's router needs no further import.
 
     def multiply_adds(self, tokens: int) -> int:
         """The router's own cost for `tokens` tokens, in the forward and the backward pass together."""

@@ -13,7 +13,7 @@ Target = Literal["experts", "step"]
 
 PEERS = ("deepspeed", "scattermoe", "sonicmoe")
 HEAD_DIM = 64
-MAX_VALUES = 2**32  # In the tokens or in one stack of weights. Training does not get near it.
+MAX_VALUES = 2**32  # The largest tensor of tokens or of stacked weights. Real runs stay far below it.
 
 
 class Case(NamedTuple):
@@ -62,7 +62,7 @@ class Sweep:
             for tokens, skew, size in product(self.tokens, self.skews or [0.0], self.expert_parallel or [1]):
                 if tokens % model.tokens_per_sample:
                     raise UserError(
-                        f"--tokens {tokens} is no multiple of {model.tokens_per_sample}, a sample's tokens."
+                        f"--tokens {tokens} is not a multiple of a sample's {model.tokens_per_sample} tokens."
                     )
                 if max(tokens, model.moe.num_experts * model.mlp_width) * model.hidden_size > MAX_VALUES:
                     raise UserError(

@@ -20,7 +20,7 @@ class Product(NamedTuple):
 
 
 class Floor:
-    """Each linear layer's three products, with one matrix in the place of all routed experts.
+    """The three matmuls of each linear layer, forward and backward. Routed experts count as one MLP.
 
     Routers, attention scores and layers that see one row for each sample are left out.
     """

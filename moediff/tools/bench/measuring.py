@@ -31,9 +31,9 @@ class Row:
 
     name: str
     milliseconds: float  # The median over the rounds.
-    spread: float  # The interquartile range over the median.
+    spread: float  # The interquartile range divided by the median.
     tokens_per_second: float
-    tflops: float  # The floor's operations over this row's time.
+    tflops: float  # The floor's FLOPs divided by this row's time.
     over_floor: float
     over_dense: float | None = None
     saved_bytes: int | None = None
@@ -47,8 +47,8 @@ class Result:
     settings: dict[str, Any]
     imbalance: float | None = None
     rows: list[Row] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)  # With the reason.
-    faulty: list[str] = field(default_factory=list)  # Those of them that failed, rather than being absent.
+    left_out: dict[str, str] = field(default_factory=dict)  # The reason, by the contender's name.
+    faulty: list[str] = field(default_factory=list)  # Those left out because they failed.
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Bench:
     cluster: Cluster
     dtype: torch.dtype
     rounds: int
-    names: list[str]  # Each must work. With none, all that work here take part.
+    names: list[str]  # Contenders that must all work. If it is empty, all that work here take part.
     compiled: bool = False
     barred: frozenset[str] = frozenset()  # Backends that have failed the check.
 
@@ -142,7 +142,7 @@ class Bench:
         fault: Callable[[str, Contender], str | None],
         result: Result,
     ) -> dict[str, Contender]:
-        """Those that every rank has, and that run. One's failure need not cost the others their figures."""
+        """The contenders that run on every rank. One that fails does not stop the others."""
         contenders = {}
         for name in self.names or known:
             reason = None

@@ -37,7 +37,7 @@ def saved_bytes(forward: Run, module: nn.Module) -> int:
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes alive at once in tensors that were made while it was on."""
+    """The most bytes alive at once in the tensors that were made while this mode was active."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class PeakMemory(TorchDispatchMode):
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:
-    """Beyond what was allocated before."""
+    """The peak memory of `run`, beyond what was allocated before it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -98,7 +98,7 @@ def host_reads(run: Run, device: torch.device) -> int:
         return sum("called a synchronizing" in str(warning.message) for warning in caught or [])
     reads, tolist = _Reads(), Tensor.tolist
 
-    def counting(tensor: Tensor) -> Any:  # On a CPU it reads without passing the dispatcher.
+    def counting(tensor: Tensor) -> Any:  # On a CPU, `tolist` bypasses the dispatcher.
         reads.count += 1
         return tolist(tensor)
 

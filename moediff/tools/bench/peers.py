@@ -1,4 +1,4 @@
-"""Other projects' MoE layers, on a workload's tokens. All get its shared expert under plain autograd."""
+"""Other projects' MoE layers, on a workload's tokens. Each gets our shared expert, in plain PyTorch."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -53,7 +53,7 @@ class _DeepSpeedLayer(nn.Module):
 
 
 class PeerLayer(nn.Module):
-    """Our router before a peer's experts. The unconditional expert is the last of their stack."""
+    """Our router, followed by a peer's experts. The unconditional expert is the last of their stack."""
 
     def __init__(self, workload: LayerWorkload, experts: PeerExperts) -> None:
         super().__init__()

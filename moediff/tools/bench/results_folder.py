@@ -1,4 +1,4 @@
-"""The folder of a benchmark's results. A benchmark replaces its earlier ones, and nothing else."""
+"""The folder of a benchmark's results. A benchmark replaces only its own earlier results."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from moediff.tools.bench.check.parts import PARTS
 
 CHECK_FILES = [f"{name}.{suffix}" for name in PARTS for suffix in ("md", "log")]
 
-# For each target: the file that shows the others to be ours, words in it, and those others.
+# For each target: its main file, text that identifies that file as ours, and the files that go with it.
 RESULTS = {
     "experts": ("experts.json", b'"moediff"', ["experts.png"]),
     "step": ("step.json", b'"moediff"', ["step.png"]),

@@ -17,7 +17,7 @@ from moediff.tools.bench.cases import Case
 from moediff.tools.bench.floor import Floor
 
 NULL_LABEL_EVERY = 10
-WEIGHT_DEVIATION = 0.02
+WEIGHT_STD = 0.02
 
 
 @dataclass
@@ -26,8 +26,8 @@ class Contender:
 
     module: nn.Module
     compute: Callable[[], list[Tensor]]
-    inputs: list[Tensor]  # Those that need a gradient, other than the weights.
-    grad: Tensor  # Of the output.
+    inputs: list[Tensor]  # The tensors that need a gradient, other than the weights.
+    grad: Tensor  # The gradient of the output.
     dtype: torch.dtype
 
     def forward(self) -> list[Tensor]:
@@ -55,14 +55,14 @@ class Workload:
         return torch.randn(shape, generator=self.random, device=self.device)
 
     def fill(self, module: nn.Module) -> None:
-        """From the meta device to this rank's share, with the same weights on every rank."""
+        """Move this rank's share of `module` off the meta device, and give all ranks the same weights."""
         if (group := neighbours(self.case.expert_parallel)) is not None:
             for layer in moe_layers(module):
                 layer.split_experts(group)
         module.to_empty(device=self.device)
         random = torch.Generator(self.device).manual_seed(0)
         for weight in module.parameters():
-            weight.detach().normal_(0, WEIGHT_DEVIATION, generator=random)
+            weight.detach().normal_(0, WEIGHT_STD, generator=random)
         for buffer in module.buffers():
             buffer.zero_()
 
@@ -74,7 +74,7 @@ class Workload:
 
 
 class LayerWorkload(Workload):
-    """With its router and auxiliary losses."""
+    """One MoE layer, with its router and auxiliary losses."""
 
     def __init__(self, case: Case, cluster: Cluster, dtype: torch.dtype) -> None:
         super().__init__(case, cluster, dtype)
@@ -93,7 +93,7 @@ class LayerWorkload(Workload):
         return Contender(self.layer, compute, [self.tokens], self.grad, self.dtype)
 
     def imbalance(self) -> float:
-        """The busiest routed expert's rows over the mean."""
+        """The busiest routed expert's rows, divided by the mean."""
         layer = self.layer
         choice = layer.router(self.tokens, layer.routed_samples(self.is_null), RoutingContext()).choice
         loads = choice.load()
@@ -101,7 +101,7 @@ class LayerWorkload(Workload):
 
     def _pull_to_experts(self, shape: tuple[int, int, int]) -> Tensor:
         """Each token leans towards one expert. Expert number n is drawn in proportion to n^-skew."""
-        directions = nn.functional.normalize(self.layer.router.weight.detach(), dim=1)
+        directions = nn.functional.normalize(self.layer.router.get_parameter("weight").detach(), dim=1)
         popularity = torch.arange(1, len(directions) + 1, device=self.device) ** -float(self.case.skew)
         favourite = torch.multinomial(popularity, self.case.tokens, replacement=True, generator=self.random)
         return math.sqrt(shape[2]) / 2 * directions[favourite].view(shape)
@@ -125,7 +125,7 @@ class StepWorkload(Workload):
         return model
 
     def contender(self, kernel: str, model: DiT | None = None) -> Contender:
-        """The reference stands for the plain way, and is never compiled."""
+        """The `reference` backend is the plain PyTorch baseline, so it is never compiled."""
         own = model or self.model
 
         def compute() -> list[Tensor]:

@@ -31,7 +31,7 @@ FURTHER_COLUMNS = {"U": UNCONDITIONAL, "none": NONE, "2+": SEVERAL}
 class Row(NamedTuple):
     title: str
     samples: int
-    shares: np.ndarray  # Of the patches, for each column of `BlockRouting.patches`.
+    shares: np.ndarray  # The share of the patches in each column of `BlockRouting.patches`.
 
 
 class MapRow(NamedTuple):
@@ -46,7 +46,7 @@ class Experts:
     tokens: int
     is_even_by_design: bool
     even_share: float
-    further_columns: dict[str, int]  # Those that are not all zero.
+    further_columns: dict[str, int]  # Those of FURTHER_COLUMNS that are not all zero.
     by_block: list[Row]
     by_noise: dict[int, list[Row]]
     by_class: dict[int, list[Row]]
@@ -56,7 +56,7 @@ class Experts:
 
 
 def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
-    """Raises a `UserError` with the reason where there is nothing to measure."""
+    """If there is nothing to measure, this raises a `UserError` with the reason."""
     if run.model is None:
         raise UserError("The run has no checkpoint that can be read.")
     if run.config.get("adapters"):
@@ -64,7 +64,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     if not samples:
         raise UserError("--samples is 0.")
     config = run.state.config if run.state else run.config
-    # The options are given once for all runs, and not each of them has these parts.
+    # The options are given once for all runs, but not every run has a VAE or a base.
     apt = OpenOptions(
         vae=options.vae if config.get("vae") else None,
         base=options.base if config.get("lora") else None,
@@ -131,7 +131,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
 
 
 def _dropped(labels: np.ndarray, null: int, probability: float) -> np.ndarray:
-    """The share of the samples that goes without its class is that of training."""
+    """Give the null label to the same share of the samples as training does."""
     order = random_stream(0, "report", "dropout").permutation(len(labels))
     return np.where(order < round(probability * len(labels)), null, labels)
 

@@ -21,7 +21,7 @@ def draw_map(sample: np.ndarray, gates: np.ndarray) -> Image.Image:
     """`sample` is uint8 [H, W, 3], and `gates` [T, E + 1] as in `BlockRouting`."""
     grid = math.isqrt(len(gates))
     size = max(MAP_PIXELS // grid, MIN_PATCH_PIXELS)
-    image = enlarged(sample, grid * size).convert("L").convert("RGBA")  # In grey, so that hues mean experts.
+    image = enlarged(sample, grid * size).convert("L").convert("RGBA")  # Grey, so colours mean experts.
     for patch, row in enumerate(gates):
         strongest_first = np.argsort(-row, kind="stable")[: (~np.isneginf(row)).sum()]
         mark = _mark(tuple(strongest_first[:MAX_BANDS].tolist()), len(row) - 1, size, max(9, size // 4))

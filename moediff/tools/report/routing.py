@@ -41,10 +41,10 @@ class Decision(NamedTuple):
 def measure_routing(
     model: Any, objective: Objective, samples: Tensor, labels: Tensor, group: int, shown: Sequence[int]
 ) -> dict[int, BlockRouting]:
-    """By block. Every sample passes at every level, in whole routing groups.
+    """The routing in each block. Every sample passes at every noise level, in whole routing groups.
 
-    A group holds all levels at once, as in training. Were it to hold one, DiffMoE's experts could not
-    favour any.
+    A group mixes all noise levels, as in training. With only one level in a group, a router that pools
+    the group's tokens could not favour any level.
     """
     device, count, config = model.device, len(samples), model.settings
     times = torch.tensor([objective.time_at(level) for level in LEVELS], device=device)
@@ -94,7 +94,7 @@ def _decision(routing: Routing, routed: Tensor) -> Decision:
     choice = routing.choice
     gates = choice.gate.new_full((len(choice.gate), choice.num_experts + 1), -torch.inf)
     gates = gates.scatter_(1, choice.expert, choice.gate).unflatten(0, (len(routed), -1))
-    gates[..., -1] = torch.where(routed, -torch.inf, 1.0)[:, None]  # Empty slots had landed here.
+    gates[..., -1] = torch.where(routed, -torch.inf, 1.0)[:, None]  # This overwrites the empty slots.
     taken = ~gates.isneginf()
     takers = taken.sum(-1, keepdim=True)
     patches = torch.cat([taken, takers == 0, takers > 1], dim=-1).sum(1)

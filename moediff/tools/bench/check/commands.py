@@ -11,14 +11,14 @@ from moediff.config.loading import as_literal
 from moediff.tools.bench.check import stand_ins
 from moediff.tools.bench.check.context import Context
 
-EXPERTS = 12  # In digits.yaml.
+EXPERTS = 12  # As in digits.yaml.
 SAMPLES_PER_RANK = 4
 RESUME_TOLERANCE = 1e-4
-MAX_MEAN_PIXEL_ERROR = 2  # Of 255, between samples in fp32 and in a lower precision.
+MAX_MEAN_PIXEL_ERROR = 2  # Out of 255, between samples drawn in fp32 and in a lower precision.
 
 
 def check_resume(context: Context) -> None:
-    """In fp32, since a GPU's sums come in no fixed order, and bf16 would magnify that."""
+    """This runs in fp32, because a GPU sums in no fixed order and bf16 would magnify the differences."""
     settings = [*_split(context), "model.kernel=grouped_mm", "train.precision=fp32", "optimizer.eps=1e-4"]
     settings += ["log.preview_every=0"]
     wanted = _train(context, "digits", "through", 8, *settings)
@@ -32,7 +32,7 @@ def check_resume(context: Context) -> None:
 
 
 def check_recipes(context: Context) -> None:
-    """Each at ZeRO-3, with a checkpoint and a preview."""
+    """Train every recipe at ZeRO-3, with a checkpoint and a preview."""
     scratch, split = context.scratch, _split(context)
     with context.cluster.together():
         if context.cluster.is_main:
@@ -61,7 +61,7 @@ def check_recipes(context: Context) -> None:
 
 def check_workflow(context: Context) -> None:
     scratch = context.scratch
-    if context.on_gpu:  # With no record of a check, as on a new cluster.
+    if context.on_gpu:  # Start without the record of an earlier kernel check, as on a new cluster.
         os.environ["XDG_CACHE_HOME"] = str(scratch / "home")
     with context.cluster.together():
         if context.cluster.is_main:

@@ -15,7 +15,7 @@ from moediff.errors import TrainingError, summary
 from moediff.tools.bench.check.parts import PARTS
 from moediff.tools.bench.check.runner import findings_file
 
-Command = Callable[[Sequence[str]], int]  # `moediff` with these arguments, in this process.
+Command = Callable[[Sequence[str]], int]  # Runs `moediff` with these arguments, in this process.
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Context:
     name: str
     out: Path
     cluster: Cluster
-    scratch: Path  # It is deleted afterwards.
+    scratch: Path  # A folder that is deleted when the part ends.
     command: Command
     failures: list[str] = field(default_factory=list)
 
@@ -37,7 +37,7 @@ class Context:
         return math.gcd(self.cluster.ranks, experts)
 
     def say(self, text: str) -> None:
-        """On disk at once, since a faulty kernel can end the process."""
+        """Write `text` to disk at once, since a faulty kernel can end the process."""
         if self.cluster.is_main:
             with findings_file(self.out, self.name).open("a", encoding="utf-8") as file:
                 print(text, file=file)
@@ -49,7 +49,7 @@ class Context:
 
     @contextmanager
     def attempting(self, title: str) -> Iterator[None]:
-        """An error fails `title`, and the part goes on."""
+        """An error inside is reported as a failure of `title`, and the part continues."""
         try:
             yield
         except Exception as error:
@@ -70,5 +70,5 @@ def run_part(name: str, out: Path, command: Command) -> list[str]:
         context = Context(name, out, cluster, Path(cluster.gather(own)[0]), command)
         with context.attempting(name):
             getattr(import_module(f"{__package__}.{module}"), function)(context)
-        cluster.gather(None)  # No rank needs the scratch folder after this.
+        cluster.gather(None)  # Wait until no rank needs the scratch folder.
     return context.failures

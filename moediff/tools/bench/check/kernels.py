@@ -19,7 +19,7 @@ from moediff.tools.bench.check.context import Context
 from moediff.tools.bench.measuring import Bench
 from moediff.tools.bench.sweeping import run_sweep
 
-DTYPES = torch.bfloat16, torch.float16, torch.float32  # The one that most runs use comes first.
+DTYPES = torch.bfloat16, torch.float16, torch.float32  # bf16 comes first, as most runs use it.
 XL_SIZE, REHEARSAL_SIZE = Size(64, 256, 1152, 2304, 12), Size(2, 64, 32, 48, 4)
 
 
@@ -33,7 +33,7 @@ def check_kernels(context: Context) -> None:
         except UnavailableError as error:
             context.say(f"- {name} is not available: {error}.")
     for dtype in DTYPES:
-        # A check that crashes must leave no earlier approval standing.
+        # Withdraw earlier approvals first, in case this check crashes.
         record_faults(card, dtype, dict.fromkeys(NEED_APPROVAL, "`moediff bench check` did not finish"))
         faults: dict[str, str | None] = dict.fromkeys(backends)
         count = 0

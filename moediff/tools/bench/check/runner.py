@@ -31,8 +31,8 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Check:
     out: Path
-    is_rehearsal: bool  # On CPU ranks, with small models in the timed parts.
-    timeout: float | None = None  # For each part, in place of its own.
+    is_rehearsal: bool  # A rehearsal runs on CPU ranks, with small models in the timed parts.
+    timeout: float | None = None  # If given, it replaces each part's own time-out.
 
     @property
     def ranks(self) -> int:

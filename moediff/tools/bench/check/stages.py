@@ -16,11 +16,11 @@ EXPERTS = 12
 SETTINGS = (
     *("model.depth=4", "model.hidden_size=64", "model.input_size=8"),
     f"train.routing_group_size={SAMPLES_PER_RANK}",
-    *("optimizer.name=sgd", "optimizer.lr=0.5", "optimizer.max_grad_norm=0.5"),  # Adam would hide a scale.
+    *("optimizer.name=sgd", "optimizer.lr=0.5", "optimizer.max_grad_norm=0.5"),  # Adam hides wrong scales.
 )
 # In bf16, rounding would move tokens between experts, unless every expert takes every token.
 EVERY_EXPERT = f"model.moe.experts_per_token={EXPERTS}"
-# The largest error in a tensor's update, over the size of that update.
+# The largest error allowed in a tensor's update, relative to the size of that update.
 TOLERANCES = {"fp32": 1e-4, "bf16": 8 * torch.finfo(torch.bfloat16).eps}
 CASES = [
     *(("bf16", stage, False) for stage in range(4)),
@@ -30,7 +30,7 @@ CASES = [
 
 
 def check_stages(context: Context) -> None:
-    torch.backends.cudnn.allow_tf32 = False  # Or the patch embedding would not be fp32.
+    torch.backends.cudnn.allow_tf32 = False  # Otherwise the patch embedding would compute in TF32.
     split, wanted = context.expert_parallel(EXPERTS), {}
     for precision, stage, keeps_gathered in CASES:
         layout = f"parallel.zero_stage={stage}", f"parallel.expert_parallel={split}"
@@ -48,7 +48,7 @@ def check_stages(context: Context) -> None:
 
 
 def _plain_updates(job: TrainingJob, device: torch.device) -> dict[str, Tensor]:
-    """Each routing group is a batch of its own here."""
+    """The baseline in plain PyTorch, which passes one routing group at a time."""
     config, batch = job.config, job.config.train.global_batch_size
     model = filled(job.build_model(), random_weights(job), device).train()
     use_kernel(model, "reference")

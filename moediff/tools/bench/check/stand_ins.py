@@ -14,7 +14,7 @@ IMAGES, IMAGE_SIZE = 48, 16
 
 
 def save_t5(folder: Path) -> None:
-    """Its tokenizer goes letter by letter."""
+    """Save a text encoder whose tokenizer has one token for each letter."""
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase, *string.digits]
     torch.manual_seed(0)
     with quiet_transformers() as transformers:
@@ -27,7 +27,7 @@ def save_t5(folder: Path) -> None:
 
 
 def save_vae(folder: Path) -> None:
-    """It halves an image's sides."""
+    """Save a VAE that halves an image's height and width."""
     from diffusers import AutoencoderKL  # Slow to import.
 
     torch.manual_seed(0)
@@ -36,7 +36,7 @@ def save_vae(folder: Path) -> None:
 
 
 def save_images(folder: Path) -> None:
-    """In three class folders."""
+    """Save random images in three class folders."""
     images = np.random.default_rng(0).integers(256, size=(IMAGES, IMAGE_SIZE, IMAGE_SIZE, 3), dtype=np.uint8)
     for number, pixels in enumerate(images):
         path = folder / f"class{number % 3}" / f"{number}.png"

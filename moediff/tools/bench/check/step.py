@@ -28,15 +28,15 @@ from moediff.tools.plan.advice import advised, workload_of
 from moediff.tools.plan.options import Option, option_for
 from moediff.tools.plan.timing import Hardware
 
-BATCHES = 64, 32, 16, 8  # On each GPU. The largest that the plan finds room for is taken.
+BATCHES = 64, 32, 16, 8  # Samples per GPU. The check takes the largest that `moediff plan` says fits.
 WARMUP_STEPS, STEPS = 4, 10
-LOSS_TOLERANCE = 0.01  # In bf16, on two backends.
+LOSS_TOLERANCE = 0.01  # Between the first losses of two backends, in bf16.
 GIB = 2**30
 
 
 class Speed(NamedTuple):
     first_loss: float
-    seconds: float  # For a step.
+    seconds: float  # Per step.
     peak_bytes: int
 
 
@@ -104,7 +104,7 @@ def _sizes(job: TrainingJob) -> dict[str, int]:
 
 
 def _random_weights(sizes: dict[str, int], device: torch.device, name: str, start: int, stop: int) -> Tensor:
-    """Drawn on the device, as the host would take half a minute."""
+    """Random weights. They are drawn on the device, as the host would take half a minute."""
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     return 0.02 * torch.randn(sizes[name], generator=generator, device=device)[start:stop]
 

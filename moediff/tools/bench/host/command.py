@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class HostBench:
-    """What is `None` here follows the preset's config, or suits the ranks."""
+    """A field that is `None` takes its value from the preset's config, or from the kind of ranks."""
 
     preset: str
     kernel: str | None
@@ -36,7 +36,7 @@ class HostBench:
     rounds: int
 
     def thin_run(self, ranks: int, like_gpu: bool) -> ThinRun:
-        """Too few ranks for the expert-parallel size get the largest part of it that they can run."""
+        """The expert-parallel size is lowered to the largest of its divisors that also divides `ranks`."""
         parallel = load_run_config(self.preset).parallel
         split = self.expert_parallel or parallel.expert_parallel
         overrides = (
@@ -81,7 +81,7 @@ def run_host_bench(bench: HostBench, cluster: Cluster, out: Path) -> None:
         for ranks, run in simulated.items():
             add(measure_simulated(run, ranks, bench.rounds))
         console.print(f"Results: {out / 'host.json'}")
-    cluster.gather(None)  # The others wait here, where a GPU's watchdog cannot end them.
+    cluster.gather(None)  # The other ranks wait here, on the CPU, where NCCL's watchdog cannot end them.
 
 
 def table(measurement: Measurement) -> str:

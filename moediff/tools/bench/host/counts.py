@@ -31,8 +31,8 @@ COLLECTIVES = {
 class StepCounts:
     operations: int = 0
     collectives: Counter[str] = field(default_factory=Counter)
-    collective_bytes: Counter[str] = field(default_factory=Counter)  # Of each call's largest buffer.
-    waits: Counter[str] = field(default_factory=Counter)  # By the file of ours that waits, or `DEEPSPEED`.
+    collective_bytes: Counter[str] = field(default_factory=Counter)  # Summed over each call's largest buffer.
+    waits: Counter[str] = field(default_factory=Counter)  # By moediff's source file, or `DEEPSPEED`.
 
 
 class _Counting(TorchDispatchMode):
@@ -56,7 +56,7 @@ def count_step(step: Callable[[], object]) -> StepCounts:
     """A wait is a call that would stop the host on a GPU: a read of a value, or a blocking upload."""
     counts, tolist, tensor = StepCounts(), Tensor.tolist, torch.tensor
 
-    # Neither of these two passes the dispatcher on a CPU.
+    # On a CPU, `tolist` and `torch.tensor` bypass the dispatcher, so they are patched.
     def counted_tolist(values: Tensor) -> Any:
         counts.waits[_caller()] += 1
         return tolist(values)
@@ -76,7 +76,7 @@ def count_step(step: Callable[[], object]) -> StepCounts:
 
 
 def _caller() -> str:
-    """Whose code is innermost on the stack, leaving out torch's and this file's."""
+    """The innermost caller on the stack, other than torch and this file."""
     frame = sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         path = Path(frame.f_code.co_filename)

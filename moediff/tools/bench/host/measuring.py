@@ -42,7 +42,7 @@ def measure(run: ThinRun, cluster: Cluster, rounds: int, is_simulated: bool = Fa
     plain = PlainLoop(trainer.job, random_weights(trainer.job), cluster, run.precision)
     whole_batch = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     steps = {ENGINE: engine_step(trainer, batches), PLAIN: lambda: plain.step(whole_batch)}
-    # On a GPU, backward would run on another thread, out of the clock's sight.
+    # On a GPU, backward would otherwise run on another thread, whose CPU time is not measured.
     with torch.autograd.set_multithreading_enabled(False):
         times = cpu_milliseconds(steps, rounds)
         rows = [Row(name, times[name], count_step(step)) for name, step in steps.items()]
@@ -66,7 +66,7 @@ def cpu_milliseconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> 
 
 
 def measure_simulated(run: ThinRun, ranks: int, rounds: int) -> Measurement:
-    """In a new process, because DeepSpeed keeps its process groups in globals."""
+    """Measure in a new process, because DeepSpeed keeps its process groups in globals."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_as_rank_0, run, ranks, rounds).result()
 

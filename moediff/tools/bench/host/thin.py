@@ -28,7 +28,7 @@ THIN_MODEL = [
     f"model.num_classes={CLASSES}",
 ]
 SYNTHETIC = ["data.kind=synthetic", "data.path=null", "data.workers=0", "validation.samples=0"]
-WEIGHT_STD = 0.1  # With less, an expert's update would be lost in the rounding of its weights.
+WEIGHT_STD = 0.1  # With a smaller std, an expert's update would be lost in the rounding of its weights.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ThinRun:
 def ready_trainer(
     job: TrainingJob, plan: RunPlan, cluster: Cluster, kernel: str, read: RangeReader
 ) -> Trainer:
-    """With the weights that `read` gives, and no run folder."""
+    """A trainer with the weights that `read` gives, and no run folder."""
     trainer = Trainer(job, plan, cluster)
     use_kernel(trainer.model.module, kernel)
     load_unsaved(trainer)
