@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 RECORD_FILE = "kernel.json"
 ROUNDS = 5
+USUAL_TOKENS = 256  # The trials' tokens per sample for a user's model, whose inputs are not known yet.
 
 
 class Verdict(NamedTuple):
@@ -49,7 +50,8 @@ class Job(NamedTuple):
 
 
 def training_job(job: TrainingJob, plan: RunPlan) -> Job:
-    samples, tokens = plan.layout.micro_batch, job.network.tokens_per_sample // plan.layout.sequence
+    samples = plan.layout.micro_batch
+    tokens = (job.network.tokens_per_sample or USUAL_TOKENS) // plan.layout.sequence
     expert_parallel = job.config.parallel.expert_parallel
     return Job(job.build_model(), job.kernel, plan.precision, samples, tokens, expert_parallel)
 

@@ -5,7 +5,6 @@ values, and it runs again under a seed of its own whenever the module's initial 
 """
 
 import inspect
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 
 from moediff.config.dotted import import_class
 from moediff.config.own_settings import checked_settings
+from moediff.distributed.randomness import seeded_globals
 from moediff.errors import UserError, summary_with_place
 from moediff.seeding import random_stream
 
@@ -47,7 +47,7 @@ class UserModule:
                 f"{self.key}: {name}.__init__ must take the arguments (self, {', '.join(self.arguments)})."
             ) from None
         try:
-            with torch.device("cpu"), _seeded_globals(source):
+            with torch.device("cpu"), seeded_globals(source):
                 module.__init__(*arguments)
         except Exception as error:  # A user's code may fail in any way.
             raise UserError(f"{self.key}: {name} cannot be built. {summary_with_place(error)}.") from error
@@ -140,18 +140,3 @@ def _frozen_parameters_to_buffers(module: nn.Module) -> None:
 def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return module.get_submodule(path), attribute
-
-
-@contextmanager
-def _seeded_globals(source: np.random.Generator) -> Iterator[None]:
-    """Seed Python's, NumPy's and torch's global generators, and restore them afterwards."""
-    seed, python_state, numpy_state = int(source.integers(2**32)), random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -28,6 +28,7 @@ from moediff.kernels.selection import KernelModule
 from moediff.models.fp32_attention import use_fp32_self_attention
 from moediff.models.modules import innermost_blocks, stored_buffers
 from moediff.moe.layer import moe_layers
+from moediff.moe.scope import bare_layers
 
 
 class PlacedModel:
@@ -82,6 +83,12 @@ class PlacedModel:
         if self.zero_stage == 3 and self.expert_groups is not None:
             internals.check_partitioned_among_replicas(self.placements, self.expert_groups)
 
+    def _add_bare_layers_to_blocks(self) -> None:
+        """Fused kernels read the weights of an MoE layer's children, so ZeRO-3 must gather it as a whole."""
+        blocks = {*self.blocks, *(flat.block for flat in self.flats)}
+        covered = {layer for block in blocks for layer in moe_layers(block)}
+        self.blocks += [layer for layer in bare_layers(self.module).values() if layer not in covered]
+
     def load_frozen(self, read: RangeReader) -> None:
         """Before the first call of the model."""
         for placement in self.frozen:
@@ -116,6 +123,8 @@ class ShardedModel(PlacedModel):
             self.blocks = [block for block in self.blocks if isinstance(block, KernelModule)]
             if self.zero_stage == 3:
                 watch_outputs(model)
+        self._add_bare_layers_to_blocks()
+        _check_bare_layers(model, config)
         if self.expert_groups is not None and self.zero_stage < 3:
             model.expert_marker = internals.ExpertMarker(moe_layers(model)[0].router.num_experts)
         if self.zero_stage == 3:
@@ -165,6 +174,7 @@ class FrozenModel(PlacedModel):
         is_sharded, treated = job.config.parallel.zero_stage == 3, follows.treated if follows else {}
         model.requires_grad_(False).eval()
         super().__init__(model, job.config, plan, cluster, treated, job.flattens_blocks and is_sharded)
+        self._add_bare_layers_to_blocks()
         self.device, self.dtype = cluster.device, DTYPES[plan.precision]
         self.engine = (
             internals.initialize(model, None, self.settings, self.blocks, self.flats) if is_sharded else None
@@ -238,6 +248,15 @@ def _apply_options(model: Any, config: RunConfig) -> None:
                 f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
             )
         getattr(model, method)()
+
+
+def _check_bare_layers(model: nn.Module, config: RunConfig) -> None:
+    for name, layer in bare_layers(model).items():
+        if config.parallel.sequence_parallel > 1 and layer.sequence is None:
+            raise UserError(
+                f"With parallel.sequence_parallel, the MoELayer {name} would take a slice of the tokens for "
+                f"a whole sample.\nCall layer.{HOOK}(group) in your model's {HOOK}()."
+            )
 
 
 def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
