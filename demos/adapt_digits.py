@@ -12,8 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from demos.digits import FULL_INK, RUNS, draw, share_followed, trained
+from moediff.data.formats.digits import DIGIT_NAMES
 from moediff.data.grids import make_grid
-from moediff.data.text.digits import DIGIT_NAMES
 
 IMAGES = 500
 SAMPLES = 1000

@@ -24,8 +24,9 @@ from demos.digits import RUNS, draw, fitted_gaussian, is_finished
 from demos.upcycle_digits import loss_at_start
 from moediff.checkpoint.folders import checkpoint_folder
 from moediff.config.loading import load_config
+from moediff.data.formats.idx import IdxSource
 from moediff.data.grids import make_grid
-from moediff.data.idx import idx_test_source
+from moediff.data.source import ModelInput
 from moediff.distributed.device import processor_name
 from moediff.errors import UserError
 from moediff.families.dit.cost import active_parameters
@@ -214,7 +215,7 @@ def compare(size: Size) -> None:
     torch.set_num_threads(1)
     check_active_parameters(size)
     dense = size.config("dense")
-    real = gaussian(idx_test_source(Path(str(dense.data.path)), dense.model.sample_shape).images)
+    real = gaussian(IdxSource.test_split(dense.data, ModelInput(dense.model.sample_shape)).images)
     steps = dense.train.steps
     assert steps is not None
     print(f"{steps:,} steps for each run.", flush=True)

@@ -22,7 +22,7 @@ from pydantic.fields import FieldInfo
 
 from moediff.config.optimizer import OWN_DEFAULTS
 from moediff.config.section import Section
-from moediff.data.text.config import KEYS_OF_KINDS, TextDataConfig
+from moediff.data.config import KINDS, DataConfig, kinds_taking
 from moediff.families.dit.family import EDM_TIME_SCALE
 from moediff.families.unet.config import PUBLISHED_SECTIONS
 from moediff.moe.config import OwnRouterConfig
@@ -92,8 +92,11 @@ def as_in_a_run(entry: Entry) -> Entry:
         )
     if (entry.recipe, entry.key) == ("pretrain", "objective.time_scale"):
         return replace(entry, default=describe_value(EDM_TIME_SCALE))
-    if entry.section is TextDataConfig:
-        return replace(entry, kind=next((kind for kind, keys in KEYS_OF_KINDS.items() if name in keys), ""))
+    if entry.section is DataConfig and (kinds := kinds_taking(name)):
+        others = [kind for kind in KINDS if kind not in kinds]
+        kinds = [kind for kind in kinds if "cache" not in kind]
+        limit = f"Not for {listed(others)}." if len(others) < 3 else f"For {listed(kinds)}."
+        return replace(entry, meaning=f"{entry.meaning} {limit}")
     if section == "optimizer":
         own = [
             f"`{each}`: {describe_value(keys[name])}" for each, keys in OWN_DEFAULTS.items() if name in keys

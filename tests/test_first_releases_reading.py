@@ -22,11 +22,13 @@ pytestmark = pytest.mark.thorough
 
 SHARED = "train.steps=4 checkpoint.every=2 log.every=1 log.preview_every=0 train.global_batch_size=8"
 DIT = f"--config {TINY} model.depth=2 model.in_channels=4 model.kernel=reference vae.path=vae {SHARED}"
+PIXART = f"--config {TINY_PIXART} init_from=pixart {SHARED}"
 IMAGES = "data.kind=folder data.path=images data.max_unreadable=0.5"
 RUNS = {
     "images": f"{DIT} {IMAGES} seed=042",
     "cache": f"{DIT} data.kind=cache data.path=latents",
-    "list": f"--config {TINY_PIXART} init_from=pixart data.kind=metadata data.path=captioned {SHARED}",
+    "list": f"{PIXART} data.kind=metadata data.path=captioned",
+    "features": f"{PIXART} data.kind=captioned_cache data.path=features",
     "diffmoe": f"--config diffmoe.yaml model.kernel=reference {SHARED}",
 }
 SAYS = {
@@ -38,7 +40,8 @@ SAYS = {
         "latents_mean is not applied",
     ],
     "cache": ["latents_mean is not applied"],
-    "list": ["would read its quotes otherwise"],
+    "list": ["would read its quotes differently"],
+    "features": [],
     "diffmoe": ["read data.kind as folder"],
 }
 DIFFMOE = {
@@ -54,6 +57,7 @@ DIFFMOE = {
 }
 COMMANDS = [
     f"cache {DIT} {IMAGES} output_dir=unused --out latents",
+    f"cache {RUNS['list']} output_dir=unused --out features",
     *(f"train {arguments} output_dir=runs/{name}" for name, arguments in RUNS.items()),
     "export runs/images --out pipeline",
     "export runs/images --format model --out model",
@@ -138,6 +142,19 @@ def test_an_unfinished_cache_is_finished_on_the_same_files(home):
     assert (cache / "shard-00000.safetensors").read_bytes() == (
         home / "latents/shard-00000.safetensors"
     ).read_bytes()
+
+
+def test_an_unfinished_captioned_cache_keeps_its_shards_and_its_run_resumes(home):
+    cache = shutil.copytree(home / "features", home / "unfinished-features")
+    (cache / "manifest.json").unlink()
+    assert "0 of 1 shards to write" in today(home, COMMANDS[1].replace("--out features", f"--out {cache}"))
+    assert json.loads((cache / "manifest.json").read_text())["format_version"] == 2
+
+    run = shutil.copytree(home / "runs/features", home / "on-converted")
+    shutil.rmtree(run / "checkpoints/step-00000004")
+    assert "Resuming" in today(home, f"train {RUNS['features']} output_dir={run} data.path={cache}")
+    released = logged_metrics(home / "runs/features")
+    assert logged_metrics(run) == [pytest.approx(row, rel=1e-4) for row in released]
 
 
 @pytest.mark.parametrize("source", ["runs/images", "pipeline", "model"])

@@ -4,6 +4,7 @@ import argparse
 import logging
 
 from moediff.cli.arguments import add_local_rank, add_trust_code
+from moediff.data.config import DataConfig
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.recipes.registry import load_recipe_config
@@ -29,23 +30,26 @@ def run(arguments: argparse.Namespace) -> None:
         is_for_training=False,
         trust_code=arguments.trust_code,
     )
-    if not hasattr(config.data, "kind"):
-        raise UserError(f"{config.recipe} has a data set of its own, and only ours can be cached.")
-    kind = config.data.kind
-    if kind in ("cache", "captioned_cache", "synthetic"):
+    data = config.data
+    if not isinstance(data, DataConfig):
         raise UserError(
-            f"data.kind is {kind}, so there are no images to encode. Name them, as in "
-            f"data.kind={'captioned_folder' if kind == 'captioned_cache' else 'folder'} data.path=DIR."
+            f"{config.recipe} has its own data set, and only data with a data.kind can be cached."
         )
-    if config.recipe in ("pretrain", "pixel") and getattr(config, "vae", None) is None:
-        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
-    if getattr(config.data, "random_crop", False):
+    if data.is_cache or data.kind == "synthetic":
+        raise UserError(
+            f"data.kind is {data.kind}, so there are no images to encode. Name them, as in data.kind=folder "
+            "data.path=DIR, or with data.kind=captioned_folder for images with captions."
+        )
+    if data.random_crop:
         raise UserError("A cache holds one crop of each image. Set data.random_crop=false.")
+    if config.recipe in ("pretrain", "pixel") and not (getattr(config, "vae", None) or config.init_from):
+        raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
 
-    from moediff.engine.cluster import join_cluster  # Slow to import.
-    from moediff.tools.cache.command import cache_maker, make_cache
+    from moediff.engine.cluster import join_cluster  # These are slow to import.
+    from moediff.tools.cache.command import data_to_cache, make_cache
+    from moediff.tools.cache.writer import CacheWriter
 
     with join_cluster() as cluster:
         with cluster.together():
-            maker = cache_maker(config, arguments.out, cluster.device, arguments.trust_code)
-        make_cache(maker, arguments.out, cluster)
+            writer = CacheWriter(data_to_cache(config, arguments.out, arguments.trust_code), cluster.device)
+        make_cache(writer, arguments.out, cluster)

@@ -1,1 +1,1 @@
-"""Data sets, and the order in which a run sees them."""
+"""Data sets: their formats, their cache, and the order in which a run sees them."""

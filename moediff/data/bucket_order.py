@@ -37,7 +37,7 @@ class BucketOrder:
         return int(self._shuffles[bucket][1][position])
 
     def _batches_before(self, epoch: int) -> np.ndarray:
-        """For each bucket."""
+        """How many batches each bucket has given before this epoch."""
         return (epoch * self.counts + self.head_starts) // self.batch_size
 
     def _locate_batch(self, batch: int) -> tuple[int, int]:
@@ -47,7 +47,7 @@ class BucketOrder:
         return int(bucket), int(batches_before)
 
     def _plan_epoch(self, epoch: int) -> np.ndarray:
-        """For each batch of the epoch, its bucket and how many batches that has given before."""
+        """For each batch of the epoch, its bucket and how many batches that bucket has given before."""
         before, after = self._batches_before(epoch), self._batches_before(epoch + 1)
         buckets = np.repeat(np.arange(len(before)), after - before)
         random_stream(self.seed, "order", epoch).shuffle(buckets)

@@ -7,7 +7,7 @@ from PIL import Image
 
 COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
 COMMON_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
-JPEG_SUFFIXES = (".jif", ".mpo", ".pjp", ".pjpeg")  # Pillow reads these, but not under its JPEG's names.
+JPEG_SUFFIXES = (".jif", ".mpo", ".pjp", ".pjpeg")  # Pillow reads these, but does not register the suffixes.
 # Pillow recognises these but cannot decode them, or starts an outside program for it.
 NOT_READ = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 
@@ -15,7 +15,7 @@ NOT_READ = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 class ImageFormats(NamedTuple):
     suffixes: tuple[str, ...]  # These decide which files are listed.
     formats: tuple[str, ...]  # A listed file may hold any of these, whatever its suffix.
-    max_png_chunk: int  # Bytes of text or of a colour profile, once unpacked.
+    max_png_chunk: int  # The limit in bytes for a PNG's decompressed text or colour profile.
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Between images and the arrays that models see."""
+"""Decoding and cropping images, and converting them to and from the arrays that models see."""
 
 import io
 import warnings
@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from moediff.data.image_formats import COMMON_FORMATS, image_formats
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.errors import either
 
 MAX_PIXELS = 2**26  # 8192×8192, which takes 256 MiB in each worker that decodes it.
@@ -27,15 +27,24 @@ def center_crop(image: Image.Image, size: int) -> Image.Image:
     return image.crop((left, top, left + size, top + size))
 
 
+def check_not_too_narrow(image: Image.Image, size: int) -> None:
+    """`center_crop` enlarges the whole image before it crops. This checks the header alone."""
+    if size**2 * max(image.size) > MAX_PIXELS * min(image.size):
+        raise ValueError(
+            f"at {image.width}×{image.height} it is too narrow to be enlarged, "
+            f"as the limit is {MAX_PIXELS:,} pixels"
+        )
+
+
 def cover_crop(
     image: Image.Image,
     size: tuple[int, int],
     resampling: Image.Resampling,
     place: tuple[float, float] | None = None,
 ) -> Image.Image:
-    """Resize until it just covers `size` (height, width), and cut that out.
+    """Resize the image until it just covers `size` (height, width), and crop it to that size.
 
-    `place` says how far from the top and from the left, each in [0, 1). None is the centre.
+    `place` is the position of the crop from the top and from the left, each in [0, 1). None is the centre.
     """
     height, width = size
     covering = (
@@ -69,13 +78,13 @@ def upright(image: Image.Image, channels: int) -> Image.Image:
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
     """The height and width that `upright` would give, from the header."""
-    # To look for EXIF data behind its pixels, Pillow would decode a PNG. It turns a TIFF by itself.
+    # `getexif` would decode a whole PNG to look for EXIF data after its pixels. Pillow rotates TIFFs itself.
     is_turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return image.size if is_turned else (image.height, image.width)
 
 
 def scaled_pixels(image: Image.Image, mirrored: bool) -> np.ndarray:
-    """float32 [C, H, W] in [-1, 1]"""
+    """The image as float32 [C, H, W] in [-1, 1]."""
     pixels = np.atleast_3d(np.asarray(image, dtype=np.float32))
     return (pixels[:, ::-1] if mirrored else pixels).transpose(2, 0, 1) / 127.5 - 1
 
@@ -87,11 +96,11 @@ def image_to_sample(image: Image.Image, shape: Shape, mirrored: bool = False) ->
 
 @contextmanager
 def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
-    """Too large an image is refused from its header."""
+    """An image that is too large is refused from its header, before it is decoded."""
     limit = f"the limit is {MAX_PIXELS:,} pixels"
     known = image_formats(reading)
     PngImagePlugin.MAX_TEXT_CHUNK = known.max_png_chunk  # Pillow has no argument for it.
-    # Pillow's warnings, on size and on odd metadata, name no file.
+    # Pillow's warnings about size and odd metadata do not name the file, so they are of no use.
     with warnings.catch_warnings(action="ignore"):
         try:
             image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=known.formats)
@@ -113,11 +122,7 @@ def open_image(file: Path | bytes, reading: int = 2) -> Iterator[Image.Image]:
 def decode_image(content: bytes, shape: Shape, mirrored: bool, reading: int = 2) -> np.ndarray:
     """`image_to_sample` for a file's bytes."""
     with open_image(content, reading) as image:
-        width, height = image.size
-        if shape[1] ** 2 * max(width, height) > MAX_PIXELS * min(width, height):
-            raise ValueError(
-                f"at {width}×{height} it is too narrow to be enlarged, as the limit is {MAX_PIXELS:,} pixels"
-            )
+        check_not_too_narrow(image, shape[1])
         return image_to_sample(image, shape, mirrored)
 
 

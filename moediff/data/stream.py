@@ -1,7 +1,7 @@
 """The endless stream of examples that a run sees.
 
-Examples are numbered from the start of the run. Which sample number n is, and all its random numbers,
-depend on the seed and n alone; so any layout sees the same batches, and n is all that a resume needs.
+Examples are numbered from the start of the run. The sample that example n shows, and all its random
+numbers, depend only on the seed and n. So any layout sees the same batches, and a resume needs only n.
 """
 
 from collections.abc import Generator
@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.data.batch_ring import Ring, Shapes
 from moediff.data.bucket_order import BucketOrder
-from moediff.data.ring import Ring, Shapes
 from moediff.data.workers import TASKS_AHEAD, in_workers
 from moediff.seeding import random_stream
 
@@ -25,12 +25,12 @@ Picks = list[tuple[int, int]]  # Examples' numbers, each with the index of its s
 
 
 class Bucketing(NamedTuple):
-    buckets: np.ndarray  # For each sample. Those of one bucket have one shape.
-    batch_size: int  # The global one.
+    buckets: np.ndarray  # The bucket of each sample. Samples in one bucket have the same shape.
+    batch_size: int  # The global batch size.
 
 
 class Examples(Protocol):
-    """Those that come in several shapes also have a `bucketing`."""
+    """A run's training examples. If they come in several shapes, there is also a `bucketing` attribute."""
 
     fingerprint: str
 
@@ -55,7 +55,7 @@ class ExampleStream:
         return collate(self.read(self.pick(numbers)))
 
     def pick(self, numbers: range) -> Picks:
-        """The rank does this, so that no worker holds a shuffle."""
+        """Each example's sample. The rank works this out, so that workers need no copy of the shuffle."""
         if self.order:
             return [(n, self.order[n]) for n in numbers]
         length = len(self.examples)
@@ -84,7 +84,7 @@ def micro_batches(
             lambda task: collate(stream.read(task)), picks, workers=0, pin_memory=pin_memory
         )
         return
-    # One slot is being taken while the others are filled.
+    # The rank copies from one slot while the others are filled.
     ring = Ring(stream.one_of_each_shape(first), size, slots=TASKS_AHEAD * workers + 1)
 
     def fill(task: tuple[int, Picks]) -> Shapes:

@@ -1,4 +1,4 @@
-"""Reading in loader processes, whose errors and warnings reach the user as if the rank had met them."""
+"""Reading in loader processes, whose errors and warnings are passed on to their rank."""
 
 import logging
 import os
@@ -19,11 +19,11 @@ TASKS_AHEAD = 2  # For each worker.
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-_unsent_warnings: list[str] | None = None  # A list in workers only.
+_unsent_warnings: list[str] | None = None  # It is None except in a worker.
 
 
 def warn(message: str) -> None:
-    """For what only this process has seen: the log is rank 0's, and a worker must not touch the terminal."""
+    """Warn of something that only this process has seen. Only rank 0 has a log, and workers do not print."""
     if _unsent_warnings is not None:
         _unsent_warnings.append(message)
     elif (rank := os.environ.get("RANK", "0")) == "0":
@@ -33,7 +33,7 @@ def warn(message: str) -> None:
 
 
 def warn_once(message: str) -> None:
-    """For what every rank has seen."""
+    """Warn of something that every rank has seen."""
     if os.environ.get("RANK", "0") == "0":
         warn(message)
 
@@ -41,8 +41,8 @@ def warn_once(message: str) -> None:
 def in_workers(
     function: Callable[[Task], Result], tasks: Iterable[Task], *, workers: int, pin_memory: bool = False
 ) -> Generator[Result, None, None]:
-    """`map(function, tasks)`, worked ahead by `workers` processes, or done here if that is 0."""
-    told: set[str] = set()
+    """`map(function, tasks)`, prefetched by `workers` processes, or run in this one if that is 0."""
+    reported: set[str] = set()
     for result, warnings in DataLoader(
         _Calls(function),
         batch_size=None,
@@ -56,8 +56,8 @@ def in_workers(
         multiprocessing_context="fork" if workers else None,
     ):
         for message in warnings:
-            if message not in told:
-                told.add(message)
+            if message not in reported:
+                reported.add(message)
                 warn(message)
         if isinstance(result, UserError):
             raise result

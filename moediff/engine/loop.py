@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from moediff.checkpoint.folders import keep_for
-from moediff.data.source import spell_shape
+from moediff.data.shapes import spell_shape
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
 from moediff.engine.job import TrainingJob

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.data.text.config import TextEncoderConfig
-from moediff.data.text.encoder import EncoderKind
+from moediff.data.config import TextEncoderConfig
+from moediff.data.encoders.text import EncoderKind
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -28,6 +28,7 @@ class StableDiffusionFamily(BuiltInFamily):
     title = "Stable Diffusion UNet"
     classes = {"UNet2DConditionModel": "diffusers"}  # noqa: RUF012
     condition = "text"
+    takes_any_size = True
     default_objective = "ddpm"
     output_weight = "conv_out.weight"
     takes_controlnet = True

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from moediff.config.section import validate
+from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.images import samples_to_bytes
-from moediff.data.source import Shape
-from moediff.data.vae import Vae, load_vae
+from moediff.data.shapes import Shape
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig, SamplePrecision
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample

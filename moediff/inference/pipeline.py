@@ -18,7 +18,7 @@ from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import open_component
-from moediff.data.vae import Vae, load_vae
+from moediff.data.encoders.vae import Vae, load_vae
 from moediff.errors import UserError
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage

@@ -6,13 +6,11 @@ from pydantic import Field, NonNegativeInt
 
 from moediff.config.schema import RunConfig
 from moediff.config.section import Section
-from moediff.data.config import DataConfig, VaeConfig
-from moediff.data.text.config import TextDataConfig, TextEncoderConfig
+from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import SampleConfig
 from moediff.kernels.names import KernelName
 
 Probability = Annotated[float, Field(ge=0, le=1)]
-AnyDataConfig = Annotated[DataConfig | TextDataConfig, Field(discriminator="kind")]
 
 
 class ExtraLossConfig(Section):
@@ -63,7 +61,7 @@ class FromBaseConfig(BuiltInConfig):
     """
 
     base: BaseModelConfig
-    data: AnyDataConfig
+    data: DataConfig
     prompt_dropout: Probability = 0.0
     """How often a sample gets the empty caption or the null label."""
     vae: VaeConfig | None = None

@@ -14,7 +14,6 @@ from moediff.families.base.stored import StoredModel
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.recipes.inheriting import Sections
 from moediff.recipes.start import Start, start
-from moediff.recipes.tasks.classes import ClassTask
 
 logger = logging.getLogger(__name__)
 
@@ -51,13 +50,13 @@ class FromBaseRecipe(DenoisingRecipe):
 
     def fitted_to_data(self, start: Start) -> Start:
         """The base keeps its classes, so the data must have as many."""
-        task, classes = self.task, start.network.num_classes
-        if classes and isinstance(task, ClassTask) and start.stored:
-            if task.source.num_classes != classes:
+        data, classes = self.data, start.network.num_classes
+        if classes and start.stored:
+            if data.source.num_classes != classes:
                 raise UserError(
-                    f"The base has {classes} classes, but the data have {task.source.num_classes}."
+                    f"The base has {classes} classes, but the data have {data.source.num_classes}."
                 )
-            if renamed := start.stored.renamed_class(task.class_names):
+            if renamed := start.stored.renamed_class(data.class_names):
                 logger.warning(
                     "The data name their classes otherwise than the base: %s. Its label table is kept.",
                     renamed,

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader, readable_checkpoints
 from moediff.config.loading import as_override
+from moediff.data.config import TextEncoderConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
@@ -29,6 +30,9 @@ from moediff.recipes.inheriting import (
     with_model,
     with_usage,
 )
+from moediff.recipes.training_data.captions import TextSettings
+from moediff.recipes.training_data.data import TrainingData
+from moediff.recipes.training_data.saved_captions import Saved
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +54,15 @@ class Start:
         old, new = self.stored.usage.text_encoder, self.config.text_encoder
         is_same = old and new and (old.path, old.null_caption) == (new.path, new.null_caption)
         return self.stored.constants if is_same else {}
+
+    def open_data(self) -> TrainingData:
+        config, text = self.config, None
+        if self.network.condition == "text":
+            default = TextEncoderConfig()
+            inherited = Saved(self.constants, (self.stored and self.stored.usage.text_encoder) or default)
+            run = user_path(config.output_dir)
+            text = TextSettings(config.text_encoder or default, config.sample.prompts, inherited, run)
+        return TrainingData(self.network, config.data, getattr(config, "vae", None), text)
 
     def with_classes(self, count: int) -> "Start":
         """For a network that is trained whole, and so takes its number of classes from the data."""

@@ -4,7 +4,7 @@ from logging.handlers import BufferingHandler
 import pytest
 
 from moediff.data.config import VaeConfig
-from moediff.data.vae import load_vae
+from moediff.data.encoders.vae import load_vae
 from tests.support.vae import save_small_vae
 
 

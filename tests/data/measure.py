@@ -16,14 +16,14 @@ import numpy as np
 import psutil
 import torch
 
+from moediff.data.cache.plan import Plan, VaeRecord
+from moediff.data.cache.records import EncodedSample
 from moediff.data.cache.shards import finish_cache, write_shard
 from moediff.data.config import VaeConfig
+from moediff.data.encoders.vae import load_vae
 from moediff.data.stream import ExampleStream, micro_batches
-from moediff.data.synthetic import SyntheticSource
-from moediff.data.vae import load_vae
 from moediff.distributed.device import keep_freed_memory
 from moediff.recipes.denoise.recipe import DenoisingRecipe
-from moediff.tools.cache.labelled import make_plan
 from tests.support.images import opened, png, save_tar, settle
 from tests.support.runs import tiny_config
 from tests.support.vae import save_small_vae
@@ -34,11 +34,24 @@ SAMPLES = {"cache": 12_800, "npz": 1_280, "webdataset": 12_800, "folder": 128_00
 
 
 def make_cache(root, samples, vae, config):
-    plan = make_plan(SyntheticSource(SHAPE, 1000), vae, config, SHAPE).model_copy(update={"samples": samples})
-    moments = np.random.default_rng(0).standard_normal((plan.shard_size, 2, 2, *SHAPE), np.float32)
+    moments = np.random.default_rng(0).standard_normal((1024, 2, 2, *SHAPE), np.float32)
+    plan = Plan(
+        samples=samples,
+        shard_size=len(moments),
+        sample_bytes=moments[0].nbytes,
+        data_fingerprint="random",
+        reading=2,
+        probes=[],
+        vae=VaeRecord.of(vae, config),
+        downscale=vae.downscale,
+        shape=SHAPE,
+        bucket_sizes=[vae.image_shape(SHAPE)[1:]],
+        has_mirrored=True,
+        num_classes=1000,
+    )
     for shard in range(plan.shards):
-        labels = np.array(plan.samples_of(shard)) % 1000
-        write_shard(root, plan, shard, moments[: len(labels)], labels, np.zeros(len(labels)))
+        numbered = enumerate(plan.samples_of(shard))
+        write_shard(root, plan, shard, [EncodedSample(moments[row], n % 1000) for row, n in numbered])
     finish_cache(root, plan, [])
 
 

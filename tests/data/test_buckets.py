@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from moediff.data.bucket_order import BucketOrder
+from moediff.data.buckets import Buckets
 from moediff.data.stream import Bucketing, ExampleStream, micro_batches
-from moediff.data.text.buckets import Buckets
 
 PUBLISHED = json.loads((Path(__file__).parents[1] / "parity/buckets/buckets.json").read_text())
 

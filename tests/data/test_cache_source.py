@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from moediff.data.config import VaeConfig
-from moediff.data.vae import load_vae
+from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
 from tests.support.images import flip_byte, opened, read_all
 from tests.support.vae import save_small_vae
@@ -33,9 +33,9 @@ def test_a_version_1_cache_still_opens():
     )
     assert (source.class_names, source.fingerprint) == (["ant", "bee", "ëmu"], expected["fingerprint"])
     for side, mirrored in [("plain", False), ("mirrored", True)]:
-        means, labels, deviations = read_all(source, mirrored)
+        means, labels, stds = read_all(source, mirrored)
         assert labels.tolist() == [0] * 6 + [1] * 6 + [2] * 6
-        np.testing.assert_allclose([means, deviations], expected[side], rtol=0, atol=1e-5)
+        np.testing.assert_allclose([means, stds], expected[side], rtol=0, atol=1e-5)
 
 
 def test_a_mismatch_is_refused_with_the_cure(cache, tmp_path):
@@ -63,12 +63,12 @@ def edit(path, **changes):
         ("manifest.json", os.remove, "is unfinished.*Repeat"),
         ("manifest.json", lambda path: os.truncate(path, 100), "manifest.json is cut short"),
         ("manifest.json", lambda path: edit(path, replaced=[1]), "manifest.json does not match"),
-        ("manifest.json", lambda path: edit(path, format_version=2), "cache format 2.*Upgrade"),
+        ("manifest.json", lambda path: edit(path, format_version=3), "cache format 3.*Upgrade"),
         ("index.safetensors", os.remove, "index.safetensors is missing"),
         ("index.safetensors", lambda path: flip_byte(path, -1), "index.safetensors does not match"),
         ("shard-00001.safetensors", os.remove, "shard-00001.safetensors is missing"),
         ("shard-00001.safetensors", lambda path: os.truncate(path, 400), "00001.safetensors has 400 bytes"),
-        (".", lambda path: shutil.rmtree(path) or path.mkdir(), "is no latent cache"),
+        (".", lambda path: shutil.rmtree(path) or path.mkdir(), "is not a cache"),
         (".", shutil.rmtree, "does not exist.*moediff cache"),
     ],
 )

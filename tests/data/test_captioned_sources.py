@@ -10,12 +10,13 @@ import pytest
 from PIL import Image
 
 from moediff.config.section import validate
+from moediff.data.config import DataConfig
+from moediff.data.encoders.vae import Vae
+from moediff.data.files import threaded_reading
+from moediff.data.formats import captioned_folder
 from moediff.data.images import cover_crop
-from moediff.data.text import folder, many_files
-from moediff.data.text.config import TextDataConfig
-from moediff.data.text.opening import open_text_source
-from moediff.data.text.source import CatalogSource, Reader, View, fit_length
-from moediff.data.vae import Vae
+from moediff.data.listed_source import ListedSource
+from moediff.data.source import ModelInput, View, fit_length, open_source
 from moediff.errors import UserError
 from tests.support.images import settle
 
@@ -24,8 +25,9 @@ EVERY_CAPTION = View(caption=None)
 
 
 def opened(kind, path, vae=None, side=16, **keys):
-    config = validate(TextDataConfig, {"kind": kind, "path": path and str(path), **keys})
-    return open_text_source(config, Reader((4, side // 2, side // 2) if vae else (3, side, side), 2, 6, vae))
+    config = validate(DataConfig, {"kind": kind, "path": path and str(path), **keys})
+    shape = (4, side // 2, side // 2) if vae else (3, side, side)
+    return open_source(config, ModelInput(shape, vae, "text", patch_size=2, caption_width=6))
 
 
 def captions(source):
@@ -196,10 +198,10 @@ def test_many_files_are_read_in_threads_and_again_only_after_a_change(tmp_path, 
 
         return call
 
-    monkeypatch.setattr(folder, "read_text", noted(folder.read_text))
-    monkeypatch.setattr(CatalogSource, "_measure", noted(CatalogSource._measure))
+    monkeypatch.setattr(captioned_folder, "read_text", noted(captioned_folder.read_text))
+    monkeypatch.setattr(ListedSource, "_measure", noted(ListedSource._measure))
     for name, value in (("MANY", 3), ("FILES_IN_A_TASK", 2), ("logger", log)):
-        monkeypatch.setattr(many_files, name, value)
+        monkeypatch.setattr(threaded_reading, name, value)
 
     def start():
         reads.clear()
@@ -276,11 +278,9 @@ def test_pixarts_stored_features_are_chosen_independently(
     wide = source.read(2, View())
     assert wide.original_size == (20, 40)
     if stored_latents:
-        assert np.array_equal(
-            [wide.values, wide.deviation], [np.full((4, 6, 12), 2), np.full((4, 6, 12), 0.5)]
-        )
+        assert np.array_equal([wide.values, wide.std], [np.full((4, 6, 12), 2), np.full((4, 6, 12), 0.5)])
     else:
-        assert (wide.values.shape, grey_of(wide), wide.deviation) == ((3, 12, 24), 2, None)
+        assert (wide.values.shape, grey_of(wide), wide.std) == ((3, 12, 24), 2, None)
     if stored_captions:
         found = [[(one["caption"].mean(), one["mask"].sum()) for one in each] for each in captions(source)]
         assert found == [[(0, 2), (10, 3)], [(1, 2)], [(2, 2)]]
@@ -391,8 +391,14 @@ def test_features_named_by_a_stem_that_two_images_share_are_refused_at_once(tmp_
         ({"kind": "captioned_cache", "random_crop": True}, "data.random_crop must be false"),
         ({"kind": "pixart", "stored_captions": True, "prompt": "a"}, "data.stored_captions must be false"),
         ({"kind": "captioned_digits"}, "reads no files"),
+        (
+            {"kind": "folder", "prompt": "a"},
+            "data.prompt is for data.kind=captioned_digits, .* set it to null",
+        ),
+        ({"kind": "webdataset", "parts": ["a"]}, r"data.parts is for .*, not webdataset.* set it to \[\]"),
+        ({"kind": "npz", "buckets": True}, "data.buckets is for"),
     ],
 )
 def test_keys_that_would_do_nothing_are_refused(keys, message):
     with pytest.raises(UserError, match=message):
-        validate(TextDataConfig, {"path": "somewhere", **keys})
+        validate(DataConfig, {"path": "somewhere", **keys})

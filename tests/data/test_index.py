@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moediff.data import stream
-from moediff.data.index import stored_index
+from moediff.data.files.index import stored_index
 from tests.support.images import flip_byte, opened, png, read_all, save_images, settle
 from tests.support.ranks import Ranks, wait_for
 

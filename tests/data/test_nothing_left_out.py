@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from moediff.data.text.config import TextDataConfig
-from moediff.data.text.folder import list_folders
-from moediff.data.text.metadata import list_metadata
+from moediff.data.config import DataConfig
+from moediff.data.formats.captioned_folder import list_folders
+from moediff.data.formats.metadata import list_metadata
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
 from moediff.tools.evaluation.image_folder import Folder
@@ -46,21 +46,19 @@ def save(folder, files):
 
 
 @pytest.fixture
-def passed_over(monkeypatch):
+def skipped(monkeypatch):
     """The count, the example's name and the reason of each line."""
     lines = []
 
     def note(message):
-        count, example, reason = re.match(
-            r"Passed over (\d+) .* such as (.*?)\. They (.*)\.$", message
-        ).groups()
+        count, example, reason = re.match(r"Skipped (\d+) .* such as (.*?)\. They (.*)\.$", message).groups()
         lines.append((int(count), example.rpartition("/")[2], reason))
 
-    monkeypatch.setattr("moediff.data.passed_over.warn_once", note)
+    monkeypatch.setattr("moediff.data.files.skipped.warn_once", note)
     return lines
 
 
-def test_what_pillow_reads_is_read_in_every_kind_of_data(tmp_path, passed_over):
+def test_what_pillow_reads_is_read_in_every_kind_of_data(tmp_path, skipped):
     files = images()
     folder = save(tmp_path / "images/ant", files)
     pairs = [
@@ -72,9 +70,9 @@ def test_what_pillow_reads_is_read_in_every_kind_of_data(tmp_path, passed_over):
         assert 127.5 * (values.mean(axis=(2, 3)) + 1) == pytest.approx(
             np.tile(COLOUR, (len(files), 1)), abs=3
         )
-    assert len(list_folders(folder, TextDataConfig(kind="captioned_folder", path="."))) == len(files)
+    assert len(list_folders(folder, DataConfig(kind="captioned_folder", path="."))) == len(files)
     assert len(Folder(folder)) == len(files)
-    assert passed_over == []
+    assert skipped == []
 
 
 def test_a_16_bit_pgm_is_scaled_and_postscript_is_never_run(tmp_path):
@@ -85,47 +83,47 @@ def test_a_16_bit_pgm_is_scaled_and_postscript_is_never_run(tmp_path):
         read_all(opened("folder", tmp_path / "script", max_unreadable=0))
 
 
-def test_class_folders_count_what_they_pass_over_also_from_a_stored_index(tmp_path, passed_over):
+def test_class_folders_count_what_they_skip_also_from_a_stored_index(tmp_path, skipped):
     others = ["ant/a.heic", "ant/b.heic", "ant/more/c.png", "ant/more/still/d.png", "e.png", "ant/.DS_Store"]
     root = settle(save(tmp_path / "images", dict.fromkeys(["ant/0.png", *others], png(0))))
     for _ in range(2):
         assert len(opened("folder", root)) == 1
-    assert passed_over == 2 * [
-        (2, "a.heic", "have no image's suffix"),
-        (2, "c.png", "lie in a folder further down, which is not read"),
-        (1, "e.png", "lie in no class folder"),
+    assert skipped == 2 * [
+        (2, "a.heic", "do not have the suffix of any image format"),
+        (2, "c.png", "are in a subfolder, which is not read"),
+        (1, "e.png", "are not in a class folder"),
     ]
 
 
-def test_shards_count_what_they_pass_over(tmp_path, passed_over):
+def test_shards_count_what_they_skip(tmp_path, skipped):
     members = {"0.png": png(0), "0.cls": b"0", "0.pgm": png(1), "1.heic": b"?", "1.json": b"{}"}
     save_tar(tmp_path / "shards/0.tar", members.items())
     save_tar(tmp_path / "shards/more/1.tar", members.items())
     assert len(opened("webdataset", tmp_path / "shards")) == 1
-    assert [line[:2] for line in passed_over] == [(1, "0.pgm"), (2, "1.heic"), (1, "1.tar")]
+    assert [line[:2] for line in skipped] == [(1, "0.pgm"), (2, "1.heic"), (1, "1.tar")]
 
 
-def test_a_captioned_folder_counts_what_it_passes_over_and_its_hint_reads_more(tmp_path, passed_over):
+def test_a_captioned_folder_counts_what_it_skips_and_its_hint_reads_more(tmp_path, skipped):
     names = ["0.png", "0.txt", "1.heic", "1.txt", "007, it's/2.png", "007, it's/2.txt"]
     save(tmp_path, dict.fromkeys(names, b"a fox"))
     overrides = ["data.kind=captioned_folder", f"data.path={tmp_path}"]
     assert len(list_folders(tmp_path, load_recipe_config("pixart_digits", overrides, print).data)) == 1
-    assert [line[:2] for line in passed_over] == [(2, "2.png"), (1, "1.heic"), (1, "1.txt")]
+    assert [line[:2] for line in skipped] == [(2, "2.png"), (1, "1.heic"), (1, "1.txt")]
 
-    overrides += shlex.split(passed_over[0][2].partition("as in ")[2])
+    overrides += shlex.split(skipped[0][2].partition("as in ")[2])
     assert len(list_folders(tmp_path, load_recipe_config("pixart_digits", overrides, print).data)) == 2
 
 
 def listed(tmp_path, text, **settings):
     (tmp_path / "metadata.csv").write_bytes(text.encode())
-    catalog = list_metadata(tmp_path, TextDataConfig(kind="metadata", path=".", **settings))
+    catalog = list_metadata(tmp_path, DataConfig(kind="metadata", path=".", **settings))
     return [catalog[number].captions[0] for number in range(len(catalog))]
 
 
-def test_a_list_counts_the_images_that_it_lacks(tmp_path, passed_over):
+def test_a_list_counts_the_images_that_it_lacks(tmp_path, skipped):
     save(tmp_path, dict.fromkeys(["all/0.png", "all/1.png", "more/2.jfif"], png(0)))
     assert listed(tmp_path, "file_name,text\nall/0.png,a fox\n") == ["a fox"]
-    assert passed_over == [(2, "1.png", "are images that metadata.csv does not list")]
+    assert skipped == [(2, "1.png", "are images that metadata.csv does not list")]
 
 
 CAPTION_LISTS = [

@@ -3,6 +3,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from moediff.data.source import View
 from moediff.errors import UserError
 from tests.support.images import opened, read_all
 from tests.support.upstream import VECTORS
@@ -17,7 +18,7 @@ def save(root, name="n01/a.latent.npz", **arrays):
 
 
 def seen_by_the_model(vae, sample, noise):
-    return vae.latents(*map(torch.from_numpy, (sample.values, sample.deviation, noise))).numpy()
+    return vae.latents(*map(torch.from_numpy, (sample.values, sample.std, noise))).numpy()
 
 
 @pytest.mark.parametrize("name", ["latent", "moments"])
@@ -27,7 +28,7 @@ def test_moments_give_upstreams_latents(tmp_path, vae, name):
     save(tmp_path, **{name: moments[0], f"{name}_flip": moments[1]})
     source = opened("npz", tmp_path, SHAPE, vae)
     for side in (0, 1):
-        found = seen_by_the_model(vae, source.read(0, bool(side)), noise[side])
+        found = seen_by_the_model(vae, source.read(0, View(bool(side))), noise[side])
         np.testing.assert_allclose(found, expected[side], rtol=1e-5, atol=1e-6)
 
 
@@ -37,7 +38,8 @@ def test_diffmoes_latents_reach_the_model_as_they_are(tmp_path, vae, dtype):
     save(tmp_path, moments=latents[:4], moments_flip=np.asfortranarray(latents[4:]))
     source = opened("npz", tmp_path, SHAPE, vae)
     found = [
-        seen_by_the_model(vae, source.read(0, side), np.ones(SHAPE, np.float32)) for side in (False, True)
+        seen_by_the_model(vae, source.read(0, View(side)), np.ones(SHAPE, np.float32))
+        for side in (False, True)
     ]
     assert found[0].dtype == np.float32
     np.testing.assert_allclose(np.concatenate(found), latents.astype(np.float32), rtol=3e-7)
@@ -78,7 +80,7 @@ def test_a_cache_of_another_kind_is_refused_not_replaced(tmp_path, vae, arrays, 
     save(tmp_path, **arrays)
     source = opened("npz", tmp_path, SHAPE, vae)
     with pytest.raises(UserError, match=message):
-        [source.read(0, mirrored) for mirrored in (False, True)]
+        [source.read(0, View(mirrored)) for mirrored in (False, True)]
 
 
 def test_the_vae_must_be_named_and_fit(tmp_path, vae):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from moediff.data.config import DataConfig
 from moediff.data.images import samples_to_bytes
-from moediff.data.opening import open_test_source
+from moediff.data.source import ModelInput, open_test_source
 from moediff.errors import UserError
 from tests.support.images import opened, random_image, read_all
 from tests.support.pixel import save_idx
@@ -20,7 +20,7 @@ WNIDS = ["n01443537", "n01629819", "n09428293"]
 
 
 def held_back(kind, path, shape):
-    return open_test_source(DataConfig(kind=kind, path=str(path)), shape)
+    return open_test_source(DataConfig(kind=kind, path=str(path)), ModelInput(shape))
 
 
 def python_2_pickle(value):

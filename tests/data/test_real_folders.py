@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from moediff.data.source import View
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.errors import UserError
 from moediff.recipes.denoise.recipe import DenoisingRecipe
@@ -83,7 +84,7 @@ def test_the_messy_folder_reads_as_its_clean_twin(twins, channels, warned):
     assert (len(messy), messy.class_names) == (16, ["bee", "fox", "ëmu"])
     root = twins[1]
     assert warned() == [
-        f"Passed over 2 file(s) in {root}, such as {root}/cover.jpg. They lie in no class folder."
+        f"Skipped 2 file(s) in {root}, such as {root}/cover.jpg. They are not in a class folder."
     ]
 
 
@@ -136,7 +137,7 @@ def dangling(path):
         (lambda path: path.write_bytes(announcing(10**5, 10**5)), "far too large"),
         (lambda path: path.write_bytes(announcing(10**6, 1)), "too narrow"),
         (sparse, "the limit is 256 MiB"),
-        (dangling, "a link that leads nowhere"),
+        (dangling, "a broken link"),
     ],
 )
 def test_an_unreadable_image_is_named_once_and_replaced_from_its_class(tmp_path, warned, spoil, cause):
@@ -149,18 +150,18 @@ def test_an_unreadable_image_is_named_once_and_replaced_from_its_class(tmp_path,
     assert np.array_equal(found_labels, labels)
     assert np.array_equal(np.delete(found, 4, axis=0), np.delete(values, 4, axis=0))
     assert any(np.array_equal(found[4], classmate) for classmate in values[5:8])
-    assert np.array_equal(source.read(4, True).values, found[4, ..., ::-1])
+    assert np.array_equal(source.read(4, View(mirrored=True)).values, found[4, ..., ::-1])
     (warning,) = warned()
     assert str(tmp_path / "bee/004.png") in warning
     assert cause in warning
     with pytest.raises(UserError, match=r"004\.png(?s:.*)data\.max_unreadable allows 0"):
-        opened("folder", tmp_path, max_unreadable=0).read(4, False)
+        opened("folder", tmp_path, max_unreadable=0).read(4, View())
 
 
 def test_a_class_with_no_readable_image_borrows_another_with_its_label(tmp_path):
     values, _ = read_all(opened("folder", save_images(tmp_path, 3)))
     (tmp_path / "ant/000.png").write_text("")
-    sample = opened("folder", tmp_path).read(0, False)
+    sample = opened("folder", tmp_path).read(0, View())
     assert sample.label != 0
     assert np.array_equal(sample.values, values[sample.label])
 
@@ -169,7 +170,7 @@ def test_a_file_that_vanishes_is_not_replaced(tmp_path):
     source = opened("folder", save_images(tmp_path, 12))
     (tmp_path / "ant/000.png").unlink()
     with pytest.raises(UserError, match=r"000\.png: No such file"):
-        source.read(0, False)
+        source.read(0, View())
 
 
 def batches(root, workers, *overrides):

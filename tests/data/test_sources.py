@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 from moediff.data.config import DataConfig
 from moediff.data.grids import make_grid
 from moediff.data.images import center_crop, image_to_sample, samples_to_bytes
-from moediff.data.opening import open_source
+from moediff.data.source import ModelInput, View, open_source
 from moediff.errors import UserError
 from tests.support.upstream import VECTORS
 
@@ -21,11 +21,11 @@ LABELS = np.array([0, 1, 2, 0, 1, 2], dtype=np.uint8)
 
 
 def source(kind, path=None, shape=(1, 8, 8)):
-    return open_source(DataConfig(kind=kind, path=path and str(path)), shape, synthetic_classes=7)
+    return open_source(DataConfig(kind=kind, path=path and str(path)), ModelInput(shape, num_classes=7))
 
 
 def as_bytes(data):
-    return samples_to_bytes(np.stack([data.read(index, False).values for index in range(len(data))]))[..., 0]
+    return samples_to_bytes(np.stack([data.read(index, View()).values for index in range(len(data))]))[..., 0]
 
 
 def idx_bytes(array):
@@ -51,8 +51,10 @@ def test_crop_equals_adm(name, size, tmp_path):
     Image.fromarray(vectors[f"crop/{name}/input"]).save(tmp_path / "class/image.png")
     data = source("folder", tmp_path, (3, size, size))
     expected = (vectors[f"crop/{name}/output"].transpose(2, 0, 1) / 255 - 0.5) / 0.5
-    np.testing.assert_allclose(data.read(0, False).values, expected, rtol=0, atol=1e-6)
-    np.testing.assert_allclose(data.read(0, True).values, expected[..., ::-1], rtol=0, atol=1e-6)
+    np.testing.assert_allclose(data.read(0, View()).values, expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(
+        data.read(0, View(mirrored=True)).values, expected[..., ::-1], rtol=0, atol=1e-6
+    )
 
 
 def test_folder_ignores_stray_files_and_may_move(folder, tmp_path):
@@ -64,7 +66,7 @@ def test_folder_ignores_stray_files_and_may_move(folder, tmp_path):
     data = source("folder", messy)
 
     assert np.array_equal(as_bytes(data), PIXELS)
-    assert [data.read(index, False).label for index in range(6)] == [0, 0, 1, 1, 2, 2]
+    assert [data.read(index, View()).label for index in range(6)] == [0, 0, 1, 1, 2, 2]
     assert (data.num_classes, data.fingerprint) == (3, source("folder", folder).fingerprint)
     assert data.class_names == ["ant", "bee", "ëmu"]
     (messy / "ant/0.bmp").unlink()
@@ -95,7 +97,7 @@ def test_folder_mistakes_are_named(folder):
         source("folder", folder)
     (folder / "cat").rmdir()
     (folder / "cat").symlink_to("unmounted")
-    with pytest.raises(UserError, match="cat is a link that leads nowhere"):
+    with pytest.raises(UserError, match="cat is a broken link"):
         source("folder", folder)
 
 
@@ -108,7 +110,7 @@ def test_idx_files(tmp_path, suffix, pack, separator):
     for path in (tmp_path, images):
         data = source("idx", path)
         assert np.array_equal(as_bytes(data), PIXELS)
-        assert [data.read(index, False).label for index in range(6)] == LABELS.tolist()
+        assert [data.read(index, View()).label for index in range(6)] == LABELS.tolist()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,33 @@ def test_damaged_idx_files_are_named(tmp_path, content, message):
 def test_fashion_mnist():
     data = source("idx", FASHION_MNIST, shape=(1, 28, 28))
     assert (len(data), data.num_classes) == (60_000, 10)
-    assert [data.read(index, False).label for index in range(5)] == [9, 0, 0, 3, 0]
+    assert [data.read(index, View()).label for index in range(5)] == [9, 0, 0, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("patch_size", "sizes"),
+    [(2, [(44, 88), (88, 44)]), (None, [(64, 64), (64, 64)])],
+    ids=["any size", "one size"],
+)
+def test_labelled_images_get_the_buckets_that_the_network_takes(tmp_path, warned, patch_size, sizes):
+    for name, size in ("ant", (60, 30)), ("bee", (30, 60)):
+        (tmp_path / name).mkdir()
+        Image.new("L", size).save(tmp_path / name / "0.png")
+    config = DataConfig(kind="folder", path=str(tmp_path), buckets=True)
+
+    data = open_source(config, ModelInput((1, 64, 64), patch_size=patch_size))
+
+    samples = [data.read(index, View()) for index in range(2)]
+    assert [(sample.label, sample.values.shape[1:]) for sample in samples] == list(enumerate(sizes))
+    has_one_bucket = patch_size is None
+    assert any("there is one bucket" in line for line in warned()) == has_one_bucket
+    assert (data.fingerprint == source("folder", tmp_path).fingerprint) == has_one_bucket
+
+
+@pytest.mark.parametrize(("kind", "condition"), [("digits", "text"), ("captioned_digits", "label")])
+def test_data_without_the_models_condition_are_refused(kind, condition):
+    with pytest.raises(UserError, match=rf"data\.kind={kind} does not suit it. Set data\.kind to cache"):
+        open_source(DataConfig(kind=kind), ModelInput((1, 8, 8), condition=condition))
 
 
 def test_digits_and_synthetic_latents():
@@ -144,10 +172,10 @@ def test_digits_and_synthetic_latents():
         0,
         255,
     )
-    latent = latents.read(9, False)
+    latent = latents.read(9, View())
     assert (latent.values.shape, latent.label) == ((4, 32, 32), 2)
     assert digits.class_names is latents.class_names is None
-    assert np.array_equal(latent.values, latents.read(9, False).values)
+    assert np.array_equal(latent.values, latents.read(9, View()).values)
     assert latent.values.std() == pytest.approx(1, abs=0.05)
 
 

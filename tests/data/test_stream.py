@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.data import get_worker_info
 
-from moediff.data.ring import Ring
+from moediff.data.batch_ring import Ring
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.data.workers import TASKS_AHEAD
 from moediff.errors import UserError

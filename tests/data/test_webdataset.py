@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import shutil
@@ -7,13 +8,16 @@ import tarfile
 import numpy as np
 import pytest
 
-from moediff.data import webdataset
+from moediff.data.config import DataConfig
+from moediff.data.formats import webdataset
+from moediff.data.source import ModelInput, View, open_source
 from moediff.errors import UserError
 from tests.support.images import (
     assert_same_samples,
     flip_byte,
     opened,
     png,
+    random_image,
     read_all,
     save_images,
     save_tar,
@@ -96,8 +100,8 @@ def test_splits_are_never_mixed_and_a_pattern_chooses_one(tmp_path):
 
 
 def test_shards_are_indexed_once_and_again_after_a_change(tmp_path, monkeypatch):
-    scanned, scan = [], webdataset.list_images
-    monkeypatch.setattr(webdataset, "list_images", lambda *given: scanned.append(given) or scan(*given))
+    scanned, scan = [], webdataset.list_entries
+    monkeypatch.setattr(webdataset, "list_entries", lambda *given: scanned.append(given) or scan(*given))
     first = opened("webdataset", settle(save_shards(tmp_path)))
     assert_same_samples(opened("webdataset", tmp_path), first)
     assert len(scanned) == 3
@@ -120,7 +124,7 @@ def test_shards_are_indexed_once_and_again_after_a_change(tmp_path, monkeypatch)
 )
 def test_labels_as_people_write_them(tmp_path, name, content):
     source = opened("webdataset", save_tar(tmp_path / "a.tar", [("a.png", png(0)), (name, content)]))
-    assert source.read(0, False).label == 7
+    assert source.read(0, View()).label == 7
 
 
 @pytest.mark.parametrize(
@@ -183,6 +187,64 @@ def test_an_unreadable_image_is_named_with_its_shard(tmp_path, warned):
     (good, replaced), _ = read_all(opened("webdataset", path))
     assert np.array_equal(replaced, good)
     assert f"bad.jpg in {path}" in warned()[0]
+
+
+def opened_for(condition, kind, path, **keys):
+    model = ModelInput((3, 64, 64), condition=condition, patch_size=2)
+    return open_source(DataConfig(kind=kind, path=str(path), **keys), model)
+
+
+def captioned_members():
+    """As img2dataset writes them. The last image has no caption."""
+    for number, size in enumerate([(30, 60), (40, 40), (60, 30)]):
+        random_image(number, size).save(image := io.BytesIO(), "PNG")
+        yield from [(f"{number}.png", image.getvalue()), (f"{number}.json", b'{"width": 1}')]
+        if number < 2:
+            yield f"{number}.txt", f"\ufeff 🦊 {number}\r\n".encode()
+
+
+@pytest.mark.parametrize("buckets", [False, True])
+def test_shards_with_captions_read_as_the_same_files_in_a_folder(tmp_path, buckets, warned):
+    (folder := tmp_path / "plain").mkdir()
+    for name, content in captioned_members():
+        (folder / name).write_bytes(content)
+    shard = save_tar(tmp_path / "a.tar", captioned_members())
+
+    source = opened_for("text", "webdataset", shard, buckets=buckets)
+
+    assert warned() == [f"1 image(s) have no .txt file and so an empty caption, such as 2.png in {shard}."]
+    assert [source.caption(index) for index in range(3)] == ["🦊 0", "🦊 1", ""]
+    assert len(set(source.bucket_of.tolist())) == (3 if buckets else 1)
+    twin = opened_for("text", "captioned_folder", folder, buckets=buckets)
+    for index in range(3):
+        np.testing.assert_equal(*(tuple(one.read(index, View(True, (0.3, 0.9)))) for one in (source, twin)))
+
+
+def test_the_fingerprint_of_shards_follows_their_captions(tmp_path):
+    shards = [
+        save_tar(tmp_path / f"{number}.tar", [("a.png", png(0)), ("a.txt", caption)])
+        for number, caption in enumerate([b"fox", b"fox", b"owl"])
+    ]
+    first, moved, edited = (opened_for("text", "webdataset", shard).fingerprint for shard in shards)
+    assert first == moved != edited
+
+
+def test_the_model_decides_what_shards_must_hold(tmp_path):
+    labelled = settle(save_shards(tmp_path / "labelled"))
+    captioned = settle(save_tar(tmp_path / "a.tar", captioned_members()))
+    with pytest.raises(UserError, match=r"conditioned on captions, but .* have none.* data\.prompt"):
+        opened_for("text", "webdataset", labelled)
+    assert opened_for("text", "webdataset", labelled, prompt="sks").read(0, View()).captions == ["sks"]
+    with pytest.raises(UserError, match='under "label"'):
+        opened_for("label", "webdataset", captioned)
+    with pytest.raises(UserError, match=r"data\.prompt does not apply"):
+        opened_for("label", "webdataset", labelled, prompt="sks")
+
+    bare = opened_for("none", "webdataset", captioned).read(0, View())
+    assert (bare.label, bare.captions) == (None, ())
+    assert (
+        opened_for("none", "webdataset", labelled).fingerprint == opened("webdataset", labelled).fingerprint
+    )
 
 
 def test_a_run_on_shards_resumes_exactly_after_they_moved(tmp_path):

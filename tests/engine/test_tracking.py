@@ -97,8 +97,8 @@ def test_training_sees_all_but_the_held_out_tenth():
         DenoisingRecipe.from_config(tiny_config("unused", "dense", "validation.samples=500")).examples,
         [],
     )
-    source_read = examples.task.source.read
-    examples.task.source.read = lambda index, mirrored: read.append(index) or source_read(index, mirrored)
+    source_read = examples.data.source.read
+    examples.data.source.read = lambda index, view: read.append(index) or source_read(index, view)
     for index in range(len(examples)):
         examples.example(index, np.random.default_rng(0))
     assert len(examples.held_out) == 179

@@ -15,10 +15,9 @@ from moediff.checkpoint.folders import checkpoint_folder, find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.cli.main import main
-from moediff.data.config import VaeConfig
-from moediff.data.text.config import TextEncoderConfig
-from moediff.data.text.encoder import TextEncoder
-from moediff.data.vae import load_vae
+from moediff.data.config import TextEncoderConfig, VaeConfig
+from moediff.data.encoders.text import TextEncoder
+from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
 from moediff.inference.loading import open_model
 from moediff.recipes.denoise.recipe import DenoisingRecipe
@@ -173,7 +172,7 @@ def test_a_cache_records_the_statistics_and_refuses_others(home, tmp_path):
     assert main([*arguments, "--out", str(cache)]) == 0
     assert LATENT_STATISTICS.items() <= json.loads((cache / "plan.json").read_text())["vae"].items()
     on_cache = [*MODEL, *data_of(home), "data.kind=cache", f"data.path={cache}"]
-    assert DenoisingRecipe.from_config(tiny_config("unused", "dense", *on_cache)).task.vae.has_statistics
+    assert DenoisingRecipe.from_config(tiny_config("unused", "dense", *on_cache)).data.vae.has_statistics
     with pytest.raises(UserError, match=r"another latents_std. Set 'vae.latents_std=\[2.0, "):
         DenoisingRecipe.from_config(tiny_config("unused", "dense", *on_cache, "vae.latents_std=[]"))
 

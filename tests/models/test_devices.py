@@ -72,7 +72,7 @@ def take_step(recipe, prepare=lambda model: None, routing=None):
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch, "autocast", lambda *_, **__: nullcontext()))
         stack.enter_context(patch.object(torch.Tensor, "tolist", made_up_values))
-        if vae := recipe.task.vae:
+        if vae := recipe.data.vae:
             vae.module.to("meta")
         watch = stack.enter_context(OneDevice())
         result = job_of(recipe).losses(models, batch, routing or RoutingContext(step=0))

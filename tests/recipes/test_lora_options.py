@@ -44,7 +44,7 @@ def test_the_first_loss_is_the_stock_models_with_empty_prompts_and_no_variance_t
     prompts = ["" if dropped else "a fox" for dropped in batch["dropped"]]
     assert set(prompts) == {"", "a fox"}
     captions, mask, *_ = stock.encode_prompt(prompts, False, max_sequence_length=12)
-    noised = DDPMScheduler().add_noise(recipe.task.clean_samples(batch), batch["noise"], time)
+    noised = DDPMScheduler().add_noise(recipe.data.clean_samples(batch), batch["noise"], time)
     output = stock.transformer(noised, captions, time, encoder_attention_mask=mask).sample
     torch.testing.assert_close(losses, {"mse": F.mse_loss(output[:, :4], batch["noise"])})
 

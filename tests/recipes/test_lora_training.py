@@ -62,9 +62,9 @@ def check_base_after_training(cluster, recipe):
     def with_teacher(model, batch):
         models = Models.behind(model)
         inputs = recipe.objective.model_inputs(
-            recipe.task.clean_samples(batch), batch["noise"], batch["time"]
+            recipe.data.clean_samples(batch), batch["noise"], batch["time"]
         )
-        predict, condition = recipe.task.conditioning.predict, recipe.condition(batch)
+        predict, condition = recipe.data.conditioning.predict, recipe.condition(batch)
         with adapters_off(models.module), models.evaluating():
             found = predict(model, *inputs, condition).sample
             if trainer.precision == "fp32":

@@ -93,19 +93,19 @@ def test_previews_show_each_prompt_under_its_caption(home, run, monkeypatch):
     with Image.open(run / "previews/step-00000006.png") as saved:
         assert np.abs(np.asarray(saved, int) - preview.grid).max() <= 1
 
-    monkeypatch.setattr("moediff.recipes.tasks.text.PREVIEW_PIXELS", 16 * 16)
+    monkeypatch.setattr("moediff.recipes.training_data.previews.PREVIEW_PIXELS", 16 * 16)
     large = job_of(recipe).preview(Models(model, model))
     assert np.abs(np.asarray(preview.grid.crop((0, 0, *large.grid.size)), int) - large.grid).max() <= 1
     assert large.grid.width == 2 * large.captioned[0][1].width - 2
 
 
 def test_what_the_network_is_told_in_training(home):
-    task = pixart_recipe(*settings(home), "data.posterior=mode").task
+    data = pixart_recipe(*settings(home), "data.posterior=mode").data
     random = np.random.default_rng(0)
-    batch = collate([task.read(1, None, 0), task.read(3, random, 1)])
+    batch = collate([data.read(1, None, 0), data.read(3, random, 1)])
     condition, wanted = (
-        task.condition(batch),
-        task.conditioning.encode(["two owls", ""], (4, 8, 8), task.device),
+        data.condition(batch),
+        data.conditioning.encode(["two owls", ""], (4, 8, 8), data.captions.device),
     )
     for name in ("caption", "mask"):
         assert torch.equal(condition[name], wanted[name])
@@ -113,18 +113,18 @@ def test_what_the_network_is_told_in_training(home):
         [[20, 40]] * 2,
         [[0.5]] * 2,
     )
-    latents = task.clean_samples(batch | {"latent_noise": torch.ones(2, 4, 6, 12)})
-    torch.testing.assert_close(latents, 0.5 * task.vae.module.encode(batch["data"]).latent_dist.mode())
-    assert task.caption(1) == "two owls"
+    latents = data.clean_samples(batch | {"latent_noise": torch.ones(2, 4, 6, 12)})
+    torch.testing.assert_close(latents, 0.5 * data.vae.module.encode(batch["data"]).latent_dist.mode())
+    assert data.caption(1) == "two owls"
 
 
 def test_small_buckets_can_be_left_out(home):
-    task = pixart_recipe(*settings(home), "data.min_bucket_size=4").task
-    assert {task.read(index, None, 0)["data"].shape for index in range(len(task))} == {
+    data = pixart_recipe(*settings(home), "data.min_bucket_size=4").data
+    assert {data.read(index, None, 0)["data"].shape for index in range(len(data))} == {
         (3, 16, 16),
         (3, 12, 24),
     }
-    assert "18 images in 2 bucket(s) of 6 to 12 (3 more" in task.describe()
+    assert "18 images in 2 bucket(s) of 6 to 12 (3 more" in data.describe()
 
 
 def test_a_later_stage_may_grow_the_images_and_add_micro_conditions(home, tmp_path):
@@ -135,11 +135,11 @@ def test_a_later_stage_may_grow_the_images_and_add_micro_conditions(home, tmp_pa
     state = filled(recipe.build_model(), recipe.initial_weights()).state_dict()
     torch.testing.assert_close({name: state[name] for name in stored.shapes}, stored.load().state_dict())
     assert len(state) == len(stored.shapes) + 8
-    assert recipe.task.read(0, None, 0)["data"].shape == (3, 24, 24)
+    assert recipe.data.read(0, None, 0)["data"].shape == (3, 24, 24)
 
 
 def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path, monkeypatch):
-    online = pixart_recipe(*settings(home), "data.buckets=false", "data.flip=false").task
+    online = pixart_recipe(*settings(home), "data.buckets=false", "data.flip=false").data
     batch = collate([online.read(0, None, 0)])
     wanted, (mean, deviation) = online.condition(batch), online.vae.moments(batch["data"])
     (tmp_path / "data_info.json").write_text('[{"path": "0.png", "prompt": "", "height": 16, "width": 16}]')
@@ -155,13 +155,13 @@ def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path, monk
     keys = [*settings(home), data, "data.buckets=false", "data.flip=false", f"output_dir={tmp_path}/run"]
     encoders = watch_encoders(monkeypatch)
     recipe = pixart_recipe(*keys)
-    task = recipe.task
+    data = recipe.data
     assert [weights() for weights in encoders] == [None]
-    assert f"read from {latents}, {tmp_path}/caption_features_new" in task.describe()
-    torch.testing.assert_close(task.constants, online.constants)
-    noise, stored = {"latent_noise": torch.randn(1, 4, 8, 8)}, collate([task.read(0, None, 0)])
-    torch.testing.assert_close(task.clean_samples(stored | noise), online.clean_samples(batch | noise))
-    torch.testing.assert_close(task.condition(stored), wanted, rtol=2**-11, atol=1e-7)  # They are fp16.
+    assert f"read from {latents}, {tmp_path}/caption_features_new" in data.describe()
+    torch.testing.assert_close(data.constants, online.constants)
+    noise, stored = {"latent_noise": torch.randn(1, 4, 8, 8)}, collate([data.read(0, None, 0)])
+    torch.testing.assert_close(data.clean_samples(stored | noise), online.clean_samples(batch | noise))
+    torch.testing.assert_close(data.condition(stored), wanted, rtol=2**-11, atol=1e-7)  # They are fp16.
 
     save_run(recipe)
     (save_run(recipe, step=2) / "rank-00000.safetensors").unlink()
@@ -211,12 +211,12 @@ def test_a_mended_image_leaves_the_data_and_the_held_out_samples_the_same(home, 
     images = shutil.copytree(home / "images", tmp_path / "images")
     (images / "5.png").write_bytes(b"")  # Its bucket is left out, but that of squares is not.
     broken, mended = (
-        pixart_recipe(*settings(home), f"data.path={folder}", "data.min_bucket_size=4").task
+        pixart_recipe(*settings(home), f"data.path={folder}", "data.min_bucket_size=4").data
         for folder in (images, home / "images")
     )
     assert (len(broken), len(mended)) == (19, 18)
-    assert broken.fingerprint == mended.fingerprint != pixart_recipe(*settings(home)).task.fingerprint
-    before, after = (set(task.kept[task.pick_held_out(6)].tolist()) for task in (broken, mended))
+    assert broken.fingerprint == mended.fingerprint != pixart_recipe(*settings(home)).data.fingerprint
+    before, after = (set(data.kept[data.pick_held_out(6)].tolist()) for data in (broken, mended))
     assert before - after <= {5}
 
 

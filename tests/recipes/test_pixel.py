@@ -92,7 +92,7 @@ def check_preview(run, recipe, gathered_as=torch.float32):
     samples = image_maker_of(stored, model, torch.device("cpu")).numbered_images(0, range(3))
     assert np.abs(shown[:3] - samples[..., 0]).max() <= 1
     real = samples_to_bytes(
-        np.stack([recipe.task.read(index, None, 0)["data"] for index in range(len(recipe.task))])
+        np.stack([recipe.data.read(index, None, 0)["data"] for index in range(len(recipe.data))])
     )
     assert [(real[..., 0] == cell).all((1, 2)).any() for cell in shown] == [False] * 3 + [True] * 3
 
@@ -103,18 +103,18 @@ def test_previews_show_ema_samples_and_then_real_images(runs):
 
 def test_the_augmented_image_is_the_target_and_held_out_ones_stay_plain():
     recipe = pixel_recipe("unused", "augment_probability=0.12", "validation.samples=4")
-    plain, kinds, dropout_seeds = recipe.task.read(0, None, 0)["data"], set(), set()
+    plain, kinds, dropout_seeds = recipe.data.read(0, None, 0)["data"], set(), set()
     for seed in range(30):
         example = recipe.examples.example(0, random_stream(seed))
         label = recipe.condition(example)["augmentation"]
         flipped = np.flip(plain, [axis for axis, bit in zip((2, 1), label, strict=False) if bit])
-        assert np.array_equal(recipe.task.clean_samples(example), flipped) != label[2:].any()
+        assert np.array_equal(recipe.data.clean_samples(example), flipped) != label[2:].any()
         kinds.add((label[0], label[2:].any()))
         dropout_seeds.add(int(recipe.condition(example)["dropout_seeds"]))
     assert (len(kinds), len(dropout_seeds)) == (4, 30)
 
     held_out = recipe.held_out_example(1)
-    assert np.array_equal(held_out["data"], recipe.task.read(recipe.examples.held_out[1], None, 0)["data"])
+    assert np.array_equal(held_out["data"], recipe.data.read(recipe.examples.held_out[1], None, 0)["data"])
     assert "augmentation" not in recipe.condition(held_out)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from moediff.data.config import DataConfig
-from moediff.data.opening import open_source
+from moediff.data.source import ModelInput, View, open_source
 
 CLASSES = ["ant", "bee", "ëmu"]
 
@@ -48,12 +48,13 @@ def settle(root):
 
 
 def opened(kind, path, shape=(3, 16, 16), vae=None, **settings):
-    return open_source(DataConfig(kind=kind, path=str(path), **settings), shape, 0, vae)
+    return open_source(DataConfig(kind=kind, path=str(path), **settings), ModelInput(shape, vae))
 
 
 def read_all(source, mirrored=False):
-    """The values, the labels and, for latents, the deviations."""
-    columns = zip(*(source.read(index, mirrored) for index in range(len(source))), strict=True)
+    """The values, the labels and, for latents, the stds."""
+    samples = (source.read(index, View(mirrored)) for index in range(len(source)))
+    columns = zip(*((sample.values, sample.label, sample.std) for sample in samples), strict=True)
     return [np.array(column) for column in columns if column[0] is not None]
 
 

@@ -102,6 +102,6 @@ def recorded_batch():
         "mask": "caption_mask",
     }
     return {ours: step[theirs] for ours, theirs in names.items()} | {
-        "deviation": zeros,
+        "std": zeros,
         "latent_noise": zeros,
     }

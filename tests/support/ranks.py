@@ -49,7 +49,7 @@ def _server():
             "moediff.recipes.lcm_lora.recipe",
             "moediff.recipes.denoise.pixel",
             "moediff.recipes.setting_up",
-            "moediff.recipes.tasks.text",
+            "moediff.recipes.training_data.data",
             "moediff.tools.probe.command",
         ]
     )

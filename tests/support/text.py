@@ -17,7 +17,7 @@ from moediff.checkpoint.folders import checkpoint_folder
 from moediff.checkpoint.manifest import Progress, RunState
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.config.loading import load_config
-from moediff.data.text.encoder import TextEncoder
+from moediff.data.encoders.text import TextEncoder
 from moediff.recipes.denoise.presets import PixArtConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 

@@ -11,11 +11,12 @@ from diffusers import AutoencoderKL
 from safetensors.torch import load_file, save_file
 
 from moediff.cli.main import main
-from moediff.data.cache.manifest import Plan, read_record
+from moediff.data.cache.manifest import read_json
+from moediff.data.cache.plan import Plan
 from moediff.data.config import VaeConfig
-from moediff.data.vae import load_vae
+from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
-from moediff.tools.cache.folder import check_space
+from moediff.tools.cache.output_folder import check_space
 from tests.support.images import assert_same_samples, flip_byte, opened, png, read_all, save_images
 from tests.support.ranks import Ranks, wait_for
 from tests.support.runs import TINY, finish, logged_metrics, stored_tensors
@@ -82,14 +83,14 @@ def test_the_cache_holds_what_diffusers_makes_of_each_image_and_its_mirror_image
         images, labels = read_all(opened("folder", home / "images"), mirrored)
         with torch.no_grad():
             expected = module.encode(torch.from_numpy(images)).latent_dist
-        means, found_labels, deviations = read_all(source, mirrored)
-        np.testing.assert_allclose([means, deviations], [expected.mean, expected.std], rtol=0, atol=1e-5)
+        means, found_labels, stds = read_all(source, mirrored)
+        np.testing.assert_allclose([means, stds], [expected.mean, expected.std], rtol=0, atol=1e-5)
         assert np.array_equal(found_labels, labels)
     assert np.abs(means - read_all(source)[0][..., ::-1]).max() > 0.1
 
     plan = json.loads((home / "cache/manifest.json").read_text())["plan"]
     assert (plan["vae"]["path"], plan["vae"]["scaling"]) == (str(home / "vae"), 0.5)
-    assert (plan["vae"]["fingerprint"], plan["image_shape"]) == (vae.fingerprint(), [3, 16, 16])
+    assert (plan["vae"]["fingerprint"], plan["bucket_sizes"]) == (vae.fingerprint(), [[16, 16]])
 
 
 def stall_before_the_last_shards_appear():
@@ -124,7 +125,7 @@ def test_after_sigkill_other_ranks_finish_the_same_cache(home, vae, tmp_path):
     assert files(out) == files(home / "cache")
 
 
-def test_repeating_the_command_mends_only_what_is_damaged(home, tmp_path):
+def test_repeating_the_command_rewrites_only_what_is_damaged(home, tmp_path):
     out = shutil.copytree(home / "cache", tmp_path / "cache")
     flip_byte(out / "shard-00000.safetensors", 5000)
     shutil.copy(out / "shard-00001.safetensors", out / "shard-00002.safetensors")
@@ -136,7 +137,7 @@ def test_repeating_the_command_mends_only_what_is_damaged(home, tmp_path):
     assert files(out) == files(home / "cache")
 
 
-def test_unreadable_images_count_over_all_ranks_and_can_be_mended(home, vae, tmp_path):
+def test_unreadable_images_count_over_all_ranks_and_can_be_fixed(home, vae, tmp_path):
     root, out = shutil.copytree(home / "images", tmp_path / "images"), tmp_path / "cache"
     spoilt = {1: root / "ant/001.png", 17: root / "ant/017.png"}  # One for each rank.
     for path in spoilt.values():
@@ -194,7 +195,8 @@ def test_a_folder_with_other_files_is_left_alone(home, tmp_path):
 
 
 def test_a_disk_that_is_too_small_is_refused_before_the_work(home, tmp_path):
-    plan = read_record(home / "cache/plan.json", Plan).model_copy(update={"latent_shape": (4, 2**20, 2**20)})
+    assert read_json(home / "cache/plan.json", Plan).sample_bytes == 2 * 2 * 4 * np.prod(SHAPE)
+    plan = read_json(home / "cache/plan.json", Plan).model_copy(update={"sample_bytes": 2**46})
     with pytest.raises(UserError, match=r"needs another 1048576\.00 GiB"):
         check_space(tmp_path, plan, [0])
 

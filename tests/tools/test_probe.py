@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from moediff.cli.main import main
 from moediff.data.config import DataConfig
+from moediff.data.source import View
 from moediff.distributed.cluster import join_ranks
 from moediff.inference.loading import open_model
 from moediff.tools.probe.features import Encoder
@@ -89,7 +90,7 @@ def test_only_training_images_are_moved_and_every_epoch_is_new(run):
         [(tested, _)], [(first, _)], [(second, _)] = (
             split.batches(99, 0, cluster, epoch) for split, epoch in ((test, None), (train, 0), (train, 1))
         )
-    assert np.array_equal(tested["data"], [test.source.read(index, False).values for index in range(21)])
+    assert np.array_equal(tested["data"], [test.source.read(index, View()).values for index in range(21)])
     assert not torch.equal(first["label"], second["label"])
     assert not torch.isin(first["noise"][:, 0, 0, 0], second["noise"][:, 0, 0, 0]).any()
     has_black_edge = (first["data"] == -1).all(-1).any(-1) | (first["data"] == -1).all(-2).any(-1)

@@ -1,1 +1,1 @@
-"""The latent cache that `moediff cache` writes. docs/2-train/data.md describes the format."""
+"""The files of the cache that `moediff cache` writes. docs/2-train/data.md describes the format."""

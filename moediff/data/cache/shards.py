@@ -1,106 +1,144 @@
-"""Writing and checking the files of a cache. Each shard is whole in itself, so any rank can make any."""
+"""Writing and checking a cache's shards. Each shard is complete in itself, so any rank can write any."""
 
 import json
+import math
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from moediff.data.cache.manifest import (
-    INDEX_FILE,
-    MANIFEST_FILE,
-    BasePlan,
-    Manifest,
-    Plan,
-    StoredShard,
-    write_record,
-)
+from moediff.data.cache import version_1
+from moediff.data.cache.manifest import MANIFEST_FILE, Manifest, StoredShard, write_json
+from moediff.data.cache.plan import Plan
+from moediff.data.cache.records import EncodedSample
 from moediff.errors import explain_os_errors
 from moediff.files import flush_to_disk, replacing
+
+INDEX_FILE = "index.safetensors"
+CONSTANTS_FILE = "constants.safetensors"
+INDEXED = ("crc32", "labels", "buckets", "caption_ends", "caption_crc32")
+
+Tensors = dict[str, np.ndarray]
+
+
+class Shard(NamedTuple):
+    samples: list[EncodedSample]
+    is_outdated: bool  # It has the captioned layout of format 1.
 
 
 def shard_path(folder: Path, shard: int) -> Path:
     return folder / f"shard-{shard:05d}.safetensors"
 
 
-def write_shard(
-    folder: Path, plan: Plan, shard: int, moments: np.ndarray, labels: np.ndarray, replaced: np.ndarray
-) -> None:
-    """`moments` is [sample, plain or mirrored, mean or deviation, C, H, W], so that a use is one read."""
-    moments, labels = np.ascontiguousarray(moments, dtype="<f4"), labels.astype("<i4")
-    tensors = {
-        "moments": moments,
-        "labels": labels,
-        "replaced": replaced.astype(bool),
-        "crc32": _checksums(moments, labels),
-    }
+def moments_checksum(mean_and_std: np.ndarray, label: int | None) -> int:
+    return zlib.crc32(mean_and_std.data, label or 0)
+
+
+def write_shard(folder: Path, plan: Plan, shard: int, samples: Sequence[EncodedSample]) -> None:
     with replacing(shard_path(folder, shard)) as draft:
-        draft.write_bytes(save(tensors, shard_identity(plan, shard)))
+        draft.write_bytes(save(_pack(plan, samples), _identity(plan, shard)))
 
 
-def inspect_shard(folder: Path, plan: Plan, shard: int) -> list[int] | None:
-    """The replaced samples of a sound shard, or `None` if it has to be written."""
+def read_shard(folder: Path, plan: Plan, shard: int) -> Shard | None:
+    """None if the shard is missing, damaged or not this cache's, and so has to be encoded."""
     try:
         with safe_open(shard_path(folder, shard), "np") as file:
-            if file.metadata() != shard_identity(plan, shard):
+            if file.metadata() != _identity(plan, shard):
                 return None
-            moments, labels, replaced, checksums = map(
-                file.get_tensor, ("moments", "labels", "replaced", "crc32")
-            )
-    except (OSError, SafetensorError):
+            tensors = {name: file.get_tensor(name) for name in list(file.keys())}
+        is_outdated = version_1.RECORD_ENDS in tensors
+        samples = version_1.captioned_samples(tensors) if is_outdated else _unpack(plan, tensors)
+    except (OSError, SafetensorError, LookupError, ValueError):  # Damage can change any name or number.
         return None
-    if not np.array_equal(_checksums(moments, labels), checksums):
-        return None
-    return (plan.samples_of(shard).start + np.flatnonzero(replaced)).tolist()
+    return Shard(samples, is_outdated) if samples else None
 
 
-def finish_cache(folder: Path, plan: Plan, replaced: list[int]) -> None:
-    index = write_index(folder, plan, "moments", ("labels", "crc32"))
-    write_record(folder / MANIFEST_FILE, Manifest(plan=plan, replaced=sorted(replaced), **index))
-
-
-def write_index(folder: Path, plan: BasePlan, samples: str, keys: Sequence[str]) -> dict[str, Any]:
-    """Gather the shards' `keys` into one file, so that training need not open every shard to start.
-
-    Returns the manifest's fields on it, and on where each shard has its tensor `samples`.
-    """
-    parts: dict[str, list[np.ndarray]] = {key: [] for key in keys}
+def finish_cache(folder: Path, plan: Plan, replaced: list[int], constants: bytes | None = None) -> None:
+    """Write the index, so that training need not open every shard to start, and then the manifest."""
+    columns: dict[str, list[np.ndarray]] = {}
     shards = []
     for shard in range(plan.shards):
         path = shard_path(folder, shard)
-        with explain_os_errors(f"read {path}"):
-            shards.append(_locate(path, samples))
-            with safe_open(path, "np") as file:
-                for key, found in parts.items():
-                    found.append(file.get_tensor(key))
-    index = save({key: np.concatenate(found) for key, found in parts.items()})
-    with replacing(folder / INDEX_FILE) as draft:
-        draft.write_bytes(index)
+        with explain_os_errors(f"read {path}"), safe_open(path, "np") as file:
+            shards.append(_locate(path))
+            for name in set(INDEXED) & set(file.keys()):
+                columns.setdefault(name, []).append(file.get_tensor(name))
+    index = save({name: np.concatenate(parts) for name, parts in columns.items()})
+
+    files = {INDEX_FILE: index}
+    if constants is not None:
+        files[CONSTANTS_FILE] = constants
+        (folder / MANIFEST_FILE).unlink(missing_ok=True)  # It may have the checksum of other prompts.
+    for name, content in files.items():
+        with replacing(folder / name) as draft:
+            draft.write_bytes(content)
     with explain_os_errors(f"write {folder}"):
         flush_to_disk(folder)  # After a power cut, the manifest must not be there without the rest.
-    return {"shards": shards, "index_crc32": zlib.crc32(index)}
+    manifest = Manifest(
+        plan=plan,
+        shards=shards,
+        index_crc32=zlib.crc32(index),
+        constants_crc32=None if constants is None else zlib.crc32(constants),
+        replaced=sorted(replaced),
+    )
+    write_json(folder / MANIFEST_FILE, manifest)
 
 
-def record_checksum(mean_and_deviation: np.ndarray, label: int) -> int:
-    return zlib.crc32(mean_and_deviation.data, label)
+def _pack(plan: Plan, samples: Sequence[EncodedSample]) -> Tensors:
+    """Tensors for labels, buckets and captions are there only if the cache has those."""
+    samples = [one._replace(moments=np.ascontiguousarray(one.moments, dtype="<f4")) for one in samples]
+    tensors = _checksums(plan, samples) | {"replaced": np.array([one.was_replaced for one in samples])}
+    if len(plan.bucket_sizes) == 1:
+        tensors["moments"] = np.stack([one.moments for one in samples])
+    else:
+        tensors["moments"] = np.concatenate([one.moments.ravel() for one in samples])
+        tensors["buckets"] = np.array([one.bucket for one in samples], dtype="<i4")
+    if plan.num_classes:
+        tensors["labels"] = np.array([one.label for one in samples], dtype="<i4")
+    if plan.encoder:
+        tensors["captions"] = np.frombuffer(b"".join(one.captions for one in samples), dtype=np.uint8)
+        tensors["caption_ends"] = np.cumsum([len(one.captions) for one in samples], dtype="<i8")
+    return tensors
 
 
-def _checksums(moments: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    pairs = zip(moments, labels.tolist(), strict=True)
-    return np.array([[record_checksum(side, label) for side in pair] for pair, label in pairs], dtype="<u4")
+def _unpack(plan: Plan, tensors: Tensors) -> list[EncodedSample] | None:
+    count = len(tensors["replaced"])
+    buckets = tensors["buckets"].tolist() if len(plan.bucket_sizes) > 1 else [0] * count
+    labels = tensors["labels"].tolist() if plan.num_classes else [None] * count
+    captions = [b""] * count
+    if plan.encoder:
+        captions = [part.tobytes() for part in np.split(tensors["captions"], tensors["caption_ends"])[:-1]]
+    shapes = [plan.moments_shape(bucket) for bucket in buckets]
+    parts = np.split(tensors["moments"].ravel(), np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    moments = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    rows = zip(moments, labels, captions, buckets, tensors["replaced"].tolist(), strict=True)
+    samples = [EncodedSample(*row) for row in rows]
+    is_sound = all(np.array_equal(tensors[name], sums) for name, sums in _checksums(plan, samples).items())
+    return samples if is_sound else None
 
 
-def shard_identity(plan: BasePlan, shard: int) -> dict[str, str]:
-    # One entry, because safetensors writes several in a random order.
+def _checksums(plan: Plan, samples: Sequence[EncodedSample]) -> Tensors:
+    """The plain and the mirrored moments each have their own, because training reads only one of them."""
+    sums = {"crc32": [[moments_checksum(side, one.label) for side in one.moments] for one in samples]}
+    captions = {"caption_crc32": [zlib.crc32(one.captions) for one in samples]} if plan.encoder else {}
+    return {name: np.array(values, dtype="<u4") for name, values in {**sums, **captions}.items()}
+
+
+def _identity(plan: Plan, shard: int) -> dict[str, str]:
+    # It is one entry, because safetensors writes several in a random order.
     return {"shard": f"{shard} of {plan.fingerprint}"}
 
 
-def _locate(path: Path, tensor: str) -> StoredShard:
+def _locate(path: Path) -> StoredShard:
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        offset = file.tell() + header[tensor]["data_offsets"][0]
-    return StoredShard(size=path.stat().st_size, offset=offset)
+        start = file.tell()
+    return StoredShard(
+        size=path.stat().st_size,
+        offset=start + header["moments"]["data_offsets"][0],
+        captions_offset=start + header["captions"]["data_offsets"][0] if "captions" in header else 0,
+    )

@@ -1,1 +1,1 @@
-"""Images with captions."""
+"""Import paths of the first release, kept for scripts that check how a list of captions is read."""

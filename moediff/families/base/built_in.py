@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.pretrained import limiting_tensors
 from moediff.checkpoint.reader import RangeReader
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.families.base.costs import Costs, TracedCosts
 from moediff.families.base.family import Family
 from moediff.kernels.names import KernelName

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from moediff.config.layout import Layout
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Conditioning
 from moediff.kernels.selection import use_kernel

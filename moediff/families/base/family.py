@@ -17,8 +17,8 @@ from moediff.checkpoint.pretrained import WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.own_settings import settings_schema
 from moediff.config.section import Section, validate
-from moediff.data.source import Shape
-from moediff.data.text.config import TextEncoderConfig
+from moediff.data.config import TextEncoderConfig
+from moediff.data.shapes import Shape
 from moediff.distributed.randomness import seeded_globals
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Conditioning, LabelConditioning, NoConditioning
@@ -55,6 +55,7 @@ class Family(ABC):
     # The keys of `model` that may differ from those of `init_from`. None leaves the check to `warm_start`.
     changeable_keys: ClassVar[tuple[str, ...] | None] = ()
     output_weight: ClassVar[str | None] = None  # A tensor that is zero until the network has been trained.
+    takes_any_size: ClassVar[bool] = False  # Any height and width in whole patches, as buckets need.
     takes_controlnet: ClassVar[bool] = False
     has_decoder_blocks: ClassVar[bool] = False  # Whether `moediff probe` can read its features.
     uses_moediff_pipeline: ClassVar[bool] = False  # Whether it is exported as a `MoEDiffPipeline`.

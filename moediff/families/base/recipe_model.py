@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.dotted import import_class
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel

@@ -11,8 +11,7 @@ from torch import Tensor
 from moediff.checkpoint.checksums import weights_checksum
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
-from moediff.data.config import VaeConfig
-from moediff.data.text.config import TextEncoderConfig
+from moediff.data.config import TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family

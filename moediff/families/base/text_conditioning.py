@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.data.source import Shape
-from moediff.data.text.config import TextEncoderConfig
-from moediff.data.text.encoder import EncoderKind, TextEncoder
-from moediff.data.text.null_caption import read_null_caption
+from moediff.data.config import TextEncoderConfig
+from moediff.data.encoders.null_caption import read_null_caption
+from moediff.data.encoders.text import EncoderKind, TextEncoder
+from moediff.data.shapes import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError

@@ -7,8 +7,8 @@ from typing import Any
 import diffusers
 import torch
 
-from moediff.data.text.encoder import TextEncoder
-from moediff.data.vae import load_vae
+from moediff.data.encoders.text import TextEncoder
+from moediff.data.encoders.vae import load_vae
 from moediff.diffusion.config import DdpmConfig, SampleConfig
 from moediff.diffusion.consistency import TIMESTEP_SCALING
 from moediff.errors import UserError

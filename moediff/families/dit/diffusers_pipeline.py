@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moediff.data.vae import Vae, load_vae
+from moediff.data.encoders.vae import Vae, load_vae
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel, Usage

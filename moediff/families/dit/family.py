@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from moediff.checkpoint.pretrained import limiting_tensors
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section, validate
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.costs import Costs
 from moediff.families.base.family import Exporter

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
-from moediff.data.text.config import TextEncoderConfig
+from moediff.data.config import TextEncoderConfig
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -28,6 +28,7 @@ class PixArtFamily(BuiltInFamily):
     title = "PixArt"
     classes = {CLASS_NAME: "diffusers"}  # noqa: RUF012
     condition = "text"
+    takes_any_size = True
     default_objective = "ddpm"
     # PixArt's training stages grow the images, and the last one adds micro-conditions.
     changeable_keys = ("input_size", "interpolation_scale", "micro_conditions")

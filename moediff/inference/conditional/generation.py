@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moediff.adapters.conditional.encoders import Encoder
 from moediff.data.images import samples_to_bytes
-from moediff.data.source import Shape
+from moediff.data.shapes import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.families.base.conditioning import Forward, Prediction

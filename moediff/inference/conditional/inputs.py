@@ -9,6 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.adapters.conditional.encoders import Encoder
+from moediff.data.files.listing import files_in, natural_order
+from moediff.data.files.skipped import SkippedFiles
+from moediff.data.files.unreadable import check_file_size, decoding
 from moediff.data.image_formats import image_formats
 from moediff.data.images import (
     cover_crop,
@@ -17,11 +20,7 @@ from moediff.data.images import (
     scaled_pixels,
     upright,
 )
-from moediff.data.listing import files_in
-from moediff.data.passed_over import PassedOver
-from moediff.data.source import Shape
-from moediff.data.text.folder import natural_order
-from moediff.data.unreadable import check_file_size, decoding
+from moediff.data.shapes import Shape
 from moediff.errors import UserError, explain_os_errors
 from moediff.inference.conditional.steering import Steering
 
@@ -87,7 +86,7 @@ class ConditionFiles:
 
 
 def _listed(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    passed_over = PassedOver()
-    names = files_in(folder, suffixes, passed_over)
-    passed_over.report(folder)
+    skipped = SkippedFiles()
+    names = files_in(folder, suffixes, skipped)
+    skipped.report(folder)
     return sorted((folder / name for name in names), key=natural_order)

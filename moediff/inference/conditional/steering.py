@@ -12,8 +12,8 @@ from moediff.adapters.conditional.config import CONTROLNET, AdapterConfig, Contr
 from moediff.adapters.conditional.encoders import Encoder
 from moediff.adapters.conditional.mappers import stem_stride
 from moediff.adapters.conditional.model import AdaptedModel
-from moediff.data.source import Shape
-from moediff.data.vae import Vae
+from moediff.data.encoders.vae import Vae
+from moediff.data.shapes import Shape
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Forward
 from moediff.families.base.family import Family

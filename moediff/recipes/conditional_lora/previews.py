@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.data.formats.captioned_folder import caption_beside
 from moediff.data.grids import sheet
 from moediff.data.stream import Batch, collate
-from moediff.data.text.folder import caption_beside
 from moediff.diffusion.objective import Condition
 from moediff.engine.outputs import Preview
 from moediff.errors import UserError, either
@@ -18,16 +18,16 @@ from moediff.inference.conditional.inputs import ConditionFiles
 from moediff.inference.conditional.steering import Steered, Steering
 from moediff.inference.generation import ImageMaker
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
-from moediff.recipes.tasks.task import Task
+from moediff.recipes.training_data.data import TrainingData
 
 
 class Previews:
     """The same images, prompts and noise every time. All are read now, so a bad file stops no run later."""
 
     def __init__(
-        self, config: ConditionalLoraConfig, steering: Steering, task: Task, held_out: np.ndarray
+        self, config: ConditionalLoraConfig, steering: Steering, data: TrainingData, held_out: np.ndarray
     ) -> None:
-        self.config, self.steering, self.task = config, steering, task
+        self.config, self.steering, self.data = config, steering, data
         self.images: dict[str, Tensor]
         self.prompts: list[str] | list[int]
         self.batch: Batch | None = None
@@ -43,9 +43,9 @@ class Previews:
             condition: Condition = maker.conditioning.encode(self.prompts, maker.shape, maker.device)
         else:
             batch = {key: values.to(maker.device) for key, values in self.batch.items()}
-            condition = self.task.condition(batch)
+            condition = self.data.condition(batch)
             first = {key: values[0].numpy() for key, values in self.batch.items()}
-            maker = replace(maker, shape=self.task.sample_shape(first))
+            maker = replace(maker, shape=self.data.sample_shape(first))
         noises = maker.noises(self.config.seed, range(len(self.prompts)))
 
         rows = [self._shown(name, images[name], features[name]) for name in images]
@@ -56,17 +56,16 @@ class Previews:
         )
 
     def _take_samples(self, held_out: np.ndarray) -> None:
-        task, count = self.task, self.config.preview.count
+        data, count = self.data, self.config.preview.count
         # `pick_held_out` gives samples of one shape.
-        indices = (held_out if len(held_out) else task.pick_held_out(min(count, len(task))))[:count].tolist()
+        indices = (held_out if len(held_out) else data.pick_held_out(min(count, len(data))))[:count].tolist()
         indices = indices or [0]
-        self.batch = collate([task.read(index, None, 0) for index in indices])
+        self.batch = collate([data.read(index, None, 0) for index in indices])
         self.images = dict.fromkeys(self.steering.encoders, self.batch["data"])
-        self.prompts = (
-            [task.caption(index) for index in indices]
-            if hasattr(task, "caption")
-            else self.batch["label"].tolist()
-        )
+        if data.captions:
+            self.prompts = [data.caption(index) for index in indices]
+        else:
+            self.prompts = self.batch["label"].tolist() if "label" in self.batch else [0] * len(indices)
         self.origin = f"{len(indices)} held-out samples"
         if not len(held_out):
             self.origin = (
@@ -90,7 +89,7 @@ class Previews:
         if classes := self.steering.network.num_classes:
             self.prompts = [number % classes for number in numbers]
         else:
-            fixed, files = getattr(self.config.data, "prompt", None), folders[next(iter(paths))].files
+            fixed, files = self.config.data.prompt, folders[next(iter(paths))].files
             self.prompts = [caption_beside(files[number]) if fixed is None else fixed for number in numbers]
 
     def _shown(self, name: str, images: Tensor, features: Tensor) -> np.ndarray:
@@ -102,4 +101,4 @@ class Previews:
     def _caption(self, prompt: str | int) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self.task.class_names[prompt] if self.task.class_names else f"class {prompt}"
+        return self.data.class_names[prompt] if self.data.class_names else f"class {prompt}"

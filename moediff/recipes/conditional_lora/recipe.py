@@ -45,9 +45,9 @@ class ConditionalLoraRecipe(FromBaseRecipe):
                 f"Every adapter is frozen. Say which to train, as in adapters.{name}.optimize=true."
             )
         super().__init__(start, notes)
-        if not self.task.has_images:
+        if not self.data.has_images:
             raise UserError("The data hold latents, but adapters are conditioned on images. Give those.")
-        self.steering = Steering(config.controls, self.network, self.task.vae)
+        self.steering = Steering(config.controls, self.network, self.data.vae)
         self.outline = self.steering.build_model()
 
         # The engine saves no frozen weights. As constants, frozen adapters are in every checkpoint anyway.
@@ -63,7 +63,7 @@ class ConditionalLoraRecipe(FromBaseRecipe):
         self.constants = {**self.constants, **self.frozen_tensors}
         resolved = {"adapters": adapters, "controlnet": self.steering.controls.controlnet}
         self.config = self.config.model_copy(update=resolved)
-        self.previews = Previews(self.config, self.steering, self.task, self.examples.held_out)
+        self.previews = Previews(self.config, self.steering, self.data, self.examples.held_out)
 
     def describe(self) -> list[str]:
         counts: dict[str, Counter[str]] = {name: Counter() for name in self.steering.adapters}

@@ -4,10 +4,9 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from moediff.data.config import VaeConfig
-from moediff.data.text.config import TextEncoderConfig
+from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import SampleConfig
-from moediff.recipes.config import AnyDataConfig, BuiltInConfig, Probability
+from moediff.recipes.config import BuiltInConfig, Probability
 from moediff.recipes.own.config import RecipeKeys
 
 
@@ -22,7 +21,7 @@ class DenoiseConfig(BuiltInConfig):
     """`family` (`dit`, `pixart`, `unet` or a class's path) and the keys of that family.
     Default: those of `init_from`.
     """
-    data: AnyDataConfig
+    data: DataConfig
     prompt_dropout: Probability | None = None
     """How often a sample gets the empty caption or the null label.
     Default: a DiT's `model.class_dropout_prob`, else 0.1.

@@ -15,8 +15,8 @@ from moediff.engine.outputs import Preview
 from moediff.errors import UserError
 from moediff.recipes.denoise.presets import PixelConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
-from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.start import Start
+from moediff.recipes.training_data.examples import NoisedExamples
 from moediff.seeding import random_stream
 
 PREVIEW_COLUMNS = 10
@@ -30,7 +30,7 @@ class PixelRecipe(DenoisingRecipe):
 
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
         super().__init__(start, notes)
-        self.unaugmented = NoisedExamples(self.task, self.examples.held_out, 0, super().draw)
+        self.unaugmented = NoisedExamples(self.data, self.examples.held_out, 0, super().draw)
         self.class_names = None
 
     @classmethod
@@ -77,7 +77,7 @@ class PixelRecipe(DenoisingRecipe):
         # The bare module runs outside the engine's autocast.
         samples = self.image_maker(Models.behind(model).module).numbered_images(seed, range(count))
         picks = random_stream(seed, "preview").choice(
-            len(self.task), min(count, len(self.task)), replace=False
+            len(self.data), min(count, len(self.data)), replace=False
         )
-        real = samples_to_bytes(np.stack([self.task.read(int(index), None, 0)["data"] for index in picks]))
+        real = samples_to_bytes(np.stack([self.data.read(int(index), None, 0)["data"] for index in picks]))
         return Preview(make_grid(np.concatenate([samples, real]), 1, columns=PREVIEW_COLUMNS))

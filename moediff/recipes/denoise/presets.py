@@ -6,8 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from moediff.config.section import section_defaults
-from moediff.data.config import DataConfig, VaeConfig
-from moediff.data.text.config import TextDataConfig, TextEncoderConfig
+from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig, FlowConfig, ObjectiveConfig, SampleConfig
 from moediff.families.pixart.config import PixArtModelConfig
 from moediff.families.unet.config import UNetConfig
@@ -54,7 +53,7 @@ class PixArtConfig(BuiltInConfig):
     recipe: Literal["pixart"] = "pixart"
     """All weights of a PixArt."""
     model: PixArtModelConfig = PixArtModelConfig()
-    data: TextDataConfig
+    data: DataConfig
     prompt_dropout: Probability = 0.1
     """How often a sample gets the empty caption or the null label."""
     vae: VaeConfig | None = None
@@ -87,6 +86,6 @@ class PixelConfig(BuiltInConfig):
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
-        if self.data.kind in ("cache", "npz"):
+        if self.data.gives_latents and self.data.kind != "synthetic":
             raise ValueError(f"data.kind={self.data.kind} holds latents, and the pixel recipe needs images")
         return self

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.dotted import is_dotted
-from moediff.data.config import DataConfig
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
@@ -26,13 +25,11 @@ from moediff.engine.recipe import Recipe
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Forward, Prediction
 from moediff.families.base.recipe_model import RecipeModel
-from moediff.files import user_path
 from moediff.inference.generation import ImageMaker
-from moediff.recipes.examples import NoisedExamples
 from moediff.recipes.extra_losses import ConfiguredLosses
 from moediff.recipes.start import Start, start
-from moediff.recipes.tasks.classes import ClassTask
-from moediff.recipes.tasks.task import Task
+from moediff.recipes.training_data.examples import NoisedExamples
+from moediff.recipes.training_data.previews import sample_preview
 
 HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 # Paths and kernel choices may change on resume. Checksums make sure that the contents have not.
@@ -65,27 +62,26 @@ class DenoisingRecipe(Recipe):
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
         """`notes` on how the config was read go to the run's log, which was not open then."""
         self._take({"settings": getattr(start.config, "settings", {})} | _pipeline_of(start.config))
-        self.notes, self.task = notes, _open_task(start)
+        self.notes, self.data = notes, start.open_data()
         self.start = start = self.fitted_to_data(start)
-        self.network, config, task = start.network, start.config, self.task
+        self.network, config, data = start.network, start.config, self.data
         self.num_classes = self.network.num_classes
         self.check_config(config)
 
-        task.prepare(user_path(config.output_dir), start.stored)
-        held_out = task.pick_held_out(min(config.validation.samples, len(task) // 10))
+        held_out = data.pick_held_out(min(config.validation.samples, len(data) // 10))
         self.extra_losses = ConfiguredLosses(config.extra_losses, self.network, config.seed)
-        changes = task.resolved | {
+        changes = data.resolved | {
             "validation": config.validation.model_copy(update={"samples": len(held_out)}),
             "extra_losses": self.extra_losses.sections,
         }
-        if getattr(config, "vae", None) and task.vae is None:  # Synthetic latents cannot be decoded.
+        if getattr(config, "vae", None) and data.vae is None:  # Synthetic latents cannot be decoded.
             changes["log"] = config.log.model_copy(update={"preview_every": 0})
         self.config = config.model_copy(update=changes)
         self.objective = make_objective(config.objective)
         self.examples = NoisedExamples(
-            task, held_out, self._dropout(), self.draw, config.train.global_batch_size
+            data, held_out, self._dropout(), self.draw, config.train.global_batch_size
         )
-        self.class_names, self.constants = task.class_names, task.constants
+        self.class_names, self.constants = data.class_names, data.constants
 
     # What a user's subclass may override or call
 
@@ -106,7 +102,7 @@ class DenoisingRecipe(Recipe):
 
     def clean_samples(self, batch: Batch) -> Tensor:
         """The batch's images in [-1, 1], or their latents if the config has a `vae`."""
-        return self.task.clean_samples(batch)
+        return self.data.clean_samples(batch)
 
     def predict(
         self, model: Any, x: Tensor, t: Tensor, batch: Batch, condition: Condition | None = None
@@ -119,11 +115,11 @@ class DenoisingRecipe(Recipe):
             seen = batch | condition | {"clean": clean, "noisy": x, "timestep": t}
             collecting = model.extra_losses.collecting(seen)
         with collecting as extra:
-            output = self.task.conditioning.predict(self.steered(model, batch), x, t, condition)
+            output = self.data.conditioning.predict(self.steered(model, batch), x, t, condition)
         return Prediction(output.sample, joined(output.losses, extra))
 
     def preview(self, model: Any) -> Preview | None:
-        return self.task.preview(self.image_maker(model), self.config.seed)
+        return sample_preview(self.data, self.image_maker(model), self.config.seed)
 
     # Setting up
 
@@ -159,13 +155,12 @@ class DenoisingRecipe(Recipe):
         return recipe
 
     def fitted_to_data(self, start: Start) -> Start:
-        if isinstance(self.task, ClassTask):
-            start = start.with_classes(self.task.source.num_classes)
-            self.task.serve(start.network)
+        start = start.with_classes(self.data.source.num_classes)
+        self.data.use_network(start.network)
         return start
 
     def check_config(self, config: Any) -> None:
-        has_null = self.task.conditioning.has_null
+        has_null = self.data.conditioning.has_null
         if getattr(config, "prompt_dropout", None) and not has_null:
             origin = self.start.stored.origin if self.start.stored else "The model"
             raise UserError(f"{origin} has no null condition, so prompt_dropout must be 0.")
@@ -219,7 +214,7 @@ class DenoisingRecipe(Recipe):
         return [
             *self.notes,
             f"Model: {self.network.describe()}, {parameters:,} parameters",
-            f"Data: {self.task.describe()}{held_out}",
+            f"Data: {self.data.describe()}{held_out}",
             *self._describe_repeats(),
         ]
 
@@ -251,7 +246,7 @@ class DenoisingRecipe(Recipe):
 
     def condition(self, batch: Batch) -> Condition:
         drawn = {name: batch[name] for name in self.network.drawn_inputs if name in batch}
-        return self.task.condition(batch) | drawn
+        return self.data.condition(batch) | drawn
 
     def steered(self, model: Any, batch: Batch) -> Forward:
         """What is called like the family's model. Conditional adapters add their inputs here."""
@@ -266,15 +261,15 @@ class DenoisingRecipe(Recipe):
         for level in HELD_OUT_LEVELS:
             time = torch.full_like(batch["time"], self.objective.time_at(level))
             x, t = self.objective.model_inputs(clean, noise, time)
-            output = self.task.conditioning.predict(forward, x, t, condition)
+            output = self.data.conditioning.predict(forward, x, t, condition)
             losses[f"noise_{level}"] = self.objective.errors(output.sample, clean, noise, time)["mse"]
         return {"loss": torch.stack(list(losses.values())).mean(0), **losses}
 
     def image_maker(self, model: Forward) -> ImageMaker:
-        task, settings = self.task, self.config.sample.model_copy(update={"labels": "cycle"})
+        data, settings = self.data, self.config.sample.model_copy(update={"labels": "cycle"})
         shape = self.network.sample_shape
         return ImageMaker(
-            model, task.conditioning, shape, task.vae, self.config.objective, settings, self.device
+            model, data.conditioning, shape, data.vae, self.config.objective, settings, self.device
         )
 
 
@@ -286,21 +281,3 @@ def joined(losses: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tens
 
 def _pipeline_of(config: Any) -> dict[str, Any]:
     return {"pipeline": config.pipeline.model_dump()} if hasattr(config, "pipeline") else {}
-
-
-def _open_task(start: Start) -> Task:
-    config, network = start.config, start.network
-    reads_text = network.condition == "text"
-    if reads_text == isinstance(config.data, DataConfig):
-        raise UserError(
-            f"The {'base' if hasattr(config, 'base') else 'model'} is a {network.class_name} and reads "
-            f"{'captions' if reads_text else 'no captions'}, "
-            f"so data.kind={config.data.kind} does not suit it."
-        )
-    if not reads_text:
-        return ClassTask(network, config.data, getattr(config, "vae", None))
-    from moediff.recipes.tasks.text import TextTask  # transformers is slow to import.
-
-    return TextTask(
-        network, config.data, config.vae, config.text_encoder, start.constants, config.sample.prompts
-    )

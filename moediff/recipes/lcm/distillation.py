@@ -40,7 +40,7 @@ class DistillationRecipe(FromBaseRecipe):
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
         super().__init__(start, notes)
         config = self.config
-        check_settings(self.config, self.base, self.task.conditioning.has_null)
+        check_settings(self.config, self.base, self.data.conditioning.has_null)
         self.consistency = make_consistency(self.config.objective, config.lcm.grid_steps)
         self.guidance = SampleConfig(
             guidance=config.lcm.guidance, guided_channels=self.base.usage.sample.guided_channels
@@ -88,7 +88,7 @@ class DistillationRecipe(FromBaseRecipe):
         consistency, condition, models = self.consistency, self.condition(batch), Models.behind(model)
 
         def frozen_output(model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-            return self.task.conditioning.predict(model, x, t, condition).sample.float()
+            return self.data.conditioning.predict(model, x, t, condition).sample.float()
 
         teacher = guided(
             partial(frozen_output, self.teacher(models)),
@@ -111,7 +111,7 @@ class DistillationRecipe(FromBaseRecipe):
         )
 
     def null(self, condition: Condition) -> Condition:
-        null = self.task.conditioning.null(condition)
+        null = self.data.conditioning.null(condition)
         if "mask" in condition and self.config.lcm.null_mask == "caption":
             return null | {"mask": condition["mask"]}
         return null

@@ -6,21 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from moediff.config.loading import as_override
 from moediff.console import progress_bar
 from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache
+from moediff.data.cache.plan import Plan
+from moediff.data.cache.shards import read_shard, write_shard
 from moediff.distributed.cluster import Cluster
 from moediff.engine.zero import internals
 from moediff.errors import UserError, explain_os_errors
-from moediff.recipes.setting_up import make_recipe
-from moediff.recipes.tasks.text import TextTask
-from moediff.tools.cache.captioned import CaptionedCacheMaker
-from moediff.tools.cache.folder import CacheMaker, check_space, claim_cache_folder
-from moediff.tools.cache.labelled import LabelledCacheMaker
+from moediff.recipes.setting_up import starting_point
+from moediff.recipes.training_data.data import TrainingData
+from moediff.tools.cache.output_folder import check_space, claim_cache_folder
+from moediff.tools.cache.writer import CacheWriter
 
 logger = logging.getLogger(__name__)
 
@@ -28,77 +27,95 @@ SECONDS_FOR_A_SHARD = 6 * 3600  # A CPU can take an hour, while ranks that have 
 SECONDS_BETWEEN_REPORTS = 60
 
 
-def cache_maker(config: Any, out: Path, device: torch.device, trust_code: bool = False) -> CacheMaker:
-    """For any recipe's config. Where it has a base, the sizes and the encoders are the base's."""
+class _Survey(NamedTuple):
+    missing: list[int]  # The shards that have to be encoded.
+    outdated: list[int]  # The shards that only have to be converted from format 1.
+    replaced: list[int]  # The replaced samples in the shards that are not missing.
+
+
+def data_to_cache(config: Any, out: Path, trust_code: bool = False) -> TrainingData:
+    """For any recipe's config. If it starts from a stored model, the sizes and encoders are that model's."""
     data, vae = continuing_cache(out, config.data, getattr(config, "vae", None))
-    config = config.model_copy(update={"data": data, "vae": vae})
-    if config.recipe == "pretrain":
-        shape = config.model.sample_shape
-    else:
-        # A cache resumes no run, so it must not take the constants of one that lies in output_dir.
-        recipe = make_recipe(config.model_copy(update={"output_dir": os.devnull}), (), trust_code)
-        config, shape = recipe.config, recipe.network.sample_shape
-        if isinstance(recipe.task, TextTask):
-            return CaptionedCacheMaker(recipe.task, shape)
-    if config.vae is None:
-        raise UserError("The base has no VAE, so there are no latents to store. Train on the images.")
-    return LabelledCacheMaker(config.data, config.vae, shape, device)
+    # A cache resumes no run, so it must take nothing from one that is in output_dir.
+    config = config.model_copy(update={"data": data, "vae": vae, "output_dir": os.devnull})
+    start = starting_point(config, trust_code)
+    assert start, "a recipe with a data set of its own is refused before this"
+    if getattr(start.config, "vae", None) is None and start.network.condition != "text":
+        raise UserError(
+            "The config has no vae section and its model brings no VAE, so there are no latents to store. "
+            "Set vae.path, or train on the images."
+        )
+    return start.open_data()
 
 
-def make_cache(maker: CacheMaker, out: Path, cluster: Cluster) -> None:
-    if len(set(cluster.gather(maker.plan.fingerprint))) > 1:
+def make_cache(writer: CacheWriter, out: Path, cluster: Cluster) -> None:
+    if len(set(cluster.gather(writer.plan.fingerprint))) > 1:
         raise UserError("The hosts see different data or encoders. Copy the same files to all of them.")
     internals.set_timeout(SECONDS_FOR_A_SHARD)
 
-    with claim_cache_folder(out, maker, cluster):
-        missing, replaced = _survey(out, maker, cluster)
-        logger.info(
-            "%s: %d of %d shards to write, for %s.", out, len(missing), maker.plan.shards, maker.describe()
-        )
+    with claim_cache_folder(out, writer, cluster):
+        plan, (missing, outdated, replaced) = writer.plan, _survey(out, writer, cluster)
+        logger.info("Data: %s", writer.data.describe())
+        logger.info("%s: %d of %d shards to write.", out, len(missing), plan.shards)
         with cluster.together(), explain_os_errors(f"write {out}"):
-            if missing and cluster.is_main:
-                check_space(out, maker.plan, missing)
+            if (missing or outdated) and cluster.is_main:
+                check_space(out, plan, missing)
                 (out / MANIFEST_FILE).unlink(missing_ok=True)
-        _check_share(maker, replaced)
-        with closing(maker.write_shards(out, missing[cluster.rank :: cluster.ranks])) as written:
+        _check_share(writer, replaced)
+        if outdated:
+            _convert(out, plan, outdated, cluster)
+        with closing(writer.write_shards(out, missing[cluster.rank :: cluster.ranks])) as written:
             for _ in _rounds(len(missing), cluster):
                 with cluster.together():
                     found = next(written, None)
                 replaced += [index for indices in cluster.gather(found or None) for index in indices]
-                _check_share(maker, replaced)
+                _check_share(writer, replaced)
         with cluster.together(), explain_os_errors(f"write {out}"):
             if cluster.is_main:
-                maker.finish(out, replaced)
+                writer.finish(out, replaced)
     if replaced:
-        logger.warning(
-            "%d unreadable file(s) were replaced. Mend them and repeat the command.", len(replaced)
-        )
-    logger.info(
-        "The cache is complete. Train with data.kind=%s %s", maker.trains_as, as_override("data.path", out)
-    )
+        logger.warning("%d unreadable file(s) were replaced. Fix them and repeat the command.", len(replaced))
+    logger.info("The cache is complete. Train with data.kind=cache %s", as_override("data.path", out))
 
 
-def _survey(out: Path, maker: CacheMaker, cluster: Cluster) -> tuple[list[int], list[int]]:
-    """The shards that have to be written, and the replaced samples in the others."""
-    missing, replaced = [], []
+def _survey(out: Path, writer: CacheWriter, cluster: Cluster) -> _Survey:
+    """The ranks share the work of checking the shards, and all get the whole result."""
+    plan, mine = writer.plan, _Survey([], [], [])
     with cluster.together():
-        for shard in range(cluster.rank, maker.plan.shards, cluster.ranks):
-            found = maker.inspect_shard(out, shard)
-            if found is None or not all(map(maker.is_unreadable, found)):
-                missing.append(shard)
-            else:
-                replaced += found
-    reports = cluster.gather([missing, replaced])
-    return sorted(n for part, _ in reports for n in part), [n for _, part in reports for n in part]
+        for shard in range(cluster.rank, plan.shards, cluster.ranks):
+            stored, indices = read_shard(out, plan, shard), plan.samples_of(shard)
+            samples = stored.samples if stored else []
+            replaced = [index for index, one in zip(indices, samples, strict=False) if one.was_replaced]
+            # An image whose shape has changed is in another bucket now.
+            is_current = [one.bucket for one in samples] == writer.source.bucket_of[indices].tolist()
+            if not (stored and is_current and all(map(writer.is_unreadable, replaced))):
+                mine.missing.append(shard)
+                continue
+            mine.replaced.extend(replaced)
+            if stored.is_outdated:
+                mine.outdated.append(shard)
+    columns = zip(*cluster.gather(list(mine)), strict=True)
+    return _Survey(*(sorted(number for part in column for number in part) for column in columns))
 
 
-def _check_share(maker: CacheMaker, replaced: list[int]) -> None:
-    if maker.substitutes:
-        maker.substitutes.check_share(len(replaced), "The ranks could not read the files named above.")
+def _convert(out: Path, plan: Plan, outdated: list[int], cluster: Cluster) -> None:
+    logger.info("Converting %d finished shard(s) from format 1.", len(outdated))
+    with cluster.together():
+        for shard in outdated[cluster.rank :: cluster.ranks]:
+            if (stored := read_shard(out, plan, shard)) is None:
+                raise UserError(
+                    f"Shard {shard} of {out} has changed since it was checked. Repeat the command."
+                )
+            write_shard(out, plan, shard, stored.samples)
+
+
+def _check_share(writer: CacheWriter, replaced: list[int]) -> None:
+    if substitutes := writer.source.substitutes:
+        substitutes.check_share(len(replaced), "The ranks could not read the files named above.")
 
 
 def _rounds(shards: int, cluster: Cluster) -> Iterator[None]:
-    """One turn for each shard that a rank may have to write, with reports of the progress."""
+    """Yield once for each round, in which every rank writes at most one shard, and report the progress."""
     start = reported = time.monotonic()
     with progress_bar("shard") as bar:
         task = bar.add_task("", total=shards, visible=cluster.is_main and shards > 0)

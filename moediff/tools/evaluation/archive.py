@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-from moediff.data.npy import Header, read_header
+from moediff.data.files.npy import Header, read_header
 from moediff.errors import UserError, explain_os_errors, summary
 
 IMAGES = "arr_0"

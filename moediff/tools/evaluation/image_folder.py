@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from moediff.console import progress_bar
+from moediff.data.files.listing import files_in, visible_entries
+from moediff.data.files.skipped import SkippedFiles
 from moediff.data.image_formats import image_formats
 from moediff.data.images import image_to_sample, open_image, samples_to_bytes
-from moediff.data.listing import files_in, visible_entries
-from moediff.data.passed_over import PassedOver
 from moediff.errors import UserError
 
 
@@ -61,15 +61,13 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def _list_images(folder: Path) -> list[str]:
-    passed_over, suffixes, flat = PassedOver(), image_formats().suffixes, []
+    skipped, suffixes, flat = SkippedFiles(), image_formats().suffixes, []
     for entry in visible_entries(folder):
         if entry.name.lower().endswith(suffixes) and not entry.is_dir():
             flat.append(entry.path)
         elif not entry.is_dir():
-            passed_over.add_by_suffix(entry.path)
-    listed = (
-        [str(each / name) for name in files_in(each, suffixes, passed_over)] for each in subfolders(folder)
-    )
+            skipped.add_by_suffix(entry.path)
+    listed = ([str(each / name) for name in files_in(each, suffixes, skipped)] for each in subfolders(folder))
     classes = list(filter(None, listed))
     if flat and classes:
         raise UserError(
@@ -81,7 +79,7 @@ def _list_images(folder: Path) -> list[str]:
             f"{folder} has no samples.npz and no images, flat or in class folders.\n"
             "Give an npz file, or a folder with images such as .png or .jpg files."
         )
-    passed_over.report(folder)
+    skipped.report(folder)
     # Classes are interleaved, because the Inception Score is far too low on chunks with few classes.
     return flat or [file for file in chain.from_iterable(zip_longest(*classes)) if file is not None]
 

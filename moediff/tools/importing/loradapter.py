@@ -10,7 +10,7 @@ from moediff.checkpoint.writer import Piece
 from moediff.config.loading import as_literal, read_yaml, resolve
 from moediff.config.section import validate
 from moediff.convert.upstream.loradapter import LAYERS_FILE, adapter_folders
-from moediff.data.vae import load_vae
+from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
 from moediff.inference.conditional.steering import Steering
 from moediff.inference.conditional.weights import adapter_tensors, find_source

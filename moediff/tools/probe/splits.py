@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from moediff.data.config import DataConfig
-from moediff.data.opening import open_source, open_test_source
-from moediff.data.source import Shape, Source
+from moediff.data.shapes import Shape
+from moediff.data.source import ModelInput, Source, View, open_source, open_test_source
 from moediff.data.stream import Batch, Example, collate
 from moediff.data.workers import in_workers
 from moediff.distributed.cluster import Cluster
@@ -58,11 +58,12 @@ class Split:
 
     def _example(self, index: int, seed: int, epoch: int | None) -> Example:
         random = random_stream(seed, "probe", self.name, epoch or 0, index)
-        image, label, _ = self.source.read(index, mirrored=epoch is not None and random.random() < 0.5)
+        sample = self.source.read(index, View(mirrored=epoch is not None and random.random() < 0.5))
+        image = sample.values
         if epoch is not None:
             image = _random_crop(image, random)
         noise = random.standard_normal(image.shape, dtype=np.float32)
-        return {"data": image, "noise": noise, "label": np.array(label)}
+        return {"data": image, "noise": noise, "label": np.array(sample.label)}
 
 
 class Splits(NamedTuple):
@@ -75,7 +76,7 @@ def open_splits(
     data: DataConfig, test_path: str | None, shape: Shape, limit: int | None, must_choose: bool
 ) -> Splits:
     """`limit` caps the training and validation images together. Which ones they are depends on no seed."""
-    source, test = open_source(data, shape, synthetic_classes=1), _test_source(data, test_path, shape)
+    source, test = open_source(data, ModelInput(shape)), _test_source(data, test_path, shape)
     if test.num_classes > source.num_classes or test.class_names != source.class_names:
         raise UserError("The test images have other classes than the training images. Give both the same.")
     indices = random_stream(0, "probe split").permutation(len(source))[:limit]
@@ -91,7 +92,7 @@ def open_splits(
 
 def _test_source(data: DataConfig, path: str | None, shape: Shape) -> Source:
     if path is None:
-        if (source := open_test_source(data, shape)) is None:
+        if (source := open_test_source(data, ModelInput(shape))) is None:
             raise UserError(
                 f"data.kind={data.kind} has no test split. Give data of a kind that has one, "
                 "or for folder and webdataset a --test-path."
@@ -102,9 +103,7 @@ def _test_source(data: DataConfig, path: str | None, shape: Shape) -> Source:
             f"--test-path is for folder and webdataset, not for data.kind={data.kind}. Leave it out."
         )
     # An image in place of an unreadable one would be counted twice.
-    return open_source(
-        data.model_copy(update={"path": path, "max_unreadable": 0.0}), shape, synthetic_classes=1
-    )
+    return open_source(data.model_copy(update={"path": path, "max_unreadable": 0.0}), ModelInput(shape))
 
 
 def _random_crop(image: np.ndarray, random: np.random.Generator) -> np.ndarray:

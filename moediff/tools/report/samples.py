@@ -12,13 +12,13 @@ from moediff.checkpoint.manifest import IMPORTED, RunState
 from moediff.config.section import validate
 from moediff.console import progress_bar
 from moediff.data.config import DataConfig
+from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.stream import collate
-from moediff.data.vae import Vae, load_vae
 from moediff.errors import UserError, explain_os_errors
 from moediff.families.base.stored import StoredModel
 from moediff.inference.generation import ImageMaker, as_images
-from moediff.recipes.examples import NoisedExamples
-from moediff.recipes.tasks.classes import ClassTask
+from moediff.recipes.training_data.data import TrainingData
+from moediff.recipes.training_data.examples import NoisedExamples
 from moediff.seeding import random_stream
 
 MAX_CLASSES = 20
@@ -51,25 +51,25 @@ def _from_data(
 ) -> Samples:
     if state is None or not state.config.get("data"):
         raise UserError("The folder names no data.")
-    data = validate(DataConfig, state.config["data"])
-    if data.kind == "synthetic":
+    config = validate(DataConfig, state.config["data"])
+    if config.kind == "synthetic":
         raise UserError("Synthetic data are random numbers.")
-    task = ClassTask(stored.network, data, stored.usage.vae)
-    is_same = state.data_fingerprint in (IMPORTED, task.fingerprint)
-    if not is_same or task.source.num_classes != stored.network.num_classes:
-        raise UserError(f"{data.path or data.kind} does not hold the data that the model was trained on.")
+    data = TrainingData(stored.network, config, stored.usage.vae)
+    is_same = state.data_fingerprint in (IMPORTED, data.fingerprint)
+    if not is_same or data.source.num_classes != stored.network.num_classes:
+        raise UserError(f"{config.path or config.kind} does not hold the data that the model was trained on.")
 
-    picked = random_stream(0, "report").choice(len(task), min(count, len(task)), replace=False)
-    examples = NoisedExamples(task, picked, 0, lambda example, random: {})
+    picked = random_stream(0, "report").choice(len(data), min(count, len(data)), replace=False)
+    examples = NoisedExamples(data, picked, 0, lambda example, random: {})
     values, labels = [], []
     for first in range(0, count, group):
         batch = collate(
             [examples.held_out_example(number % len(picked)) for number in range(first, first + group)]
         )
-        values.append(task.clean_samples({name: part.to(device) for name, part in batch.items()}))
+        values.append(data.clean_samples({name: part.to(device) for name, part in batch.items()}))
         labels.append(batch["label"])
-    origin = f"{count:,} samples of the run's data ({data.path or data.kind})."
-    return Samples(torch.cat(values), torch.cat(labels), task.vae, task.class_names, origin)
+    origin = f"{count:,} samples of the run's data ({config.path or config.kind})."
+    return Samples(torch.cat(values), torch.cat(labels), data.vae, data.class_names, origin)
 
 
 def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason: str) -> Samples:

@@ -1,0 +1,1 @@
+"""The frozen models that turn images into latents and captions into features."""

@@ -1,0 +1,188 @@
+"""The frozen autoencoder between images and the latents that a model sees."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moediff.checkpoint.checksums import weights_checksum
+from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors
+from moediff.data.config import VaeConfig
+from moediff.data.shapes import Shape
+from moediff.errors import UserError, summary
+from moediff.files import located
+
+logger = logging.getLogger(__name__)
+
+PIXELS_AT_ONCE = 2**21  # 32 images of 256×256, whose activations take a few GiB.
+
+
+class Vae:
+    """A diffusers `AutoencoderKL` or `AutoencoderTiny`. It computes in fp32, on the device of its input."""
+
+    def __init__(
+        self,
+        module: Any,
+        scaling: float | None = None,
+        latents_mean: Sequence[float] | None = None,
+        latents_std: Sequence[float] | None = None,
+    ) -> None:
+        """Arguments that are None are taken from the module's config."""
+        self.module = module.eval().requires_grad_(False)
+        self.scaling = float(scaling or module.config.scaling_factor)
+        self.shift = float(module.config.shift_factor or 0)
+        self.latents_mean = _statistic(module, "latents_mean", latents_mean)
+        self.latents_std = _statistic(module, "latents_std", latents_std)
+        self.has_statistics = bool(self.latents_mean or self.latents_std)
+        self.is_tiny = type(module).__name__ == "AutoencoderTiny"
+        levels = (
+            module.config.encoder_block_out_channels if self.is_tiny else module.config.block_out_channels
+        )
+        self.downscale = 2 ** (len(levels) - 1)
+        self._fingerprint: str | None = None
+        self._statistics: dict[torch.device, Tensor] = {}
+
+    def image_shape(self, latent_shape: Shape) -> Shape:
+        channels, height, width = latent_shape
+        if channels != self.module.config.latent_channels:
+            raise UserError(
+                f"The VAE makes latents of {self.module.config.latent_channels} channels, "
+                f"but model.in_channels is {channels}. Set it to match."
+            )
+        return self.module.config.in_channels, height * self.downscale, width * self.downscale
+
+    def moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Images [B, C, H, W] in [-1, 1] → the unscaled mean and std of their latents."""
+        outputs = [self._run(part, "encode") for part in images.split(self._batch_size(images.shape))]
+        if self.is_tiny:  # It is not variational.
+            mean = torch.cat([output.latents for output in outputs])
+            return mean, torch.zeros_like(mean)
+        parts = [output.latent_dist for output in outputs]
+        return torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
+
+    def latents(self, mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
+        """A sample from the posterior, scaled as the model sees it."""
+        drawn = mean + std * noise - self.shift
+        if self.has_statistics:
+            latents_mean, latents_std = self._statistics_on(drawn.device)
+            drawn = (drawn - latents_mean) / latents_std
+        return self.scaling * drawn
+
+    def unscaled(self, latents: Tensor) -> Tensor:
+        """From the model's latents back to the VAE's."""
+        latents = latents / self.scaling
+        if self.has_statistics:
+            latents_mean, latents_std = self._statistics_on(latents.device)
+            latents = latents * latents_std + latents_mean
+        return latents + self.shift
+
+    def decode(self, latents: Tensor) -> Tensor:
+        parts = self.unscaled(latents).split(self._batch_size(latents.shape, self.downscale))
+        return torch.cat([self._run(part, "decode").sample for part in parts])
+
+    def fingerprint(self) -> str:
+        """A checksum of the weights, which stays the same when the VAE moves to another path."""
+        if self._fingerprint is None:
+            self._fingerprint = weights_checksum(
+                tensor for _, tensor in sorted(self.module.state_dict().items())
+            )
+        return self._fingerprint
+
+    def module_for_export(self) -> Any:
+        """The module, with the scaling and statistics that the model was trained with in its config."""
+        self.module.register_to_config(scaling_factor=self.scaling)
+        if (
+            self.has_statistics
+            or self.module.config.get("latents_mean")
+            or self.module.config.get("latents_std")
+        ):
+            mean, std = self._both_statistics()
+            applied = self.has_statistics  # diffusers takes both or neither.
+            self.module.register_to_config(
+                latents_mean=mean if applied else None, latents_std=std if applied else None
+            )
+        return self.module
+
+    def _batch_size(self, shape: torch.Size, zoom: int = 1) -> int:
+        return max(1, PIXELS_AT_ONCE // (shape[2] * shape[3] * zoom**2))
+
+    def _statistics_on(self, device: torch.device) -> Tensor:
+        """The mean and the std, [2, C, 1, 1]. They are cached, because a copy to a GPU blocks the host."""
+        if device not in self._statistics:
+            self._statistics[device] = torch.tensor(self._both_statistics(), device=device)[..., None, None]
+        return self._statistics[device]
+
+    def _both_statistics(self) -> tuple[list[float], list[float]]:
+        channels = self.module.config.latent_channels
+        return list(self.latents_mean or [0.0] * channels), list(self.latents_std or [1.0] * channels)
+
+    @torch.no_grad()
+    def _run(self, values: Tensor, method: str) -> Any:
+        if self.module.device != values.device:
+            self.module.to(values.device)
+        with torch.autocast(values.device.type, enabled=False):
+            return getattr(self.module, method)(values.to(self.module.dtype))
+
+
+def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[float, ...]:
+    """One value for each channel, or none."""
+    own = module.config.get(name) or ()
+    try:
+        values = np.array(own if given is None else given, dtype=float).flatten()
+    except (TypeError, ValueError):
+        values = np.array([np.nan])
+    channels, lowest = module.config.latent_channels, 0 if name == "latents_std" else -np.inf
+    if len(values) not in (0, channels) or not (np.isfinite(values) & (values > lowest)).all():
+        raise UserError(
+            f"The VAE's {name} should be {channels} {'positive' if lowest == 0 else 'finite'} numbers, "
+            f"one for each channel, but is {own if given is None else list(given)}. Set vae.{name}."
+        )
+    if own and not len(values):
+        logger.warning(
+            "The VAE's %s is not applied: vae.%s is [], as it is for every model and cache made by "
+            "an earlier moediff or by upstream's code.",
+            name,
+            name,
+        )
+    return tuple(values.tolist())
+
+
+def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
+    """The VAE, and `config` with its scaling and fingerprint filled in."""
+    import diffusers  # It is slow to import, and training on pixels does not need it.
+
+    try:
+        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it.
+        source = located(config.path)
+        settings = diffusers.AutoencoderKL.load_config(source, subfolder=config.subfolder)
+        class_name = (
+            "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"
+        )
+        with limiting_tensors():
+            module, report = getattr(diffusers, class_name).from_pretrained(
+                source, subfolder=config.subfolder, low_cpu_mem_usage=False, output_loading_info=True
+            )
+        check_spare_tensors(sorted(report["unexpected_keys"]), config.path, bool(config.fingerprint))
+    except Exception as error:  # diffusers and the hub report a missing model in many ways.
+        raise UserError(
+            f"Cannot load the VAE {config.path}. {summary(error)}.\n"
+            "Set vae.path to the folder or the Hugging Face name of a diffusers AutoencoderKL."
+        ) from error
+    if report["missing_keys"]:
+        raise UserError(
+            f"{config.path} is not a complete {class_name}: it lacks {report['missing_keys'][0]}."
+        )
+
+    vae = Vae(module, config.scaling, config.latents_mean, config.latents_std)
+    fingerprint = vae.fingerprint()
+    if config.fingerprint not in (None, fingerprint):
+        raise UserError(
+            f"{config.path} is not the VAE that this run was made with: its weights have the fingerprint "
+            f"{fingerprint}, and vae.fingerprint is {config.fingerprint}.\nGive the path of the right one."
+        )
+    filled = {key: getattr(vae, key) for key in ("scaling", "latents_mean", "latents_std")}
+    return vae, config.model_copy(update={**filled, "fingerprint": fingerprint})

@@ -1,0 +1,1 @@
+"""What the formats share: listing files, indexing them, parsing lists, and replacing unreadable files."""

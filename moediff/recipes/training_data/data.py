@@ -1,0 +1,174 @@
+"""`TrainingData`: a source together with the encoders and the conditioning of the network that it feeds."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moediff.data.cache.manifest import continuing_cache
+from moediff.data.config import DataConfig, VaeConfig
+from moediff.data.encoders.vae import load_vae
+from moediff.data.shapes import Shape, spell_shape
+from moediff.data.source import ModelInput, View, open_source
+from moediff.data.stream import Batch, Example
+from moediff.diffusion.objective import Condition
+from moediff.errors import UserError
+from moediff.families.base.conditioning import Conditioning
+from moediff.families.base.family import Family
+from moediff.files import user_path
+from moediff.recipes.training_data.captions import CaptionInputs, TextSettings, caption_width
+from moediff.seeding import random_stream
+
+
+class TrainingData:
+    """An example's `data` is an image in [-1, 1], or a latent's mean if the example also has a `std`."""
+
+    def __init__(
+        self, network: Family, config: DataConfig, vae: VaeConfig | None, text: TextSettings | None = None
+    ) -> None:
+        """`text` matters only to a network that is conditioned on captions."""
+        config.require_condition(network.condition)  # Before any encoder is loaded.
+        self.config, reads_text = config, network.condition == "text"
+        if vae and config.is_cache:
+            _, vae = continuing_cache(user_path(str(config.path)), config, vae)
+        # Synthetic latents stand for no images, so a timing run needs no download.
+        self.vae, loaded = load_vae(vae) if vae and config.kind != "synthetic" else (None, None)
+        # The config's sections that opening the data has filled in, by name.
+        self.resolved: dict[str, Any] = {"vae": loaded} if vae else {}
+
+        model = ModelInput(
+            network.sample_shape,
+            self.vae,
+            network.condition,
+            patch_size=network.patch_size if network.takes_any_size else None,
+            caption_width=caption_width(network, config) if reads_text else 0,
+            num_classes=network.num_classes or 1,
+        )
+        self.source = source = open_source(config, model)
+        self.class_names, self.kept = source.class_names, self._in_large_buckets()
+        self.buckets = source.bucket_of[self.kept] if source.buckets.are_several else None
+        self.fingerprint = source.fingerprint
+        if reads_text or self.buckets is not None:
+            # It takes the setting and not the number of samples kept, which fixing an image may change.
+            identity = f"{source.fingerprint} {config.min_bucket_size}"
+            self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+        # Reading a sample now also stops a host that may list the files but not read them.
+        first = source.read(int(self.kept[0]), View())
+        self.has_images = first.std is None
+        self.captions: CaptionInputs | None = None
+        self.constants: Mapping[str, Tensor] = {}  # What every checkpoint stores beside the weights.
+        if reads_text:
+            self.captions = CaptionInputs(network, source, first, self.fingerprint, text or TextSettings())
+            self.constants, self.resolved["text_encoder"] = self.captions.constants, self.captions.config
+        self.use_network(network)
+
+    def use_network(self, network: Family) -> None:
+        """A new network takes its number of classes from the data, and is then passed to this again."""
+        self.null_label = network.num_classes or None
+        self.conditioning: Conditioning = (
+            self.captions.conditioning if self.captions else network.conditioning()
+        )
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def describe(self) -> str:
+        """A line for the log."""
+        config, source = self.config, self.source
+        noun = "images" if self.has_images else "latents"
+        if self.buckets is not None:
+            counts = np.unique(self.buckets, return_counts=True)[1]
+            samples = f"{noun} in {len(counts)} bucket(s) of {counts.min():,} to {counts.max():,}"
+        elif self.captions:
+            samples = f"{noun} of {spell_shape(source.buckets.sizes[0])} pixels"
+        else:
+            samples = f"samples of {spell_shape(source.model.shape)}"
+        if left_out := len(source) - len(self):
+            samples += f" ({left_out:,} more in smaller buckets are left out)"
+        if source.num_classes:
+            samples += f" in {source.num_classes} classes"
+        if self.captions:
+            samples += f", with {self.captions.describe()}"
+        is_synthetic = config.kind == "synthetic"
+        origin = "synthetic (random numbers, good for timing only)" if is_synthetic else config.path
+        return f"{origin or config.kind}, {len(self):,} {samples}{source.describe_files()}"
+
+    def caption(self, index: int) -> str:
+        """The text that `read` takes without `random`."""
+        return self.source.caption(int(self.kept[index]))
+
+    def read(self, index: int, random: np.random.Generator | None, drop_probability: float) -> Example:
+        """Without `random`, the sample is not mirrored, is cropped at the centre, and keeps its condition."""
+        source, index = self.source, int(self.kept[index])
+        view, drop = (View(), 1.0) if random is None else self._draw_view(random)
+        sample, is_dropped = source.read(index, view), drop < drop_probability
+        example = {"data": sample.values}
+        if sample.std is not None:
+            example["std"] = sample.std
+        if sample.label is not None:
+            example["label"] = np.array(self.null_label if is_dropped and self.null_label else sample.label)
+        if self.captions:
+            example |= self.captions.arrays(
+                sample, source.buckets.ratios[source.bucket_of[index]], is_dropped
+            )
+        return example
+
+    def condition(self, batch: Batch) -> Condition:
+        if self.captions:
+            return self.captions.condition(batch)
+        return {"label": batch["label"]} if self.null_label else {}
+
+    def sample_shape(self, example: Example) -> Shape:
+        """The shape of this example as the network sees it, after any VAE."""
+        channels, height, width = example["data"].shape
+        if self.vae is None or "std" in example:
+            return channels, height, width
+        return self.source.model.shape[0], height // self.vae.downscale, width // self.vae.downscale
+
+    def clean_samples(self, batch: Batch) -> Tensor:
+        """The batch's images, or with a VAE their latents, as the network sees them without noise."""
+        if self.vae is None:
+            return batch["data"]
+        mean, std = (batch["data"], batch["std"]) if "std" in batch else self.vae.moments(batch["data"])
+        noise = batch["latent_noise"]
+        return self.vae.latents(
+            mean, std, torch.zeros_like(noise) if self.config.posterior == "mode" else noise
+        )
+
+    def pick_held_out(self, count: int) -> np.ndarray:
+        """Up to `count` samples of one shape. The choice does not depend on the run's seed."""
+        random = random_stream(0, "held out")
+        if self.buckets is None:
+            return random.choice(len(self), count, replace=False)
+        # They come from the largest bucket, which keeps at least half of its samples for training.
+        members = np.flatnonzero(self.buckets == np.bincount(self.buckets).argmax())
+        # Each sample draws its own number, so that fixing an image changes at most one of those chosen.
+        draws = random.random(len(self.source))[np.asarray(self.kept)[members]]
+        return members[np.argsort(draws)[: min(count, len(members) // 2)]]
+
+    def _draw_view(self, random: np.random.Generator) -> tuple[View, float]:
+        """A view, and the number that decides whether the condition is dropped.
+
+        The noise comes next from the same generator, so the count of draws must never change.
+        """
+        config = self.config
+        if not (self.captions or config.random_crop):
+            flip, drop = random.random(2).tolist()
+            return View(config.flip and flip < 0.5), drop
+        flip, drop, caption, top, left = random.random(5).tolist()
+        return View(config.flip and flip < 0.5, (top, left) if config.random_crop else None, caption), drop
+
+    def _in_large_buckets(self) -> np.ndarray | range:
+        """The samples of the source that `data.min_bucket_size` keeps."""
+        source, least = self.source, self.config.min_bucket_size
+        counts = np.bincount(source.bucket_of) if source.buckets.are_several else np.array([len(source)])
+        if counts.max() < least:
+            raise UserError(
+                f"data.min_bucket_size is {least}, but the largest bucket has {counts.max()} samples. "
+                "Lower it."
+            )
+        return np.flatnonzero(counts[source.bucket_of] >= least) if len(counts) > 1 else range(len(source))
