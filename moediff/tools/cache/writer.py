@@ -150,7 +150,7 @@ class CacheWriter:
             by_bucket.setdefault(int(self.source.bucket_of[index]), []).append(self._read_one(index))
         return [
             _Group(
-                torch.from_numpy(np.array([self._values(details) for details in members])),
+                torch.from_numpy(np.stack([self._values(details) for details in members])),
                 [one._replace(sample=one.sample._replace(values=np.empty(0), std=None)) for one in members],
             )
             for members in by_bucket.values()
