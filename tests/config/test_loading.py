@@ -75,7 +75,7 @@ def test_a_path_stays_text_and_survives_saving(path, tmp_path):
         ("model.moe.experts_per_token=13", "at most num_experts"),
         ("model.class_dropout_prob=0", "Guidance 2.0 needs a null label"),
         ("data.kind=folder", "needs data.path"),
-        ("data.path=images", "reads no data.path"),
+        ("data.path=images", "takes no data.path"),
         ("seed=${nothing}", "seed: Interpolation key 'nothing' not found"),
         ("seed=${eval:1}", "Unsupported interpolation type eval"),
         ("seed=[1", "Cannot apply the override"),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moediff.data.cache.manifest import continuing_cache
 from moediff.data.config import DataConfig, VaeConfig
-from moediff.data.encoders.vae import load_vae
+from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.shapes import Shape, spell_shape
 from moediff.data.source import ModelInput, View, open_source
 from moediff.data.stream import Batch, Example
@@ -35,6 +35,7 @@ class TrainingData:
         if vae and config.is_cache:
             _, vae = continuing_cache(user_path(str(config.path)), config, vae)
         # Synthetic latents stand for no images, so a timing run needs no download.
+        self.vae: Vae | None
         self.vae, loaded = load_vae(vae) if vae and config.kind != "synthetic" else (None, None)
         # The config's sections that opening the data has filled in, by name.
         self.resolved: dict[str, Any] = {"vae": loaded} if vae else {}
