@@ -74,8 +74,3 @@ def stored_network(
         network = built_in_network(class_name, architecture)
     require_trust(origin, network.own_classes, trust_code, *folders)
     return network
-
-
-def describe_stored(class_name: str, architecture: Mapping[str, Any]) -> str:
-    """Without importing anything that the file names."""
-    return class_name if is_dotted(class_name) else built_in_network(class_name, architecture).describe()

@@ -14,7 +14,7 @@ from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.errors import UserError, either
 from moediff.files import user_path
-from moediff.recipes.denoise.config import DenoiseConfig, OwnDenoiseConfig
+from moediff.recipes.denoise.config import OwnDenoiseConfig
 from moediff.recipes.denoise.upstream_yaml import load_run_config
 from moediff.recipes.earlier_run import continuing, with_inherited_settings, with_named_base
 from moediff.recipes.own.config import OwnRecipeConfig
@@ -100,8 +100,6 @@ def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[st
         return _load_users(recipe, values, overrides)
     schema = schema_class(recipe)
     values = resolve(schema, values, overrides) | {"recipe": recipe}
-    if schema is DenoiseConfig and values.get("model") is None:
-        values.pop("model", None)
     return validate(schema, with_named_base(values) if "base" in schema.model_fields else values)
 
 

@@ -10,16 +10,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from moediff.cli.main import main
+from moediff.convert.published_networks import PUBLISHED
 from moediff.distributed.cards import CARDS
+from moediff.engine.job import job_of
 from moediff.engine.monitor.setup_report import state_bytes
 from moediff.engine.plan import plan_run
-from moediff.families.base.costs import trace_pass
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import saved_bytes
 from moediff.tools.plan import advice
 from moediff.tools.plan.estimate import checkpoint_bytes
 from moediff.tools.plan.options import option_for
-from moediff.tools.plan.outlines import PUBLISHED, outline, read_config
+from moediff.tools.plan.outlines import outline, read_config
 from moediff.tools.plan.report import plan_report
 from moediff.tools.plan.timing import Hardware
 from tests.support.lcm import lcm_recipe
@@ -108,7 +109,7 @@ def test_an_unknown_card_and_an_unknown_recipe_are_refused_by_name(capsys):
         main(["plan", "--config", "dit_s", "--gpu", "h1000"])
     assert "rtx4090" in capsys.readouterr().err
     assert main(["plan", "--config", "dit_s", "recipe=my_module.MyRecipe"]) == 2
-    assert "needs a built-in recipe" in capsys.readouterr().err
+    assert "my_module.MyRecipe.\nIf you trust it, add --trust-code" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["pixart", "pixel"])
@@ -124,7 +125,7 @@ def test_a_trace_counts_the_bytes_that_a_real_pass_saves_and_its_flops(name):
     def forward():
         conditioning.predict(model, torch.zeros(1, *network.sample_shape), torch.zeros(1), condition)
 
-    trace = trace_pass(network, 8, is_16_bit=False)
+    trace = network.costs(8, "auto").trace(False)
     assert trace.saved_bytes == pytest.approx(saved_bytes(forward, model), rel=0.05)
     assert trace.recomputing_bytes < trace.saved_bytes
     # torch counts nothing for the CPU's fused attention.
@@ -160,7 +161,7 @@ def on_two_ranks(cluster, folder):
             patch.object(advice, "free_memory", return_value=free if cluster.rank else 2**30),
             patch.object(advice, "hardware_name", return_value=card),
         ):
-            return advice.advised(recipe, plan_for(recipe, cluster), cluster)
+            return advice.advised(job_of(recipe), plan_for(recipe, cluster), cluster)
 
     results["kept"] = cluster.gather(
         [

@@ -215,7 +215,6 @@ def test_what_cannot_be_measured_is_left_out_with_its_reason(tmp_path):
     next(damaged.glob("checkpoints/*/rank-*")).write_bytes(b"")
     text = report(tmp_path / "new" / "report.html", own, new, damaged).text
     for reason in (
-        "has its own recipe",
         "has no checkpoint",
         "is damaged",
         f"logged for {own}, {new}, damaged",

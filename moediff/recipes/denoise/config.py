@@ -2,8 +2,6 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field
-
 from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import SampleConfig
 from moediff.recipes.config import BuiltInConfig, Probability
@@ -17,7 +15,7 @@ class DenoiseConfig(BuiltInConfig):
 
     recipe: Literal["denoise"] = "denoise"
     """All weights of any family."""
-    model: dict[str, Any] = Field(default_factory=dict)
+    model: dict[str, Any] | None = None
     """`family` (`dit`, `pixart`, `unet` or a class's path) and the keys of that family.
     Default: those of `init_from`.
     """

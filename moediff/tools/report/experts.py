@@ -57,8 +57,12 @@ class Experts:
 
 def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     """If there is nothing to measure, this raises a `UserError` with the reason."""
-    if run.model is None:
+    if run.own_model:
+        raise UserError("The model is your own, and routing maps are drawn only for moediff's networks.")
+    if run.network is None:
         raise UserError("The run has no checkpoint that can be read.")
+    if (moe := run.network.moe) is None:
+        raise UserError("The model has no experts.")
     if run.config.get("adapters"):
         raise UserError("Conditional adapters need a condition for each sample. Report on the run's base.")
     if not samples:
@@ -71,10 +75,6 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
         trust_code=options.trust_code,
     )
     stored = open_model(run.folder, options=apt)
-    if (moe := stored.network.moe) is None:
-        raise UserError("The model has no experts.")
-    if not stored.network.is_built_in:
-        raise UserError("Routing is measured only in moediff's own networks. The load plots show this one's.")
     model = stored.load().to(default_device())
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)

@@ -9,11 +9,12 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
-from moediff.config.dotted import UntrustedCodeError
+from moediff.config.dotted import UntrustedCodeError, is_dotted
 from moediff.config.loading import read_yaml
 from moediff.config.section import flatten
 from moediff.errors import UserError, explain_os_errors
-from moediff.families.registry import describe_stored
+from moediff.families.base.family import Family
+from moediff.families.registry import built_in_network
 from moediff.files import read_settings_text
 from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.tools.report.history import History, read_history
@@ -28,7 +29,8 @@ class Run:
     config: dict[str, Any] = field(default_factory=dict)
     history: History = field(default_factory=History)
     state: RunState | None = None  # Of the newest checkpoint.
-    model: str | None = None  # In words. It is None where no checkpoint can be read.
+    network: Family | None = None
+    own_model: str | None = None  # The path of a user's family or recipe, which a report need not import.
     saved_step: int | None = None
     status: str | None = None
     notes: list[str] = field(default_factory=list)
@@ -74,11 +76,15 @@ def _open_run(name: str, folder: Path, trust_code: bool) -> Run:
         if has_checkpoint:
             run.state = state = read_manifest(find_checkpoint(folder)).run
             run.config, run.saved_step = state.config, state.progress.step
-            run.model = describe_stored(state.model_class, state.architecture)
+            if is_dotted(state.model_class):
+                run.own_model = state.model_class
+            else:
+                run.network = built_in_network(state.model_class, state.architecture)
         elif is_export(folder):
             stored = open_model(folder, options=OpenOptions(trust_code=trust_code))
             run.config = stored.usage.model_dump(mode="json")
-            run.model, run.saved_step = stored.network.describe(), stored.step
+            run.network, run.saved_step = stored.network, stored.step
+            run.own_model = None if stored.network.is_built_in else stored.network.class_name
     with run.noting_errors():
         if settings.is_file():  # Newer than the checkpoint's, once a run has been extended.
             run.config = read_yaml(str(settings))[1]
@@ -99,7 +105,7 @@ def summarize(run: Run) -> dict[str, str]:
     facts = {
         "Folder": str(run.folder),
         "Recipe": settings.get("recipe"),
-        "Model": run.model,
+        "Model": run.own_model or (run.network and run.network.describe()),
         "Base": settings.get("base.path"),
         "Data": settings.get("data.path") or settings.get("data.kind") or settings.get("data.name"),
         "Batch": settings.get("train.global_batch_size"),

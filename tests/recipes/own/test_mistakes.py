@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from moediff.config.loading import dump_config
+from moediff.config.pipeline import PipelineConfig
 from moediff.data.stream import ExampleStream
 from moediff.engine.outputs import named_values
 from moediff.engine.zero.placement import Placer
+from moediff.engine.zero.user_models import watch_outputs
 from moediff.errors import UserError
 from moediff.families.base.recipe_model import _into_training_mode
 from moediff.inference.components import load_component
-from moediff.recipes.own.config import PipelineConfig
 from moediff.recipes.own.dataset import DatasetExamples
 from moediff.recipes.own.snapshots import SnapshotWriter
 from moediff.recipes.registry import load_recipe_config
@@ -104,11 +105,13 @@ def test_a_data_sets_error_names_the_item_and_the_place():
         ExampleStream(examples_of(Broken(4)), seed=0).batch(range(4))
 
 
-def test_a_dataclass_as_output_is_refused_at_zero_3_alone():
+def test_a_dataclass_as_output_is_refused_where_zero_3_must_find_its_tensors():
     x = torch.ones(1, device="meta")
-    assert own_recipe("Boxed", "parallel.zero_stage=2").module(x).sample.requires_grad
+    model = own_recipe("Boxed").build_model()
+    assert model(x).sample.requires_grad
+    watch_outputs(model)
     with pytest.raises(UserError, match="Boxing returns an object of the class Box"):
-        own_recipe("Boxed").module(x)
+        model(x)
 
 
 def test_a_shared_buffer_moves_for_all_its_owners():
@@ -136,7 +139,7 @@ def test_dropout_is_on_under_peft_and_off_in_a_frozen_teacher():
 def test_a_component_that_is_not_asked_for_must_be_in_the_pipeline(tmp_path):
     (tmp_path / "model_index.json").write_text('{"vae": ["diffusers", "AutoencoderKL"]}')
     settings = "Plain", f"pipeline.path={tmp_path}"
-    assert own_recipe(*settings, "pipeline.components={vae: null}").own.component("vae") is None
+    assert own_recipe(*settings, "pipeline.components={vae: null}").recipe.component("vae") is None
     with pytest.raises(UserError, match="no such component, only vae"):
         own_recipe(*settings, "pipeline.components={vea: null}")
 
@@ -155,7 +158,7 @@ def test_a_global_batch_comes_from_one_bucket():
 
 def test_metrics_never_train_and_replace_their_namesake_in_the_log():
     outputs = {"metric/b": LOSS * 5, "b": LOSS * 2, "loss_weight": 0.5, "a": LOSS.detach(), "metric/c": LOSS}
-    trained, logged = named_values(outputs, CPU)
+    trained, logged, _ = named_values(outputs, CPU)
     assert trained == {"b": 2}
     assert list(logged.items()) == [("a", 1), ("b", 5), ("c", 1), ("loss_weight", 0.5)]
     assert not any(value.requires_grad for value in logged.values())
