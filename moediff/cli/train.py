@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     with keeping_warnings():
         # A layout that cannot work is refused before the ranks meet, if the network is known by then.
         start, ranks = starting_point(config, arguments.trust_code), int(os.environ.get("WORLD_SIZE", "1"))
-        plan = plan_run(config, start.network.moe, ranks) if start else None
+        plan = plan_run(config, start.network.moe, ranks) if start and start.network.is_built_in else None
 
         from moediff.engine.cluster import join_cluster
         from moediff.engine.loop import train

@@ -20,9 +20,9 @@ from moediff.engine.optim.schedule import Schedule
 from moediff.engine.outputs import Preview
 from moediff.engine.plan import RunPlan
 from moediff.engine.recent_values import Window
+from moediff.engine.sharded_model import FrozenModel, ShardedModel
 from moediff.engine.zero.ema import ShardedEma
 from moediff.engine.zero.loss_scale import LossScale
-from moediff.engine.zero.sharded_model import FrozenModel, ShardedModel
 from moediff.engine.zero.user_models import RankAgreement
 from moediff.models.modules import stored_buffers
 from moediff.moe.context import RoutingContext

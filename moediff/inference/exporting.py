@@ -14,7 +14,7 @@ def export(run: Path, out: Path, weights: WeightsName | None, kind: str, options
     """`kind` is the `--format`. `out` appears whole or not at all."""
     with new_folder(out) as draft:
         if kind == "peft":
-            from moediff.inference.lora_runs import write_peft_folder  # peft is slow to import.
+            from moediff.inference.peft_export import write_peft_folder  # peft is slow to import.
 
             write_peft_folder(run, weights, options, draft)
         else:

@@ -175,7 +175,7 @@ def _open_checkpoint(
             "Use it with `moediff sample --condition`."
         )
     if config.get("lora"):
-        from moediff.inference.lora_runs import merged_model  # peft is slow to import.
+        from moediff.inference.merged_lora import merged_model  # peft is slow to import.
 
         return merged_model(open_base(checkpoint, options), stored, checkpoint)
     if options.base is not None:

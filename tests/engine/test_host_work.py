@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
+from moediff.engine.simulation import simulated_cluster
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
-from moediff.engine.zero.simulation import simulated_cluster
 from moediff.tools.bench.host.counts import DEEPSPEED, count_step
 from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches
 from moediff.tools.plan.advice import workload_of

@@ -49,7 +49,7 @@ def serve(tree, case, environment, overrides, pipe):
     moediff.engine.__path__.append(str(THIS_TREE / "moediff/engine"))
     moediff.tools.bench.__path__.append(str(THIS_TREE / "moediff/tools/bench"))
     from moediff.engine.cluster import join_cluster
-    from moediff.engine.zero.simulation import simulated_cluster
+    from moediff.engine.simulation import simulated_cluster
     from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches, random_weights
     from moediff.tools.bench.plain_loop import PlainLoop
 

@@ -30,6 +30,7 @@ class RecipeModel(Family):
 
     changeable_keys = None
     recipe: Any = None  # The instance that made the latest model, and may have kept parts of it.
+    is_in_training = False  # If so, `recipe` is the one that trains, and is not made anew for each model.
 
     def __init__(self, class_name: str, architecture: Mapping[str, Any]) -> None:
         super().__init__(class_name, architecture)
@@ -79,11 +80,16 @@ class RecipeModel(Family):
         return []
 
     def model(self) -> nn.Module:
-        recipe_class = import_class("recipe", self.recipe_path)
-        if not hasattr(recipe_class, "_create"):
-            raise UserError(f"{self.recipe_path} is no subclass of moediff's Recipe.")
-        self.recipe = recipe_class._create(self.architecture)
+        if not self.is_in_training:
+            recipe_class = import_class("recipe", self.recipe_path)
+            if not hasattr(recipe_class, "_create"):
+                raise UserError(f"{self.recipe_path} is no subclass of moediff's Recipe.")
+            self.recipe = recipe_class._create(self.architecture)
         return self.recipe.model()
+
+    def frozen_checksum(self) -> str | None:
+        self._parts  # noqa: B018  # Making the model computes it.
+        return self.architecture["frozen_checksum"]
 
     def new_model(self, seed: int) -> nn.Module:
         return super().new_model(self.architecture["seed"])

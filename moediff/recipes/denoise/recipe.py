@@ -57,7 +57,14 @@ class DenoisingRecipe(Recipe):
     takes_labels: ClassVar[bool] = True
     num_classes: int
 
-    defining_sections: tuple[str, ...] = ("model", "objective", "vae", "text_encoder", "extra_losses")
+    defining_sections: tuple[str, ...] = (
+        "model",
+        "objective",
+        "vae",
+        "text_encoder",
+        "extra_losses",
+        "frozen_checksum",
+    )
 
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
         """`notes` on how the config was read go to the run's log, which was not open then."""
@@ -66,6 +73,8 @@ class DenoisingRecipe(Recipe):
         self.start = start = self.fitted_to_data(start)
         self.network, config, data = start.network, start.config, self.data
         self.num_classes = self.network.num_classes
+        if isinstance(self.network, RecipeModel):
+            self.network.recipe, self.network.is_in_training = self, True
         self.check_config(config)
 
         held_out = data.pick_held_out(min(config.validation.samples, len(data) // 10))
@@ -74,6 +83,8 @@ class DenoisingRecipe(Recipe):
             "validation": config.validation.model_copy(update={"samples": len(held_out)}),
             "extra_losses": self.extra_losses.sections,
         }
+        if isinstance(self.network, RecipeModel):
+            changes["frozen_checksum"] = self.network.frozen_checksum()
         if getattr(config, "vae", None) and data.vae is None:  # Synthetic latents cannot be decoded.
             changes["log"] = config.log.model_copy(update={"preview_every": 0})
         self.config = config.model_copy(update=changes)

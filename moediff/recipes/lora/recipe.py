@@ -13,7 +13,7 @@ from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
 from moediff.engine.job import OWN_CHECKPOINT, TrainingJob
 from moediff.families.base.stored import WeightsName
-from moediff.inference.lora_runs import fits_peft, write_peft_folder
+from moediff.inference.peft_export import fits_peft, write_peft_folder
 from moediff.recipes.from_base import FromBaseRecipe
 from moediff.recipes.inheriting import Sections
 from moediff.recipes.start import Start

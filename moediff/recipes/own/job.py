@@ -36,7 +36,7 @@ def set_up(
     snapshots = SnapshotWriter(model) if config.snapshot.every and writes_snapshots else None
     network = RecipeModel.of_config(values)
     initial = network.take_over(model)
-    config = config.model_copy(update={"frozen_checksum": network.architecture["frozen_checksum"]})
+    config = config.model_copy(update={"frozen_checksum": network.frozen_checksum()})
     total, trained = (
         sum(weight.numel() for weight in model.parameters() if weight.requires_grad or counts_frozen)
         for counts_frozen in (True, False)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from moediff.distributed.cluster import Cluster
-from moediff.engine.zero.simulation import simulated_cluster
+from moediff.engine.simulation import simulated_cluster
 from moediff.tools.bench.host.counts import StepCounts, count_step
 from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches, random_weights
 from moediff.tools.bench.plain_loop import PlainLoop

@@ -1,7 +1,6 @@
-"""A LoRA run's adapter: merged into its base, or as a folder for peft."""
+"""A LoRA run's adapter as a folder for peft."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +11,16 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moediff.adapters.lora.layers import add_adapters, peft_config
+from moediff.adapters.lora.layers import peft_config
 from moediff.adapters.lora.settings import LoraSettings
-from moediff.adapters.lora.targets import Target, find_targets
-from moediff.adapters.lora.weights import merged_weights, read_adapter
+from moediff.adapters.lora.targets import Target
+from moediff.adapters.lora.weights import read_adapter
 from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
-from moediff.config.section import validate
 from moediff.errors import UserError
-from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.inference.loading import OpenOptions, checkpoint_model, is_export, open_base
-from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
-
-
-def merged_model(base: StoredModel, adapter: StoredModel, checkpoint: Checkpoint) -> StoredModel:
-    """`adapter` is what `checkpoint` holds."""
-    lora, targets = _checked_settings(checkpoint, base.network)
-    return replace(adapter, read=merged_weights(base.read, adapter.read, targets, lora))
-
-
-def _checked_settings(checkpoint: Checkpoint, network: Family) -> tuple[LoraSettings, Sequence[Target]]:
-    """The checkpoint must hold the adapters that its `lora` section describes, and no others."""
-    lora, model = validate(LoraSettings, checkpoint.run.config["lora"]), network.build()
-    targets = find_targets(model, lora.targets)
-    parameters = add_adapters(model, targets, lora).named_parameters()
-    shapes = {name: parameter.shape for name, parameter in parameters if parameter.requires_grad}
-    checkpoint.require_tensors(shapes, averaged=shapes, apart=EXTRA_LOSSES)
-    return lora, targets
+from moediff.inference.merged_lora import checked_settings
 
 
 def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
@@ -52,7 +33,7 @@ def write_peft_folder(run: Path, weights: WeightsName | None, options: OpenOptio
     if checkpoint is None or not checkpoint.run.config.get("lora"):
         raise UserError(f"{run} is no LoRA run, so it has no adapter for peft. Leave out --format.")
     adapter, base = checkpoint_model(checkpoint, weights, options.trust_code), checkpoint.run.config["base"]
-    (lora, found), model = _checked_settings(checkpoint, adapter.network), adapter.network.build()
+    (lora, found), model = checked_settings(checkpoint, adapter.network), adapter.network.build()
     targets = {target.name: target for target in found}
     if not fits_peft(targets.values(), lora):
         raise UserError(
