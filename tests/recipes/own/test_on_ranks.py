@@ -119,7 +119,7 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["flow.py", "flow.yaml", "pixel_transformer.py"])
 def test_the_manual_shows_the_examples_as_they_are(name):
-    page = "3-scale/parallelism.md" if name.startswith("pixel") else "6-extend/own-recipes.md"
+    page = "3-scale/parallelism.md" if name.startswith("pixel") else "6-extend/extending.md"
     assert f"\n{EXAMPLE.with_name(name).read_text()}```" in (ROOT / "docs" / page).read_text()
 
 
