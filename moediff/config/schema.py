@@ -74,7 +74,7 @@ class BaseDataConfig(Section):
     workers: Workers = 0
     """Loader processes for each rank."""
     reading: Annotated[int, Field(ge=1, le=2)] = 2
-    """The [rules](checkpoints.md#runs-of-the-first-release) by which files are read; 1 is the first
+    """The [rules](2-train/checkpoints.md#runs-of-the-first-release) by which files are read; 1 is the first
     release's. Default: 2, or that of the run or the cache that is resumed.
     """
 
@@ -163,7 +163,7 @@ class RunConfig(Section):
     seed: NonNegativeInt = 0
     """Sets the initial weights, the data order and all noise."""
     code_folder: str | None = None
-    """A folder to import your own classes from. Default: that of a config that names any."""
+    """A further folder to import your own classes from. Default: the config's, if it names any."""
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig = EmaConfig()

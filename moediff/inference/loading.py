@@ -26,7 +26,6 @@ from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.families.registry import stored_network
 from moediff.files import read_json, user_path
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
-from moediff.models.modules import is_fixed_table
 
 EXPORT_FORMAT_VERSION = 1
 
@@ -180,13 +179,7 @@ def _open_checkpoint(
         return merged_model(open_base(checkpoint, options), stored, checkpoint)
     if options.base is not None:
         raise UserError(f"{checkpoint.folder} holds a whole model, and needs no base. Leave out --base.")
-    model = stored.network.build()
-    averaged = (
-        name
-        for name, each in model.named_parameters()
-        if each.requires_grad and not is_fixed_table(model, name)
-    )
-    checkpoint.require_tensors(stored.shapes, averaged, apart=EXTRA_LOSSES)
+    checkpoint.require_tensors(stored.shapes, stored.network.trained_names(), apart=EXTRA_LOSSES)
     return replace(stored, read=stored.network.checkpoint_reader(stored.read))
 
 

@@ -64,15 +64,12 @@ class BuiltInFamily(Family):
             return self.model()
 
     @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in self.build().state_dict().items()}
+    def _outline(self) -> nn.Module:
+        return self.build()
 
     @abstractmethod
     def initial_weights(self, seed: int) -> RangeReader:
         """A function of the seed and the tensor's name, so that a rank can make any range by itself."""
-
-    def checkpoint_reader(self, read: RangeReader) -> RangeReader:
-        return read
 
     def load(self, state: Mapping[str, Tensor]) -> Any:
         model = self.build()

@@ -25,7 +25,7 @@ from moediff.families.base.conditioning import Conditioning, LabelConditioning, 
 from moediff.families.base.costs import Costs, TracedCosts
 from moediff.files import write_json
 from moediff.kernels.names import KernelName
-from moediff.models.modules import first_names, frozen_names, require_module, take_weights
+from moediff.models.modules import first_names, frozen_names, is_fixed_table, require_module, take_weights
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.layer import moe_layers
 from moediff.seeding import random_stream
@@ -162,7 +162,7 @@ class Family(ABC):
 
     @cached_property
     def moe(self) -> BaseMoEConfig | None:
-        found = [layer.config for layer in moe_layers(self.build())]
+        found = [layer.config for layer in moe_layers(self._outline)]
         if any(config != found[0] for config in found):
             raise UserError("The MoE layers of one model need the same `moe` settings.")
         return next(iter(found), None)
@@ -191,9 +191,19 @@ class Family(ABC):
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        model = self.build()
-        state = model.state_dict()
-        return {name: tuple(state[name].shape) for name in first_names(model)}
+        state = self._outline.state_dict()
+        return {name: tuple(state[name].shape) for name in self.saved_names}
+
+    @cached_property
+    def saved_names(self) -> dict[str, str]:
+        """The name in checkpoints of each tensor in the state dict. Tied tensors share one."""
+        return first_names(self._outline)
+
+    def trained_names(self) -> list[str]:
+        """The tensors that have an EMA."""
+        model = self._outline
+        trained = (name for name, weight in model.named_parameters() if weight.requires_grad)
+        return [name for name in trained if not is_fixed_table(model, name)]
 
     def initial_weights(self, seed: int) -> RangeReader:
         """They depend on the seed alone, so every rank and layout starts from the same model."""
@@ -213,8 +223,7 @@ class Family(ABC):
 
     def checkpoint_reader(self, read: RangeReader) -> RangeReader:
         """A reader of every tensor in the state dict, from one that has only what checkpoints hold."""
-        saved_as = first_names(self.build())
-        return lambda name, start, stop: read(saved_as[name], start, stop)
+        return lambda name, start, stop: read(self.saved_names[name], start, stop)
 
     def load(self, state: Mapping[str, Tensor]) -> Any:
         model = self.new_model(0)

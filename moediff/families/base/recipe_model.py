@@ -15,7 +15,7 @@ from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel
 from moediff.kernels.names import KernelName
-from moediff.models.modules import first_names, frozen_names, take_weights
+from moediff.models.modules import frozen_names, take_weights
 
 SUFFIX = ".model"
 # The keys of a run's config that decide what the recipe's `model()` returns.
@@ -105,7 +105,8 @@ class RecipeModel(Family):
                 f"The model's frozen weights have the checksum {found}, but frozen_checksum is "
                 f"{recorded}.\nLoad the right weights, or remove that key to start another run."
             )
-        self._parts = model, weights
+        self._parts, self._frozen = (model, weights), set(frozen_names(model))
+        self.shapes  # noqa: B018  # They must be read before the engine shards the model.
         return weights
 
     @cached_property
@@ -126,11 +127,11 @@ class RecipeModel(Family):
         return self.checkpoint_reader(super().warm_start(stored, seed, class_names))
 
     def checkpoint_reader(self, read: RangeReader) -> RangeReader:
-        saved_as, frozen = first_names(self._outline), set(frozen_names(self._outline))
         initial = self.initial_weights(0)
 
         def read_any(name: str, start: int, stop: int) -> Tensor:
-            return (initial if saved_as[name] in frozen else read)(saved_as[name], start, stop)
+            saved = self.saved_names[name]
+            return (initial if saved in self._frozen else read)(saved, start, stop)
 
         return read_any
 
