@@ -26,7 +26,7 @@ LAST_TO_APPEAR = ("model_index.json", "config.json", "adapter_config.json", "che
 
 
 @contextmanager
-def holding(folder: Path, option: str, own_files: Sequence[str] = ()) -> Iterator[None]:
+def locking(folder: Path, option: str, own_files: Sequence[str] = ()) -> Iterator[None]:
     """Create and lock `folder`. `option` is the flag or key that named it, for error messages.
 
     `own_files` are patterns for the files that the command writes through `replacing`.
@@ -49,7 +49,7 @@ def holding(folder: Path, option: str, own_files: Sequence[str] = ()) -> Iterato
                 target.rmdir()  # This succeeds only if the command has written nothing.
 
 
-def refuse_strangers(folder: Path, patterns: Iterable[str]) -> None:
+def refuse_unknown_files(folder: Path, patterns: Iterable[str]) -> None:
     """Refuse a folder of unknown origin if the command would overwrite a file that matches `patterns`."""
     if found := next((file for pattern in patterns for file in folder.glob(pattern)), None):
         raise UserError(
@@ -77,7 +77,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     held = target if target.exists() else target.with_name(f"{DRAFT_FOLDER}.{target.name}")
     draft = held / DRAFT_FOLDER
     try:
-        with holding(held, "--out"), _explain_write_errors(folder):
+        with locking(held, "--out"), _explain_write_errors(folder):
             try:
                 shutil.rmtree(draft, ignore_errors=True)
                 draft.mkdir()

@@ -58,7 +58,7 @@ def command(name, home, out):
 
 
 def hold(folder, ready):
-    with output_folders.holding(folder, "--out"):
+    with output_folders.locking(folder, "--out"):
         ready.touch()
         time.sleep(120)
 

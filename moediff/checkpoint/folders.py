@@ -59,7 +59,7 @@ def find_checkpoint(path: Path) -> Path:
     raise UserError(f"{path} is neither a checkpoint nor a run that has saved one in checkpoints/.")
 
 
-def keep_for(base: Path, run: Path) -> None:
+def protect_base(base: Path, run: Path) -> None:
     """If `base` is a checkpoint, leave a note in it that `run` needs it, so that it is never pruned."""
     if not base.exists():
         raise UserError(f"The base {base} has been deleted meanwhile. Repeat the command.")

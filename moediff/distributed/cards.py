@@ -33,6 +33,6 @@ CARDS = {
 }
 
 
-def card_called(hardware: str) -> Card | None:
+def find_card(hardware: str) -> Card | None:
     """The card that the driver calls `hardware`, if moediff knows it."""
     return next((card for card in CARDS.values() if card.name_part in hardware), None)

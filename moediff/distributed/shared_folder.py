@@ -9,14 +9,14 @@ from pathlib import Path
 
 from moediff.distributed.cluster import Cluster
 from moediff.errors import UserError, explain_os_errors
-from moediff.output_folders import holding
+from moediff.output_folders import locking
 
 SECONDS_TO_BECOME_VISIBLE = 10  # Network file systems cache the absence of a file.
 
 
 @contextmanager
-def holding_together(folder: Path, cluster: Cluster, option: str, own_files: Sequence[str]) -> Iterator[None]:
-    """Lock `folder` for the whole job, as `holding` does.
+def locking_together(folder: Path, cluster: Cluster, option: str, own_files: Sequence[str]) -> Iterator[None]:
+    """Lock `folder` for the whole job, as `locking` does.
 
     It also refuses a folder that some host cannot see.
     """
@@ -24,7 +24,7 @@ def holding_together(folder: Path, cluster: Cluster, option: str, own_files: Seq
         proof = None
         with cluster.together(), explain_os_errors(f"use {folder} as {option}"):
             if cluster.is_main:
-                stack.enter_context(holding(folder, option, own_files))
+                stack.enter_context(locking(folder, option, own_files))
                 for stale in folder.glob(f".proof-{'[0-9a-f]' * 16}"):  # A killed job left it.
                     stale.unlink()
                 proof = f".proof-{secrets.token_hex(8)}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from moediff.checkpoint.folders import keep_for
+from moediff.checkpoint.folders import protect_base
 from moediff.data.shapes import spell_shape
 from moediff.data.stream import Batch
 from moediff.distributed.cluster import SHARED_ERRORS, Cluster
@@ -50,7 +50,7 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
             if cluster.is_main:
                 stack.enter_context(logging_to(run))
                 if job.base_folder:
-                    keep_for(job.base_folder, run)
+                    protect_base(job.base_folder, run)
         kernel = choose_kernel(training_job(job, plan), cluster, run / RECORD_FILE)
         report_setup(job, plan, cluster, kernel)
 

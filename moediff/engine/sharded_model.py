@@ -13,7 +13,7 @@ from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import total_memory
 from moediff.engine.job import TrainingJob
 from moediff.engine.models import routing_scope
-from moediff.engine.optim.optimizer import Treatment, build_optimizer, treatments
+from moediff.engine.optim.optimizer import GroupSettings, build_optimizer, group_settings
 from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.zero import internals
@@ -42,13 +42,13 @@ class PlacedModel:
         config: RunConfig,
         plan: RunPlan,
         cluster: Cluster,
-        treated: Mapping[str, Treatment],
+        parameter_settings: Mapping[str, GroupSettings],
         flattens: bool,
     ) -> None:
         _check_size(model, cluster)
         self.module: nn.Module = model
         routing_scope(model)
-        self.treated, self.keeps_gathered = treated, plan.keeps_gathered
+        self.parameter_settings, self.keeps_gathered = parameter_settings, plan.keeps_gathered
         self.zero_stage, expert_parallel = config.parallel.zero_stage, config.parallel.expert_parallel
         whole_shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
 
@@ -76,7 +76,7 @@ class PlacedModel:
         )
         placer.place_buffers()
         if flattens:
-            placer.flatten(self.blocks, treated, DTYPES[plan.precision])
+            placer.flatten(self.blocks, parameter_settings, DTYPES[plan.precision])
         placer.place_parameters()
         self.placements, self.flats = placer.placements, placer.flats
         self.frozen = [placed for placed in self.placements if not placed.parameter.requires_grad]
@@ -109,10 +109,12 @@ class ShardedModel(PlacedModel):
         model: Any = job.build_model()
         config = job.config
         _apply_options(model, config)
-        treated = treatments(model, config.optimizer)  # Placing the parameters drops their marks.
+        parameter_settings = group_settings(
+            model, config.optimizer
+        )  # Placing the parameters drops their marks.
         # Stage 0 serves optimizers that need each weight's shape.
         flattens = job.flattens_blocks and config.parallel.zero_stage > 0
-        super().__init__(model, config, plan, cluster, treated, flattens)
+        super().__init__(model, config, plan, cluster, parameter_settings, flattens)
         if config.train.fp32_attention and not self.has_fp32_attention:
             raise UserError(
                 "train.fp32_attention is for models made of diffusers' transformer blocks. Remove it."
@@ -134,11 +136,11 @@ class ShardedModel(PlacedModel):
         trained = [placed for placed in self.placements if placed.parameter.requires_grad]
         if not trained:
             raise UserError("Every parameter of the model is frozen, so there is nothing to train.")
-        members: dict[Treatment, list[nn.Parameter]] = {}
+        members: dict[GroupSettings, list[nn.Parameter]] = {}
         for placement in trained:
             if placement.first == 0:
-                members.setdefault(treated[placement.name], []).append(placement.parameter)
-        groups = [treatment.as_group() | {"params": parameters} for treatment, parameters in members.items()]
+                members.setdefault(parameter_settings[placement.name], []).append(placement.parameter)
+        groups = [settings.as_group() | {"params": parameters} for settings, parameters in members.items()]
         self.optimizer = build_optimizer(config.optimizer, internals.with_experts_apart(groups))
         self.engine = internals.initialize(model, self.optimizer, self.settings, self.blocks, self.flats)
         self.counters = GroupCounters(self.optimizer)
@@ -171,9 +173,14 @@ class FrozenModel(PlacedModel):
     ) -> None:
         """A copy is laid out like the model that it `follows`, so that their shards line up."""
         # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
-        is_sharded, treated = job.config.parallel.zero_stage == 3, follows.treated if follows else {}
+        is_sharded, parameter_settings = (
+            job.config.parallel.zero_stage == 3,
+            follows.parameter_settings if follows else {},
+        )
         model.requires_grad_(False).eval()
-        super().__init__(model, job.config, plan, cluster, treated, job.flattens_blocks and is_sharded)
+        super().__init__(
+            model, job.config, plan, cluster, parameter_settings, job.flattens_blocks and is_sharded
+        )
         self._add_bare_layers_to_blocks()
         self.device, self.dtype = cluster.device, DTYPES[plan.precision]
         self.engine = (

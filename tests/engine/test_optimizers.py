@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from moediff.config.optimizer import OptimizerConfig
-from moediff.engine.optim.optimizer import build_optimizer, treatments
+from moediff.engine.optim.optimizer import build_optimizer, group_settings
 from moediff.engine.optim.optimizer_trial import check_optimizer
 from moediff.errors import UserError
 from tests.support.runs import tiny_config
@@ -88,8 +88,10 @@ def test_only_the_norms_own_parameters_escape_decay():
     norms = [nn.LayerNorm(2), nn.GroupNorm(1, 2), nn.BatchNorm2d(2), nn.SyncBatchNorm(2), nn.RMSNorm(2)]
     others = nn.ModuleList([nn.Linear(2, 2), nn.Embedding(2, 2), AdaLayerNormZero(2)])
     model = nn.ModuleDict({"norms": nn.ModuleList([*norms, RMSNorm(2, 1e-6)]), "others": others})
-    decays = {name: one.decays for name, one in treatments(model, OptimizerConfig(decay_norms=False)).items()}
+    decays = {
+        name: one.decays for name, one in group_settings(model, OptimizerConfig(decay_norms=False)).items()
+    }
     assert decays == {name: name.startswith("others") for name, _ in model.named_parameters()}
-    assert set(treatments(model, OptimizerConfig()).values()) == {(1, True)}
+    assert set(group_settings(model, OptimizerConfig()).values()) == {(1, True)}
     with pytest.raises(UserError, match="'bias', which matches no trained parameter"):
-        treatments(model, OptimizerConfig(no_decay=["bias"]))
+        group_settings(model, OptimizerConfig(no_decay=["bias"]))

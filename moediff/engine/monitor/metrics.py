@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from moediff.distributed.cards import card_called
+from moediff.distributed.cards import find_card
 from moediff.distributed.device import hardware_name, peak_memory
 from moediff.engine.trainer import StepResult, Trainer
 
@@ -44,7 +44,7 @@ class Speedometer:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.waited = trainer, 0.0
         self.marks = deque([(time.monotonic(), self.waited)], maxlen=SPEED_WINDOW_STEPS + 1)
-        card = card_called(hardware_name(trainer.cluster.device)) if trainer.precision != "fp32" else None
+        card = find_card(hardware_name(trainer.cluster.device)) if trainer.precision != "fp32" else None
         self.peak_tflops = trainer.config.log.peak_tflops or (card.tflops if card else None)
 
     @contextmanager

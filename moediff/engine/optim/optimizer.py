@@ -13,7 +13,7 @@ from moediff.config.optimizer import OptimizerConfig
 from moediff.errors import UserError
 
 
-class Treatment(NamedTuple):
+class GroupSettings(NamedTuple):
     """The settings that define an optimizer group: a learning-rate scale, and whether weights decay."""
 
     lr_scale: float
@@ -25,7 +25,7 @@ class Treatment(NamedTuple):
         return {"name": name, "treatment": name, "lr_scale": self.lr_scale, **decay}
 
 
-def treatments(model: nn.Module, config: OptimizerConfig) -> dict[str, Treatment]:
+def group_settings(model: nn.Module, config: OptimizerConfig) -> dict[str, GroupSettings]:
     """Each trained parameter's group settings, from the config and its `lr_scale` and `no_weight_decay`."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for key in "lr_scales", "no_decay":
@@ -42,7 +42,7 @@ def treatments(model: nn.Module, config: OptimizerConfig) -> dict[str, Treatment
         for parameter in module.parameters(recurse=False)
     }
     return {
-        name: Treatment(
+        name: GroupSettings(
             _first_match(name, config.lr_scales, default=float(getattr(parameter, "lr_scale", 1))),
             decays=parameter not in in_norms
             and not getattr(parameter, "no_weight_decay", False)

@@ -9,7 +9,7 @@ from moediff.checkpoint.writer import Piece
 from moediff.config.dotted import is_dotted, named_arguments
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.schema import RunConfig
-from moediff.engine.optim.optimizer import Treatment, build_optimizer
+from moediff.engine.optim.optimizer import GroupSettings, build_optimizer
 from moediff.engine.optim.optimizer_state import GroupCounters, optimizer_pieces, restore_optimizer
 from moediff.engine.zero.shards import Shard
 from moediff.errors import UserError, summary
@@ -26,12 +26,12 @@ DISABLE_SHARDING = "Set parallel.zero_stage=0 and parallel.expert_parallel=1"
 SHAPE, SAVED_AT, STEPS = (6, 4), 7, 20
 
 
-def may_be_cut(settings: OptimizerConfig) -> bool:
+def can_be_sharded(settings: OptimizerConfig) -> bool:
     return settings.name in ELEMENTWISE or settings.elementwise
 
 
-def check_may_be_cut(config: RunConfig) -> None:
-    if not _is_sharded(config) or may_be_cut(config.optimizer):
+def check_can_be_sharded(config: RunConfig) -> None:
+    if not _is_sharded(config) or can_be_sharded(config.optimizer):
         return
     if (name := config.optimizer.name) == "came":
         raise UserError(
@@ -47,7 +47,7 @@ def check_may_be_cut(config: RunConfig) -> None:
 
 
 def check_optimizer(config: RunConfig) -> None:
-    check_may_be_cut(config)
+    check_can_be_sharded(config)
     settings, name = config.optimizer, config.optimizer.name
     if not is_dotted(name):
         return
@@ -73,7 +73,7 @@ class _Toy:
         parts = torch.linspace(-1, 1, sum(self.sizes), dtype=torch.float32).split(self.sizes)
         self.parameters = [nn.Parameter(part.view(shape)) for part, shape in zip(parts, shapes, strict=True)]
         self.start = self.weights()
-        group = Treatment(1, decays=True).as_group() | {"params": [nn.Parameter(self.start.view(SHAPE))]}
+        group = GroupSettings(1, decays=True).as_group() | {"params": [nn.Parameter(self.start.view(SHAPE))]}
         if len(shapes) == 1:
             group["params"] = self.parameters
         self.optimizer = build_optimizer(settings.model_copy(update={"lr": 0.01}), [group])

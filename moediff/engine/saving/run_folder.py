@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from moediff.checkpoint.folders import delete_unfinished
 from moediff.distributed.cluster import Cluster
-from moediff.distributed.shared_folder import holding_together
+from moediff.distributed.shared_folder import locking_together
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import replacing
 
@@ -18,7 +18,7 @@ OWN_FILES = ("config.yaml", "kernel.json", "metrics.jsonl", "status", "previews/
 
 @contextmanager
 def claim_run_folder(run: Path, cluster: Cluster) -> Iterator[None]:
-    with holding_together(run, cluster, "output_dir", OWN_FILES):
+    with locking_together(run, cluster, "output_dir", OWN_FILES):
         with cluster.together(), explain_os_errors(f"use {run} as output_dir"):
             if cluster.is_main:
                 _check_status_file(run / "status")

@@ -59,7 +59,7 @@ class Placer:
                 module.register_buffer(attribute, torch.zeros_like(meta, device=self.device))
 
     def flatten(
-        self, blocks: Sequence[nn.Module], treatments: Mapping[str, Hashable], matmul_dtype: torch.dtype
+        self, blocks: Sequence[nn.Module], group_settings: Mapping[str, Hashable], matmul_dtype: torch.dtype
     ) -> None:
         """Join the weights of each block that share an optimizer group, a process group and a dtype."""
         uses = Counter(meta for _, meta in self.model.named_parameters(remove_duplicate=False))
@@ -71,7 +71,7 @@ class Placer:
             for name, meta in block.named_parameters(prefix):
                 is_low = type(_owner(self.model, name)[0]) in LOW_PRECISION_MODULES
                 kind = (
-                    treatments.get(name),
+                    group_settings.get(name),
                     self._is_split(name, meta),
                     matmul_dtype if is_low else self.dtype,
                 )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from moediff.output_folders import holding, refuse_strangers
+from moediff.output_folders import locking, refuse_unknown_files
 from moediff.tools.bench.check.parts import PARTS
 
 CHECK_FILES = [f"{name}.{suffix}" for name in PARTS for suffix in ("md", "log")]
@@ -21,8 +21,8 @@ RESULTS = {
 @contextmanager
 def holding_results(out: Path, target: str) -> Iterator[None]:
     written = [RESULTS[name] for name in ([target, "experts"] if target == "check" else [target])]
-    with holding(out, "--out", [name for record, _, others in written for name in (record, *others)]):
+    with locking(out, "--out", [name for record, _, others in written for name in (record, *others)]):
         for record, mark, others in written:
             if not ((out / record).is_file() and mark in (out / record).read_bytes()):
-                refuse_strangers(out, [record, *others])
+                refuse_unknown_files(out, [record, *others])
         yield

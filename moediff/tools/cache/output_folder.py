@@ -11,7 +11,7 @@ from moediff.data.cache.manifest import MANIFEST_FILE, PLAN_FILE, stored_plan, w
 from moediff.data.cache.plan import Plan
 from moediff.data.cache.shards import shard_path
 from moediff.distributed.cluster import Cluster
-from moediff.distributed.shared_folder import holding_together
+from moediff.distributed.shared_folder import locking_together
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import is_stray
 from moediff.tools.cache.writer import CacheWriter
@@ -26,7 +26,7 @@ def claim_cache_folder(out: Path, writer: CacheWriter, cluster: Cluster) -> Iter
     with cluster.together(), explain_os_errors(f"use {out} as --out"):
         if cluster.is_main:
             _earlier_plan(out, writer)  # Checked first, as the lock would add a file to an unrelated folder.
-    with holding_together(out, cluster, "--out", OWN_FILES):
+    with locking_together(out, cluster, "--out", OWN_FILES):
         with cluster.together(), explain_os_errors(f"use {out} as --out"):
             if cluster.is_main:
                 writer.plan = _earlier_plan(out, writer) or writer.plan

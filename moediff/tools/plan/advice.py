@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from moediff.distributed.cards import card_called
+from moediff.distributed.cards import find_card
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import free_memory, hardware_name
 from moediff.engine.job import TrainingJob
@@ -26,7 +26,7 @@ def advised(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> RunPlan:
         return plan
     config = changed(job.config, "train", precision=plan.precision)
     is_open = config.parallel.zero_stage == 3 and config.parallel.keep_gathered == "auto"
-    card = card_called(hardware_name(cluster.device)) if cluster.is_main else None
+    card = find_card(hardware_name(cluster.device)) if cluster.is_main else None
     local_ranks = min(int(os.environ["LOCAL_SIZE"]), cluster.ranks)
     capacity = min(cluster.gather(free_memory(cluster.device, local_ranks)))
     if not (is_open or card):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moediff.config.layout import Layout, plan_layout
 from moediff.config.schema import RunConfig
-from moediff.engine.optim.optimizer_trial import check_may_be_cut, may_be_cut
+from moediff.engine.optim.optimizer_trial import can_be_sharded, check_can_be_sharded
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError, either
 from moediff.tools.plan.workload import Workload
@@ -51,7 +51,7 @@ def sequence_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
 def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: int) -> Workable:
     """Mend one key at a time, in the order in which training checks them."""
     read_deepspeed_file(config)  # No other cluster would mend a mistake there.
-    check_may_be_cut(config)
+    check_can_be_sharded(config)
     ranks = nodes * gpus
     problems: list[str] = []
     overrides: list[str] = []
@@ -97,7 +97,7 @@ def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: in
 
 def alternatives(workload: Workload, config: RunConfig, ranks: int) -> Iterator[RunConfig]:
     """Every ZeRO stage with every valid EP size. A DeepSpeed file holds for its own stage alone."""
-    if not may_be_cut(config.optimizer):
+    if not can_be_sharded(config.optimizer):
         yield config
         return
     for stage in range(4):

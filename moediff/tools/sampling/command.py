@@ -16,7 +16,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
 from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
-from moediff.distributed.shared_folder import holding_together
+from moediff.distributed.shared_folder import locking_together
 from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.families.base.recipe_model import RecipeModel
@@ -65,7 +65,7 @@ def sample(request: Request, cluster: Cluster) -> None:
         if cluster.is_main:
             sources = list(map(str, _sources(request)))
     (sources,), faults = cluster.gather(sources), []
-    with holding_together(request.out, cluster, "--out", (KERNEL_FILE, *OWN_FILES)):
+    with locking_together(request.out, cluster, "--out", (KERNEL_FILE, *OWN_FILES)):
         for source in map(Path, sources):
             try:
                 _sample_from(source, request, cluster)
@@ -141,7 +141,7 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
         }
         # Another job may have a sweep's inner folder as its --out.
         with (
-            holding_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
+            locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
             _fill(folder, settings, maker, request.seed, cluster)
 

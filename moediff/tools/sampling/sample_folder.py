@@ -15,7 +15,7 @@ from moediff.data.grids import make_grid
 from moediff.diffusion.config import SampleConfig
 from moediff.errors import UserError, explain_os_errors, summary
 from moediff.files import replacing, write_json
-from moediff.output_folders import refuse_strangers
+from moediff.output_folders import refuse_unknown_files
 
 FORMAT_VERSION = 1
 MAX_GRID_IMAGES = 200
@@ -44,7 +44,7 @@ class SampleFolder:
         settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))  # Tuples are lists.
         with explain_os_errors(f"use {self.path}"):
             if not _is_our_record(record):
-                refuse_strangers(self.path, OWN_FILES)
+                refuse_unknown_files(self.path, OWN_FILES)
             (self.path / "images").mkdir(exist_ok=True)
             present = self._present()
         if present or (self.path / "samples.npz").exists():

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moediff.console import markdown_table
 from moediff.data.stream import ExampleStream
-from moediff.distributed.cards import CARDS, card_called
+from moediff.distributed.cards import CARDS, find_card
 from moediff.distributed.device import free_memory, hardware_name, peak_memory
 from moediff.engine.job import TrainingJob, job_of
 from moediff.engine.kernel_choice import choose_kernel, training_job
@@ -87,7 +87,7 @@ def _hardware(context: Context) -> Hardware:
     """A card that `plan` does not know counts as an H100 with its own memory."""
     cluster, name = context.cluster, hardware_name(context.cluster.device)
     capacity = min(cluster.gather(free_memory(cluster.device, cluster.ranks)))
-    return Hardware(1, cluster.ranks, name, (card_called(name) or CARDS["h100"])._replace(gib=capacity / GIB))
+    return Hardware(1, cluster.ranks, name, (find_card(name) or CARDS["h100"])._replace(gib=capacity / GIB))
 
 
 def _job(context: Context, size: int) -> TrainingJob:
@@ -128,7 +128,7 @@ def _speed(step: Callable[[], Tensor], context: Context) -> Speed:
 
 
 def _table(speeds: dict[str, Speed], planned: Option, job: TrainingJob, context: Context) -> list[str]:
-    card, batch = card_called(hardware_name(context.cluster.device)), job.config.train.global_batch_size
+    card, batch = find_card(hardware_name(context.cluster.device)), job.config.train.global_batch_size
     estimate = f"`plan`'s estimate{'' if card else ' for an H100'}, bound by the {planned.time.bound_by}"
     rows = [["", "ms a step", "images/s", "MFU", "Peak GiB"]]
     for name, (_, seconds, peak) in (
