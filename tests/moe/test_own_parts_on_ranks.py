@@ -34,7 +34,7 @@ PRECISIONS = {
 def recipe(run, router, stage, *overrides):
     settings = [f"model.moe={{router: {router}, num_experts: 4, experts_per_token: 2}}", "model.depth=2"]
     settings += [f"parallel.zero_stage={stage}", "parallel.expert_parallel=2", "train.routing_group_size=4"]
-    return RandomWeightsRecipe(tiny_config(run, "dense", *settings, *overrides))
+    return RandomWeightsRecipe.from_config(tiny_config(run, "dense", *settings, *overrides))
 
 
 def train_cases(cluster, folder):
