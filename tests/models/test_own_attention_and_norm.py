@@ -11,10 +11,10 @@ from torch import nn
 from moediff import build_model
 from moediff.errors import UserError
 from moediff.models.dit import DiT
-from tests.support.own_parts import RopeAttention
+from tests.support.own_layers import RopeAttention
 
 SMALL = {"input_size": 6, "hidden_size": 16, "num_heads": 2, "depth": 2}
-PARTS = "tests.support.own_parts"
+PARTS = "tests.support.own_layers"
 OWN = {"attention": f"{PARTS}.RopeAttention", "attention_settings": {"base": 9}, "norm": f"{PARTS}.RmsNorm"}
 INPUTS = torch.randn(2, 4, 6, 6), torch.rand(2) * 1000, torch.tensor([0, 1000])
 

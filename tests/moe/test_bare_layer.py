@@ -13,7 +13,7 @@ from moediff.errors import UserError
 from moediff.moe.config import ROUTERS
 from moediff.moe.context import RoutingContext
 from moediff.moe.scope import RoutingScope
-from tests.support.own_parts import EXAMPLE_ROUTER
+from tests.support.own_layers import EXAMPLE_ROUTER
 
 CONTEXT = RoutingContext(group_size=2, step=0)
 

@@ -5,7 +5,7 @@ import torch
 
 from moediff.cli.main import main
 from tests.support.own import EXAMPLE, SMALL
-from tests.support.own_parts import EXAMPLE_ROUTER
+from tests.support.own_layers import EXAMPLE_ROUTER
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import logged_metrics, stored_tensors
 

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from tests.support.own_parts import EXAMPLE_ROUTER
+from tests.support.own_layers import EXAMPLE_ROUTER
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, stored_tensors, tiny_config
 
 pytestmark = pytest.mark.thorough
 
-PARTS = "tests.support.own_parts"
+PARTS = "tests.support.own_layers"
 RECOMPUTE = "train.activation_checkpointing=true"
 ROPE = [f"model.attention={PARTS}.RopeAttention", f"model.norm={PARTS}.RmsNorm", "model.head_dim=8"]
 MLP_ROUTER = f"{PARTS}.MlpRouter"

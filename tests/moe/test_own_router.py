@@ -16,7 +16,7 @@ from moediff.models.dit import DiT, meta_model
 from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
 from moediff.moe.context import RoutingContext
-from tests.support.own_parts import EXAMPLE_ROUTER, MlpRouter, ThresholdRouter
+from tests.support.own_layers import EXAMPLE_ROUTER, MlpRouter, ThresholdRouter
 from tests.support.ranks import ROOT
 
 SMALL = {"input_size": 8, "hidden_size": 16, "num_heads": 2, "depth": 2}

@@ -16,7 +16,7 @@ from moediff.inference.loading import OpenOptions, load_model
 from moediff.moe.context import RoutingContext
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.importing.run_folder import write_run
-from tests.support.own_parts import EXAMPLE_ROUTER
+from tests.support.own_layers import EXAMPLE_ROUTER
 from tests.support.plain import filled
 from tests.support.ranks import start_training
 from tests.support.runs import TINY, RandomWeightsRecipe, tiny_config
