@@ -13,7 +13,7 @@ from moediff.cli.main import main
 from tests.support.commands import succeed
 from tests.support.images import random_image, save_images
 from tests.support.ranks import Ranks
-from tests.support.release import unpack_release
+from tests.support.release import IN_FORKS, unpack_release
 from tests.support.runs import TINY, logged_metrics
 from tests.support.text import TINY_PIXART, save_tiny_pixart
 from tests.support.vae import LATENT_STATISTICS, save_small_vae
@@ -63,16 +63,6 @@ COMMANDS = [
     "export runs/images --format model --out model",
     "sample runs/images --num 2 --out samples",
 ]
-# A fork for each command, because that release cannot train twice in one process.
-IN_FORKS = """
-import os, sys, moediff.engine.loop, moediff.recipes.pixart.recipe
-from moediff.cli.main import main
-assert moediff.__file__.startswith(os.environ["PYTHONPATH"])
-for command in sys.argv[1:]:
-    if not os.fork():
-        os._exit(main(command.split()))
-    assert os.wait()[1] == 0, command
-"""
 
 
 @pytest.fixture(scope="module")

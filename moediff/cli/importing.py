@@ -2,6 +2,7 @@
 
 import argparse
 
+from moediff.cli.arguments import add_trust_code
 from moediff.console import console
 from moediff.files import user_path
 
@@ -15,10 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example model.input_size=64")
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="a new or empty folder")
+    add_trust_code(parser, "the config or its base")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.tools.importing.command import import_checkpoint  # Slow to import.
 
-    lines = import_checkpoint(arguments.file, arguments.config, arguments.overrides, arguments.out)
+    lines = import_checkpoint(
+        arguments.file, arguments.config, arguments.overrides, arguments.out, arguments.trust_code
+    )
     console.print("\n".join(lines))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import create_model
 
@@ -12,6 +12,7 @@ from moediff.config.loading import read_yaml, resolve
 from moediff.config.own_settings import settings_schema
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
+from moediff.convert.upstream.promoe_yaml import is_promoe_yaml
 from moediff.errors import UserError, either
 from moediff.files import user_path
 from moediff.recipes.denoise.config import OwnDenoiseConfig
@@ -42,7 +43,7 @@ def recipe_name(name: str, overrides: Sequence[str] = ()) -> str:
     recipe = chosen[-1] if chosen else str(values.get("recipe", "pretrain"))
     if recipe == "pretrain" and "init_from" in {*values, *(text.partition("=")[0] for text in overrides)}:
         resolved = resolve(schema_class(recipe), values, overrides)
-        if resolved["init_from"] and resolved.get("model") is None and "model_name" not in resolved:
+        if resolved["init_from"] and resolved.get("model") is None and not is_promoe_yaml(values):
             return "denoise"  # The stored model says which family it is.
     return recipe
 
@@ -109,10 +110,11 @@ def _load_users(path: str, values: Mapping[str, Any], overrides: Sequence[str]) 
 
     found = recipe_class(path)
     schema: Any = OwnDenoiseConfig if issubclass(found, DenoisingRecipe) else OwnRecipeConfig
-    typed: Any = create_model(schema.__name__, __base__=schema, settings=(settings_schema(found), ...))
-    resolved = resolve(typed, {**values, "settings": values.get("settings") or {}}, overrides)
-    checked = validate(typed, resolved := with_inherited_settings(resolved))
-    return validate(schema, resolved | {"settings": checked.settings.model_dump(mode="json")})
+    fields: dict[str, Any] = {"settings": (settings_schema(found), ...)}
+    with_settings = cast(type[RunConfig], create_model(schema.__name__, __base__=schema, **fields))
+    resolved = resolve(with_settings, {**values, "settings": values.get("settings") or {}}, overrides)
+    checked = validate(with_settings, resolved := with_inherited_settings(resolved))
+    return validate(schema, resolved | {"settings": checked.model_dump(mode="json")["settings"]})
 
 
 def schema_class(recipe: str) -> Any:

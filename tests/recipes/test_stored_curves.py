@@ -101,9 +101,9 @@ def in_folder(folder, commands):
     return max(main(shlex.split(command)) for command in commands)
 
 
-def outcome(home, name):
+def outcome(home, name, makes_cache=True):
     training, sampling, first = CASES[name]
-    commands = [first] if first else []
+    commands = [first] if first and makes_cache else []
     commands.append(f"train {training} output_dir=runs/{name} log.every=1 log.preview_every=0")
     if sampling is not None:
         commands.append(f"sample runs/{name} --num 2 --out samples/{name} {sampling}")

@@ -31,11 +31,11 @@ class TrainingData:
     ) -> None:
         """`text` matters only to a network that is conditioned on captions."""
         config.require_condition(network.condition)  # Before any encoder is loaded.
+        self.vae: Vae | None = None
         self.config, reads_text = config, network.condition == "text"
         if vae and config.is_cache:
             _, vae = continuing_cache(user_path(str(config.path)), config, vae)
         # Synthetic latents stand for no images, so a timing run needs no download.
-        self.vae: Vae | None
         self.vae, loaded = load_vae(vae) if vae and config.kind != "synthetic" else (None, None)
         # The config's sections that opening the data has filled in, by name.
         self.resolved: dict[str, Any] = {"vae": loaded} if vae else {}

@@ -25,14 +25,16 @@ PARTS = {
 }
 
 
-def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
+def import_checkpoint(
+    file: Path, name: str, overrides: Sequence[str], out: Path, trust_code: bool = False
+) -> list[str]:
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out)})
     values = resolve(PixelConfig, written, overrides) | {"init_from": None}
     if "objective.kind" not in flatten(values):
         raise UserError(
             f"Neither {file} nor {name} says what it was trained for. Add objective.kind=ddpm or edm."
         )
-    found = PixelRecipe.starting_point(validate(PixelConfig, values))
+    found = PixelRecipe.starting_point(validate(PixelConfig, values), trust_code)
     config, network = found.config, found.network
     content, model = load_torch_file(file), network.build()
     states, layout = _states(content, file), DdaeLayout(model)

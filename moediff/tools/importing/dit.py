@@ -19,6 +19,7 @@ from moediff.files import user_path
 from moediff.models.presets import PRESETS
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import Settings, read_settings
+from moediff.recipes.registry import with_own_classes
 from moediff.recipes.start import start
 from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
@@ -26,10 +27,13 @@ from moediff.tools.importing.run_folder import write_run
 UPSTREAM_GUIDED_CHANNELS = 3
 
 
-def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
+def import_checkpoint(
+    file: Path, name: str, overrides: Sequence[str], out: Path, trust_code: bool = False
+) -> list[str]:
     settings = _read_yaml_or_preset(name)
     source = read_upstream_checkpoint(file)
     config = _config_for(source, file, settings, overrides, out)
+    config = with_own_classes(config, user_path(name), trust_code)
     _require_fit(source, file, name, UpstreamLayout(start(config).network.build()))
     changes, notes = upstream_null_routing(source, config.model)
 

@@ -19,13 +19,17 @@ from moediff.recipes.start import start
 from moediff.tools.importing.run_folder import write_run
 
 
-def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
+def import_checkpoint(
+    file: Path, name: str, overrides: Sequence[str], out: Path, trust_code: bool = False
+) -> list[str]:
     """`file` serves every adapter of the config that has no `init_from` of its own."""
     stored = adapter_folders(file)
     if not stored:
         raise UserError(f"{file} is no LoRAdapter checkpoint. Give the folder that holds NAME/{LAYERS_FILE}.")
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out), "init_from": str(file.resolve())})
-    found = start(validate(ConditionalLoraConfig, resolve(ConditionalLoraConfig, written, overrides)))
+    found = start(
+        validate(ConditionalLoraConfig, resolve(ConditionalLoraConfig, written, overrides)), trust_code
+    )
     config, network = found.config, found.network
     vae, vae_config = load_vae(config.vae) if config.vae else (None, None)
     steering = Steering(config.controls, network, vae)

@@ -27,7 +27,9 @@ from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
 
-def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path) -> list[str]:
+def import_checkpoint(
+    file: Path, name: str, overrides: Sequence[str], out: Path, trust_code: bool = False
+) -> list[str]:
     source = read_pixart_checkpoint(file)
     state = next(iter(source.states.values()))
     if features := unsupported_features(state):
@@ -36,7 +38,9 @@ def import_checkpoint(file: Path, name: str, overrides: Sequence[str], out: Path
         )
     from_file = [f"model.micro_conditions={has_micro_conditions(state)}"]
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out)})
-    found = start(validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])))
+    found = start(
+        validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])), trust_code
+    )
     layout = PixArtLayout(found.network)
     cure = "Set model.preset, or single model keys, as it was trained."
     for part, held in source.states.items():

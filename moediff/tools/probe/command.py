@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from moediff.checkpoint.reader import Checkpoint
+from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import Section, validate
 from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig
@@ -20,6 +21,7 @@ from moediff.tools.probe.splits import open_splits
 
 logger = logging.getLogger(__name__)
 
+NEEDS_UNET = "The probe needs an unconditional UNet for pixels, as recipe=pixel trains."
 FORMAT_VERSION = 1
 
 
@@ -49,7 +51,7 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
     with cluster.together():
         if request.out and cluster.is_main:
             prepare_out_file(request.out, ".json")
-        stored = open_model(request.run, request.weights, OpenOptions(base=request.base))
+        stored = _open(request)
         encoder, data = _encoder(stored, request, cluster), _data(stored, request)
         shape, must_choose = stored.network.sample_shape, len(encoder.taps) > 1
         train, validation, test = open_splits(
@@ -91,6 +93,13 @@ def probe(request: Request, cluster: Cluster) -> dict[str, Any]:
     return result
 
 
+def _open(request: Request) -> StoredModel:
+    try:
+        return open_model(request.run, request.weights, OpenOptions(base=request.base))
+    except UntrustedCodeError:
+        raise UserError(f"{request.run} holds a model with classes of your own. {NEEDS_UNET}") from None
+
+
 def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder:
     objective = stored.usage.objective
     if (
@@ -99,8 +108,7 @@ def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder
         or not isinstance(objective, DdpmConfig | EdmConfig)
     ):
         raise UserError(
-            f"{stored.origin} holds a {stored.network.class_name} for {objective.kind}. "
-            "The probe needs an unconditional UNet for pixels, as recipe=pixel trains."
+            f"{stored.origin} holds a {stored.network.class_name} for {objective.kind}. {NEEDS_UNET}"
         )
     if request.is_untrained:
         stored = replace(stored, read=stored.network.initial_weights(request.training.seed))
