@@ -1,1 +1,1 @@
-"""Arguments in, messages out."""
+"""The command line: one module for each command, which parses its arguments and prints its results."""

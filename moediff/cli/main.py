@@ -39,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             COMMANDS[name].run(arguments)
     except (UserError, TrainingError) as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Most errors strike every rank. The launcher ends this one as soon as the first has spoken.
+            # Most errors occur on every rank. Waiting lets the first rank report, after which the launcher
+            # ends this one, so that the message is printed only once.
             time.sleep(SECONDS_FOR_FIRST_RANK)
         print(f"moediff: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -56,6 +57,6 @@ def _parse(argv: Sequence[str]) -> tuple[str, argparse.Namespace]:
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     name = parser.parse_args(argv[:1]).command if not argv or argv[0] not in COMMANDS else argv[0]
     own = subparsers.choices[name]
-    # Overrides may stand on both sides of --config, which only a command's own parser can allow,
-    # and only if it has no sub-commands.
+    # Overrides may come before and after --config. Only a command's own parser can allow that, and only if
+    # the command has no sub-commands.
     return name, (own.parse_intermixed_args if name != "bench" else own.parse_args)(argv[1:])

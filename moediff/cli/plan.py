@@ -12,9 +12,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, help="a YAML file or a bundled name, as for train")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for example train.precision=fp32")
     parser.add_argument("--nodes", type=at_least(1), default=1, metavar="N", help="default: 1")
-    parser.add_argument("--gpus", type=at_least(1), default=8, metavar="G", help="in each node; default: 8")
+    parser.add_argument(
+        "--gpus", type=at_least(1), default=8, metavar="G", help="GPUs in each node; default: 8"
+    )
     parser.add_argument("--gpu", type=str.lower, choices=CARDS, default="h100", help="default: h100")
-    parser.add_argument("--gpu-memory", type=gibibytes, metavar="GIB", help="default: that of --gpu")
+    parser.add_argument(
+        "--gpu-memory", type=gibibytes, metavar="GIB", help="memory of one GPU; default: that of --gpu"
+    )
     parser.add_argument(
         "--network", type=positive, default=400, metavar="GBIT", help="Gbit/s from each node; default: 400"
     )
@@ -22,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--samples",
         type=at_least(1, 10**12),
         metavar="N",
-        help="the size of the data, for a run in train.epochs",
+        help="the number of training samples, needed if the run's length is in train.epochs",
     )
     add_trust_code(parser, "the config or its stored model")
 

@@ -7,7 +7,7 @@ from moediff.cli.arguments import add_local_rank, at_least
 from moediff.config.limits import MAX_INTEGER
 from moediff.files import user_path
 
-LR_PER_IMAGE = 1e-3 / 128  # Of a batch, as DDAE scales it.
+LR_PER_IMAGE = 1e-3 / 128  # DDAE scales the learning rate linearly with the batch size.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=at_least(1),
         default=[],
         metavar="T",
-        help="of noise; default: 11 (DDPM), 4 (EDM)",
+        help="noise levels; default: 11 (DDPM), 4 (EDM)",
     )
     taps.add_argument(
-        "--block", nargs="+", type=at_least(1), default=[], metavar="B", help="of the decoder; default: 6, 7"
+        "--block", nargs="+", type=at_least(1), default=[], metavar="B", help="decoder blocks; default: 6, 7"
     )
     taps.add_argument("--grid", action="store_true", help="default to three levels and all blocks")
 
@@ -41,13 +41,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--data-path", metavar="PATH")
     data.add_argument("--test-path", metavar="PATH", help="the test split of a folder or webdataset")
     data.add_argument(
-        "--train-samples", type=at_least(1, MAX_INTEGER), metavar="N", help="use only so many; default: all"
+        "--train-samples",
+        type=at_least(1, MAX_INTEGER),
+        metavar="N",
+        help="train on only N samples; default: all",
     )
 
     training = parser.add_argument_group("training")
     training.add_argument("--epochs", type=at_least(1), default=15, help="default: 15")
     training.add_argument("--batch-size", type=at_least(1), default=512, help="over all ranks; default: 512")
-    training.add_argument("--lr", type=rate, help="default: 0.001 for every 128 of the batch")
+    training.add_argument("--lr", type=rate, help="default: 0.001 × batch size / 128")
     training.add_argument("--seed", type=at_least(0, MAX_INTEGER), default=0, help="default: 0")
 
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=at_least(0),
         default=256,
         metavar="N",
-        help="how many samples routing is measured on; 0 loads no model (default: 256)",
+        help="the number of samples on which routing is measured; 0 loads no model (default: 256)",
     )
     for option, part in (("--vae", "VAE"), ("--base", "base model")):
         parser.add_argument(option, metavar="PATH", help=f"where the runs' {part} is now, if it has moved")

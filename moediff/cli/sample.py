@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--precision",
         choices=get_args(SamplePrecision),
         default="fp32",
-        help="of the denoiser's matmuls; tf32 needs a GPU; default: fp32",
+        help="precision of the denoiser's matmuls; tf32 needs a GPU; default: fp32",
     )
     parser.add_argument(
         "--kernel", choices=get_args(KernelName), default="auto", help="as model.kernel; default: auto"
@@ -43,22 +43,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=step_or_all,
         default=[],
         metavar="STEP",
-        help="a sweep over these steps, or `all`",
+        help="sample from the checkpoints of these steps, or from `all`",
     )
     settings = parser.add_argument_group("settings whose defaults are the run's `sample` section")
     settings.add_argument("--num", type=at_least(1, MAX_INTEGER), metavar="N", help="how many images")
     settings.add_argument(
-        "--prompt", action="append", dest="prompts", metavar="TEXT", help="repeat it, and images take turns"
+        "--prompt",
+        action="append",
+        dest="prompts",
+        metavar="TEXT",
+        help="may be repeated; the images then cycle through the prompts",
     )
     settings.add_argument("--steps", type=at_least(1), help="solver steps")
     settings.add_argument(
-        "--guidance", nargs="+", type=float, default=[], metavar="W", help="1 is none; several make a sweep"
+        "--guidance",
+        nargs="+",
+        type=float,
+        default=[],
+        metavar="W",
+        help="classifier-free guidance scale; 1 turns it off, and several values make a sweep",
     )
-    settings.add_argument("--guided-channels", type=at_least(1), metavar="C", help="guide only the first C")
+    settings.add_argument(
+        "--guided-channels", type=at_least(1), metavar="C", help="apply guidance only to the first C channels"
+    )
     settings.add_argument("--solver", choices=get_args(Solver))
-    settings.add_argument("--spacing", choices=["even", "leading", "trailing"], help="of DDPM's timesteps")
+    settings.add_argument(
+        "--spacing", choices=["even", "leading", "trailing"], help="how DDPM's timesteps are spaced"
+    )
     settings.add_argument("--shift", type=float, help="above 1, more of a flow's steps go to high noise")
-    settings.add_argument("--eta", type=float, help="fresh noise in each step of ddim or of EDM, from 0 to 1")
+    settings.add_argument(
+        "--eta", type=float, help="how much noise each step of ddim or EDM adds, from 0 to 1"
+    )
     settings.add_argument("--labels", choices=["cycle", "random"])
     settings.add_argument("--batch-size", type=at_least(1), help="images in one forward pass")
     _add_adapter_arguments(parser.add_argument_group("for a run of conditional adapters"))
@@ -70,11 +85,17 @@ def _add_adapter_arguments(group: Any) -> None:
             "--condition",
             user_path,
             "FILE_OR_FOLDER",
-            "an adapter's images; several are paired in every way",
+            "the images that an adapter is conditioned on; with several adapters, every combination is "
+            "sampled",
         ),
-        ("--encoded", user_path, "FILE_OR_FOLDER", "its encoder's output instead, such as edge maps"),
-        ("--scale", float, "W", "its strength; 0 turns it off"),
-        ("--encoder", str, "PATH", "where its encoder is now, if it has moved"),
+        (
+            "--encoded",
+            user_path,
+            "FILE_OR_FOLDER",
+            "in place of --condition: the output of the adapter's encoder, such as edge maps",
+        ),
+        ("--scale", float, "W", "an adapter's strength; 0 turns it off"),
+        ("--encoder", str, "PATH", "where an adapter's encoder is now, if it has moved"),
     ):
         group.add_argument(
             option,
@@ -89,7 +110,11 @@ def _add_adapter_arguments(group: Any) -> None:
         "--class", action="append", dest="classes", metavar="NAME_OR_NUMBER", help="like --prompt, for a DiT"
     )
     group.add_argument(
-        "--withhold-prompt", type=at_least(0), default=0, metavar="K", help="for the solver's first K steps"
+        "--withhold-prompt",
+        type=at_least(0),
+        default=0,
+        metavar="K",
+        help="leave out the prompt in the solver's first K steps",
     )
 
 

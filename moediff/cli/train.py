@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    # Each import takes seconds, and waits until the cheaper checks have passed.
+    # Each import takes seconds, so it is put off until the cheaper checks have passed.
     notes: list[str] = []
     config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
         from moediff.recipes.setting_up import make_recipe, starting_point
 
     with keeping_warnings():
-        # A layout that cannot work is refused before the ranks meet, if the network is known by then.
+        # If the network is already known, refuse an impossible layout before the ranks connect.
         start, ranks = starting_point(config, arguments.trust_code), int(os.environ.get("WORLD_SIZE", "1"))
         plan = plan_run(config, start.network.moe, ranks) if start and start.network.is_built_in else None
 
@@ -49,7 +49,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 @contextmanager
 def _lasting_imports() -> Iterator[None]:
-    """Modules never become garbage, and looking through them would take a quarter of the start."""
+    """Pause garbage collection during imports.
+
+    Modules never become garbage, and scanning them would take a quarter of the start-up time.
+    """
     gc.disable()
     try:
         yield

@@ -1,4 +1,7 @@
-"""Users' classes by dotted path. Those that a stored model names must pass `require_trust` first."""
+"""Importing users' classes by dotted path.
+
+Classes that a stored model names must pass `require_trust` first.
+"""
 
 import inspect
 import sys
@@ -21,7 +24,7 @@ def is_dotted(name: str) -> bool:
 
 
 def name_or_class(*names: str) -> AfterValidator:
-    """For a key that takes one of `names` or a path. It imports nothing."""
+    """A validator for a key that takes one of `names` or a class's dotted path. It imports nothing."""
 
     def check(name: str) -> str:
         if name in names or is_dotted(name):
@@ -32,7 +35,7 @@ def name_or_class(*names: str) -> AfterValidator:
 
 
 def search_in(*folders: Path) -> None:
-    """These come last, so that a stray file there cannot take the place of a library."""
+    """Add `folders` to the end of `sys.path`, so that a stray file there cannot shadow a library."""
     for folder in map(str, folders):
         if folder not in sys.path:
             sys.path.append(folder)
@@ -45,7 +48,10 @@ def search_beside(config: Path) -> None:
 def require_trust(
     origin: object, classes: Sequence[str], trust_code: bool, *folders: Path | str | None
 ) -> None:
-    """Refuse a stored model that names `classes`, unless the user trusts it. `folders` may hold them."""
+    """Refuse a stored model that names `classes`, unless the user trusts it.
+
+    If so, the working folder and `folders` are searched for the classes.
+    """
     if not classes:
         return
     if not trust_code:
@@ -75,13 +81,14 @@ def import_class(key: str, path: str, base: type = object) -> Any:
         raise UserError(f"{key} is {path}, but {module.__file__ or module_name} has no class {name}.")
     if not issubclass(found, base):
         raise UserError(
-            f"{key} is {path}, which is no subclass of {base.__module__.partition('.')[0]}'s {base.__name__}."
+            f"{key} is {path}, which is not a subclass of {base.__module__.partition('.')[0]}'s "
+            f"{base.__name__}."
         )
     return found
 
 
 def instantiate(key: str, found: type, arguments: Mapping[str, Any], *first: Any) -> Any:
-    """`key` is where the config holds the `arguments`."""
+    """Construct `found`, and report a failure under `key`, where the config holds the `arguments`."""
     try:
         inspect.signature(found).bind(*first, **arguments)
     except TypeError as error:
@@ -93,6 +100,6 @@ def instantiate(key: str, found: type, arguments: Mapping[str, Any], *first: Any
 
 
 def named_arguments(found: type) -> set[str]:
-    """Its constructor's, and those of the base classes to which that may hand on its `**kwargs`."""
+    """The argument names of a class's constructor, and of the base classes that its `**kwargs` may reach."""
     constructors = (vars(kind)["__init__"] for kind in found.__mro__[:-1] if "__init__" in vars(kind))
     return {name for each in constructors for name in inspect.signature(each).parameters}

@@ -9,9 +9,9 @@ from moediff.errors import UserError, either
 
 @dataclass(frozen=True)
 class Layout:
-    """Micro-batches fill the global batch rank by rank, one accumulation step after another.
+    """Micro-batches fill the global batch rank by rank, one gradient accumulation step after another.
 
-    The `sequence` neighbours of a sequence group count as one rank in this: they get the same micro-batch.
+    The `sequence` ranks of a sequence-parallel group get the same micro-batch, so they count as one.
     """
 
     ranks: int
@@ -115,7 +115,7 @@ def _check_global_batch(batch: int, ranks: int, group: int, takers: str) -> None
 
 
 def micro_batch_sizes(share: int, ranks: int, group: int) -> list[int]:
-    """Those that work, rising, where each of `ranks` ranks has `share` samples of the batch."""
+    """The valid micro-batch sizes in ascending order, if each of `ranks` ranks has `share` samples."""
     return [
         size
         for size in _divisors(share)

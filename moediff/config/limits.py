@@ -1,4 +1,4 @@
-"""Upper limits for users' numbers, far above real use. Past them, a mistake would hang or fill the memory."""
+"""Upper limits for users' numbers, far above real use, so that a typo cannot hang or fill the memory."""
 
 from typing import Annotated
 

@@ -18,13 +18,8 @@ from moediff.config.yaml_reading import check_references, filled_in, load_yaml
 from moediff.errors import UserError
 from moediff.files import MAX_NESTING, check_nesting, find_settings_file, read_settings_text, too_deep
 
-PATH_NAMES = (
-    "path",
-    "subfolder",
-    "init_from",
-    "init_name",
-    "code_folder",
-)  # Also in sections that users name.
+# Keys with these names hold paths, also in sections whose names the user chooses.
+PATH_NAMES = ("path", "subfolder", "init_from", "init_name", "code_folder")
 
 
 def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()) -> SectionT:
@@ -34,7 +29,7 @@ def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()
 
 
 def read_yaml(name: str) -> tuple[Path, dict[str, Any]]:
-    """Where the file, or bundled config, `name` lies, and its values as they are written."""
+    """The path of the file or bundled config `name`, and its values before any `${a.b}` is resolved."""
     path = find_settings_file(name, "configs", ".yaml")
     return path, _parse(path)
 
@@ -50,7 +45,7 @@ def resolve(schema: type[Section], values: dict[str, Any], overrides: Sequence[s
 
 
 def as_literal(values: Any) -> Any:
-    """Values that `resolve` gives back as they are."""
+    """Escape `values`, so that `resolve` returns them unchanged."""
     if isinstance(values, dict):
         return {key: as_literal(value) for key, value in values.items()}
     if isinstance(values, list | tuple):
@@ -63,7 +58,7 @@ def as_literal(values: Any) -> Any:
 
 
 def as_override(key: str, value: object) -> str:
-    """For a hint: a word that sets `key` to `value` when it is pasted into a shell."""
+    """A shell-quoted `key=value` that an error message can offer for pasting."""
     literal = as_literal(str(value) if isinstance(value, Path) else value)
     if isinstance(literal, str):  # Keys that hold text take it as it is.
         return shlex.quote(f"{key}={literal}")
@@ -88,7 +83,10 @@ def _explain_omegaconf_errors(source: object) -> Iterator[None]:
 
 
 def _space_hint(text: str) -> str:
-    """Text copied from a web page has no-break spaces, which nobody can see and YAML reads as letters."""
+    """A hint about no-break spaces, which come with text copied from the web.
+
+    They are invisible, and YAML reads them as letters.
+    """
     before, found, _ = text.partition("\N{NO-BREAK SPACE}")
     line = before.count("\n") + 1
     return f" Line {line} has a no-break space; replace it with a plain one." if found else ""
@@ -103,13 +101,13 @@ def _parse(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{_space_hint(text)}") from None
     except UserError:
         raise
-    except (yaml.YAMLError, ValueError) as error:  # The latter for a number of thousands of digits.
+    except (yaml.YAMLError, ValueError) as error:  # A number with thousands of digits raises ValueError.
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
     if not isinstance(values, dict):
         raise UserError(
             f"{path} should hold `key: value` lines, as the bundled configs do.{_space_hint(text)}"
         )
-    check_nesting(values, path)  # Aliases nest what the text does not.
+    check_nesting(values, path)  # With aliases, the values can nest deeper than the text does.
     return values
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from moediff.config.dotted import is_dotted, name_or_class
 from moediff.config.section import Fraction, Section
 
-# Where an optimizer's authors advise other values than AdamW's.
+# The defaults of optimizers whose authors advise other values than AdamW's.
 OWN_DEFAULTS: dict[str, dict[str, Any]] = {
     "lion": {"betas": (0.9, 0.99)},
     "came": {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)},
@@ -23,43 +23,43 @@ class OptimizerConfig(Section):
     arguments: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments of an optimizer that is named by its class."""
     elementwise: bool = False
-    """Vouches that such a class works element by element, as ZeRO needs."""
+    """Declares that such a class updates each element independently, which ZeRO's sharding requires."""
     betas: tuple[Fraction, ...] = (0.9, 0.999)
     """For `adamw`, `lion` and `came`: the decay of each moment."""
     eps: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1e-8
     """One value for `adamw`, and two for `came`."""
     momentum: Fraction = 0.0
-    """For `sgd`."""
+    """The momentum of `sgd`."""
     max_grad_norm: NonNegativeFloat = 0.5
     """Clips the global gradient norm; 0 for no clipping."""
 
     weight_decay: NonNegativeFloat = 0.0
-    """On all trained tensors, but for those that `decay_norms` and `no_decay` exempt."""
+    """Applies to all trained tensors, except those that `decay_norms` and `no_decay` exempt."""
     decay_norms: bool = True
-    """Whether normalisation layers decay."""
+    """Whether weight decay applies to normalisation layers."""
     no_decay: tuple[str, ...] = ()
-    """Patterns for the names of tensors that do not decay."""
+    """Patterns for the names of tensors that get no weight decay."""
     lr_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
-    """From patterns for tensors' names to factors of the rate."""
+    """Maps patterns for tensors' names to factors of the learning rate."""
 
     lr: NonNegativeFloat = 1e-4
     """The peak learning rate, before `lr_scaling`."""
     lr_scaling: Literal["none", "linear", "sqrt"] = "none"
-    """Scale the rates by the global batch over `lr_batch_size`, or by the root of that."""
+    """Scale the learning rates by the global batch size over `lr_batch_size`, or by its square root."""
     lr_batch_size: PositiveInt = 256
     """The global batch at which `lr_scaling` changes nothing."""
     warmup_steps: NonNegativeInt = 0
-    """The length of a linear rise to the peak."""
+    """The steps over which the learning rate rises linearly to its peak."""
     warmup_epochs: NonNegativeInt | None = None
-    """In place of `warmup_steps`: the rate then rises once an epoch."""
+    """The warm-up's length in epochs, in place of `warmup_steps`. The rate then rises once an epoch."""
     warmup_start: Fraction = 0.001
-    """The share of the peak from which it rises."""
+    """The learning rate at the start of the warm-up, as a fraction of the peak."""
     schedule: Annotated[str, name_or_class("constant", *CURVES, "multistep")] = "constant"
-    """How the rate moves after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     schedule_arguments: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments of a schedule that is named by its class."""
     min_lr: NonNegativeFloat = 0.0
-    """What the rate falls towards. Not for `constant`, `cosine_to_constant` or a class."""
+    """The learning rate that the schedule decays to. Not for `constant`, `cosine_to_constant` or a class."""
     decay_step: PositiveInt = 1
     """Steps for which a cosine, `linear` or `polynomial` keeps each rate."""
     power: PositiveFloat = 1.0
@@ -91,7 +91,7 @@ class OptimizerConfig(Section):
                 raise ValueError(f"arguments cannot hold {min(taken)}, which this section's own keys set")
         elif len(self.betas) != betas or isinstance(self.eps, tuple) != (epsilons == 2):
             raise ValueError(
-                f"{self.name} takes {betas} betas and {epsilons} eps. Leave them out for its own"
+                f"{self.name} takes {betas} betas and {epsilons} eps. Leave them out to get its defaults"
             )
         else:
             self._refuse(("arguments", "elementwise"), "it is for an optimizer named by its class's path")
@@ -120,7 +120,10 @@ class OptimizerConfig(Section):
         return self
 
     def _refuse(self, keys: tuple[str, ...], reason: str) -> None:
-        """By value, since a run's config.yaml spells out every default."""
+        """Refuse those of `keys` that differ from their defaults.
+
+        Being present is not enough, since a run's config.yaml lists every key.
+        """
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
                 raise ValueError(f"{key} would have no effect: {reason}")

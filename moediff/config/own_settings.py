@@ -1,4 +1,4 @@
-"""From the nested `Settings` class of a user's recipe, router or loss to keys that are checked like ours."""
+"""Validating the nested `Settings` class of a user's recipe, router or loss like our own config keys."""
 
 from collections.abc import Mapping
 from operator import attrgetter

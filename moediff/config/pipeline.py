@@ -11,9 +11,9 @@ class ComponentConfig(Section):
     path: str | None = None
     """Take the component from this folder or Hugging Face name. Default: the pipeline's."""
     subfolder: str | None = None
-    """Its folder inside that path. Default: NAME, or none if it has a `path` of its own."""
+    """The component's folder inside that path. Default: NAME, or none if it has a `path` of its own."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """Replaces entries of its config."""
+    """Replaces entries of the component's config."""
 
 
 class PipelineConfig(Section):

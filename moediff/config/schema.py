@@ -10,7 +10,7 @@ from moediff.config.section import Fraction, Section
 
 UPSTREAM_ROUTING_GROUP = 64  # The samples on one GPU in ProMoE's published runs.
 
-# Two ways to say one thing. An override of either takes the place of the other.
+# Pairs of keys that set the same thing. Overriding one of them removes the other.
 ALTERNATIVES = (
     ("train.steps", "train.epochs"),
     ("optimizer.warmup_steps", "optimizer.warmup_epochs"),
@@ -28,27 +28,29 @@ class TrainConfig(Section):
     routing_group_size: BatchSize | Literal["auto"] = "auto"
     """Samples that share router statistics. `auto` is the batch's largest divisor up to 64."""
     micro_batch_size: BatchSize | Literal["auto"] = "auto"
-    """Samples in one pass on one rank; accumulation follows.
-    `auto` is the greatest common divisor of a rank's share and the routing group.
+    """Samples in one pass on one rank.
+
+    Gradient accumulation makes up the global batch. `auto` is the greatest common divisor of a rank's share
+    of the batch and the routing group size.
     """
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU and fp32 on a CPU."""
     tf32: bool = False
     """Let a GPU use TF32 in fp32 matmuls, the routers' included. cuDNN's convolutions do so anyway."""
     fp32_attention: bool = False
-    """Self-attention's scores in fp32, in teachers too. Only PixArt and Stable Diffusion take it."""
+    """Compute self-attention scores in fp32, in teachers too. Only for PixArt and Stable Diffusion."""
     batch_reuse: PositiveInt = 1
-    """Steps in a row that share one batch, with its noise."""
+    """How many consecutive steps train on the same batch, with the same noise."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass."""
     compile: bool = False
-    """Train each block through `torch.compile`."""
+    """Compile each block with `torch.compile`."""
     profile: bool = False
     """Write a profiler trace of three steps."""
     time_limit_minutes: PositiveFloat | None = None
     """Save and exit after this long."""
     max_skipped_steps: NonNegativeInt = 25  # More than the 16 halvings that an fp16 loss scale can need.
-    """Batches in a row that may have a non-finite gradient. One more ends the run."""
+    """How many consecutive batches may be skipped for a non-finite gradient. One more ends the run."""
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -60,7 +62,10 @@ class TrainConfig(Section):
 
     @property
     def routing_group(self) -> int:
-        """Samples in a routing group. `auto` looks at the batch alone, so no cluster can change it."""
+        """Samples in a routing group.
+
+        `auto` depends on the batch size alone, so it is the same on any cluster.
+        """
         if self.routing_group_size != "auto":
             return self.routing_group_size
         return max(
@@ -81,15 +86,18 @@ class BaseDataConfig(Section):
 
 class EmaConfig(Section):
     enabled: bool = True
-    """Without an EMA, the live weights stand in for it. `lcm` needs it, as its target."""
+    """Whether to keep an EMA of the weights.
+
+    Without one, the live weights are used in its place. `lcm` needs it as its target network.
+    """
     decay: Fraction = 0.9999
-    """For each update of the EMA."""
+    """The decay in each update of the EMA."""
     warmup: bool | Literal["power"] = True
     """Cap the decay at first, so that a short run has a useful EMA."""
     every: PositiveInt = 1
-    """Steps between its updates."""
+    """Steps between updates of the EMA."""
     on_cpu: bool = False
-    """Keep it in host memory."""
+    """Keep the EMA in host memory."""
 
 
 class ParallelConfig(Section):
@@ -117,9 +125,9 @@ class CheckpointConfig(Section):
     every_minutes: PositiveFloat | None = None
     """Also save when this long has passed since the last save."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints are kept."""
     keep_every: PositiveInt | None = None
-    """Also save, and never delete, the multiples of this step."""
+    """Also save at the multiples of this step, and never delete those checkpoints."""
     resume_step: PositiveInt | None = None
     """Roll back to this step."""
 
@@ -145,14 +153,14 @@ class LogConfig(Section):
     wandb_project: str | None = None
     """Also log to this wandb project."""
     peak_tflops: PositiveFloat | None = None
-    """One rank's peak, for MFU. Default: the card's, if it is known."""
+    """One rank's peak TFLOP/s, for computing MFU. Default: the GPU's, if it is known."""
 
 
 class ValidationConfig(Section):
     samples: NonNegativeInt = 0
     """Samples to keep out of training, for the held-out loss."""
     every: PositiveInt = 1000
-    """Steps between measurements of that loss."""
+    """Steps between measurements of the held-out loss."""
 
 
 class RunConfig(Section):

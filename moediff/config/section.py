@@ -48,7 +48,7 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 
 def section_defaults(defaults: Mapping[str, Any]) -> BeforeValidator:
-    """For a section of which a user gives some keys, and leaves the others to these."""
+    """A validator that fills in the keys that a user leaves out of a section from `defaults`."""
     return BeforeValidator(lambda values: {**defaults, **values} if isinstance(values, Mapping) else values)
 
 
@@ -97,7 +97,7 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
 
 
 def _dotted_key(problem: ErrorDetails, keys: list[str]) -> str:
-    """pydantic's location, without the names of union members that it mixes in."""
+    """The dotted key of an error: pydantic's location, without the union members' names that it includes."""
     location = [str(part) for part in problem["loc"]]
     unknown = [location.pop()] if problem["type"] == "extra_forbidden" else []
     known: list[str] = []

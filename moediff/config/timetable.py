@@ -25,7 +25,7 @@ class Timetable:
     def is_due(self, step: int, every: int | None, every_epochs: int | None = None) -> bool:
         """Whether an interval ends with update number `step`. The last step ends all of them.
 
-        While a batch is being reused nothing is due: what a recipe keeps in it cannot be saved.
+        Nothing is due while a batch is being reused, because what a recipe keeps in it cannot be saved.
         """
         intervals = [every, every_epochs and every_epochs * self.steps_per_epoch]
         return any(

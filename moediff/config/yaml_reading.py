@@ -1,4 +1,4 @@
-"""YAML and `${a.b}` as OmegaConf reads them, but with numbers as people mean them, and within limits."""
+"""Reading YAML and `${a.b}` as OmegaConf does, but with size limits and without octal or base-60 numbers."""
 
 import re
 from collections.abc import Iterator
@@ -41,7 +41,8 @@ def reads_as_first_release() -> bool:
 
 def load_yaml(text: str, origin: object) -> Any:
     depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):  # Events come without recursion, and nodes do not.
+    # Count the depth on events, since building nodes would recurse.
+    for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_NESTING:
             raise too_deep(origin)
@@ -64,13 +65,13 @@ def _not_base_60(loader: Any, node: yaml.ScalarNode) -> float | str:
 
 
 def check_references(values: object) -> None:
-    """Before OmegaConf parses them, which takes a while for each."""
+    """Count the `${a.b}` references before OmegaConf parses them, which is slow."""
     if len(re.findall(r"(?<!\\)\$\{", str(values))) > MAX_REFERENCES:
         raise UserError(TOO_LARGE)
 
 
 def filled_in(config: DictConfig) -> dict[str, Any]:
-    """Plain values. OmegaConf itself sets no limit on what its references expand to."""
+    """Resolve `config` into plain values, within limits. OmegaConf sets none on what references expand to."""
     references = characters = values = 0
     visit = GrammarVisitor.visitInterpolation
 

@@ -84,7 +84,7 @@ def _fetch(name: str, files: Iterable[str]) -> list[Path]:
 
 
 def is_diffusers_folder(folder: Path) -> bool:
-    """A pipeline, or a network alone, which the hub keeps in a `transformer` folder."""
+    """Whether `folder` holds a pipeline or a lone network, which may be in a `transformer` subfolder."""
     return any((folder / name).exists() for name in (INDEX_FILE, "config.json", "transformer/config.json"))
 
 
@@ -120,7 +120,7 @@ def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | st
     class_name = str(config.get("_class_name"))
     if class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single":
         class_name = "PixArtTransformer2DModel"  # As the published PixArt files still call it.
-    # diffusers marks its own notes with an underscore.
+    # Keys that start with an underscore are diffusers' metadata.
     architecture = {key: value for key, value in config.items() if not key.startswith("_")}
     network = stored_network(class_name, architecture, folder, trust_code, *code_folders)
     return network.with_defaults() if isinstance(network, BuiltInFamily) else network
@@ -129,7 +129,9 @@ def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | st
 def open_component(
     folder: Path, trust_code: bool = False, *code_folders: Path | str | None
 ) -> tuple[Family, RangeReader]:
-    """Strictly: diffusers would leave a missing tensor at its initial value."""
+    """Open a network and check all its tensors, since diffusers would leave a missing one at its initial
+    value.
+    """
     network = _network_in(folder, trust_code, *code_folders)
     files = [folder / WEIGHTS_FILE] if (folder / WEIGHTS_FILE).exists() else _shard_files(folder)
     try:
@@ -165,7 +167,7 @@ def _usage_of_lone_network(network: Family, origin: str) -> Usage:
             f"{origin} holds a {network.class_name} alone, and does not say what it was trained to predict. "
             "Give the folder of its pipeline."
         )
-    _tell_once(
+    _warn_once(
         f"{origin} holds a PixArt alone. It is taken to have the published noise schedule, and needs its VAE "
         "and its text encoder named."
     )
@@ -174,7 +176,7 @@ def _usage_of_lone_network(network: Family, origin: str) -> Usage:
 
 
 @cache
-def _tell_once(warning: str) -> None:
+def _warn_once(warning: str) -> None:
     logger.warning("%s", warning)
 
 
@@ -185,7 +187,7 @@ def _check_unconditional(network: Family, index: dict[str, Any], origin: str) ->
         "its time embedding is not positional": given["time_embedding_type"] != "positional",
         "it has skip blocks": any("Skip" in name for name in given["down_block_types"]),
         "it has no sample_size": not given["sample_size"],
-        "it draws the latents of a VQ model": "vqvae" in index,
+        "it generates the latents of a VQ model": "vqvae" in index,
     }
     if misfits := [problem for problem, applies in problems.items() if applies]:
         raise UserError(f"The UNet of {origin} is not supported: {'; '.join(misfits)}.")

@@ -1,4 +1,4 @@
-"""`moediff.json`: what an export knows beyond diffusers' files, so that it reopens as its run."""
+"""`moediff.json`: the settings of a run that an export needs beyond diffusers' own files."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +45,7 @@ def write_notes(stored: StoredModel, folder: Path) -> None:
 
 
 def write_network(stored: StoredModel, folder: Path) -> None:
-    """The network alone. A built-in one opens with its class's `from_pretrained`."""
+    """Write only the network and the notes. A built-in network opens with its class's `from_pretrained`."""
     stored.network.save(stored.load(), folder)
     write_notes(stored, folder)
 
@@ -57,7 +57,7 @@ def noted_code_folder(folder: Path) -> str | None:
 
 
 def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -> StoredModel | None:
-    """`None` for a folder that moediff did not write."""
+    """The model that the folder's moediff.json describes, or `None` if moediff did not write the folder."""
     path = folder / NOTES_FILE
     if not path.exists():
         return None
@@ -67,7 +67,7 @@ def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -
             f"{path} has format {version!r}, and this moediff reads {NOTES_VERSION}. Upgrade moediff."
         )
     if isinstance(usage := values.get("usage"), dict) and isinstance(usage.get("vae"), dict):
-        usage["vae"] = NO_LATENT_STATISTICS | usage["vae"]  # The first release applied none.
+        usage["vae"] = NO_LATENT_STATISTICS | usage["vae"]  # The first release applied no latent statistics.
     try:
         notes = validate(ExportNotes, values)
     except UserError as error:
@@ -85,7 +85,7 @@ def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -
 
 
 def _with_own_encoders(usage: Usage, folder: Path, origin: str) -> Usage:
-    """A pipeline has its own copies, wherever the run's were."""
+    """Point `usage` at the pipeline's own copies of the VAE and the text encoder."""
     changes = {"vae": {"path": origin, "subfolder": "vae"}, "text_encoder": {"path": origin}}
     return usage.model_copy(
         update={

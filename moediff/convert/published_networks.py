@@ -12,7 +12,7 @@ def _pixart(preset: str) -> PixArtFamily:
     return PixArtFamily.from_settings(validate(PixArtModelConfig, {"preset": preset}))
 
 
-# What these leave out is diffusers' default.
+# Keys that are left out have diffusers' defaults.
 PUBLISHED = {
     "PixArt-alpha/PixArt-XL-2-512x512": _pixart("pixart_alpha_512"),
     "PixArt-alpha/PixArt-XL-2-1024-MS": _pixart("pixart_alpha_1024"),

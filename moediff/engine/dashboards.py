@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, which get what metrics.jsonl gets, and the previews."""
+"""Logging the metrics and the previews to TensorBoard and Weights & Biases."""
 
 import secrets
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class TensorBoard:
     def __init__(self, run: Path, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # The purge hides what a lost stretch of the run had logged.
+        # `purge_step` hides what was logged after the checkpoint that the run resumes from.
         self.writer = SummaryWriter(str(run / "tensorboard"), purge_step=step + 1, flush_secs=30)
 
     def scalars(self, step: int, values: dict[str, float]) -> None:

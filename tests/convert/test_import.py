@@ -251,7 +251,7 @@ def test_a_file_that_names_a_function_is_refused_without_calling_it(tmp_path, ca
         (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda file: file.write_bytes(file.read_bytes()[:50_000]), "cut short"),
         (lambda file: torch.save({"state_dict": {}, "epoch": 1}, file), "Its keys are state_dict, epoch"),
-        (lambda file: torch.save([1], file), "is no checkpoint of"),
+        (lambda file: torch.save([1], file), "is not a checkpoint of"),
     ],
 )
 def test_other_files_are_refused_with_their_cause(tmp_path, capsys, spoil, message):

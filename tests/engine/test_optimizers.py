@@ -68,7 +68,7 @@ def test_real_optimizers_pass_their_trial(overrides):
         (["optimizer.name=torch.optim.Adam", "optimizer.arguments={betas: 0.9}"], "arguments. TypeError"),
         (["optimizer.name=adamw", "optimizer.momentum=0.9"], "momentum would have no effect"),
         (["optimizer.name=torch.optim.Adam", "optimizer.eps=1e-3"], "under optimizer.arguments"),
-        (["optimizer.name=torch.nn.Linear", WHOLE], "no subclass of torch's Optimizer"),
+        (["optimizer.name=torch.nn.Linear", WHOLE], "not a subclass of torch's Optimizer"),
         (["optimizer.name=adam"], "it should be adamw, sgd, lion, came or a path"),
     ],
 )

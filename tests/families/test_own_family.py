@@ -101,7 +101,7 @@ def test_without_trust_it_is_refused_by_name_and_not_imported(home, command):
     ("overrides", "message"),
     [
         ("model.widht=3", "Unknown key model.widht. Did you mean model.width?"),
-        ("model.family=toy_family.Denoiser", "no subclass of moediff's Family"),
+        ("model.family=toy_family.Denoiser", "not a subclass of moediff's Family"),
         ("model.family=vit", "model.family should be dit, pixart"),
         ("model.num_classes=3", "model.num_classes is 3, but the data have 10 classes"),
         (f"init_from=toy model.width=8 {TRUST}", "model.width was 12 and is now 8"),

@@ -83,7 +83,7 @@ def test_weights_may_be_bfloat16(norm):
     [
         ({"attention": "rope"}, "it should be standard or a path"),
         ({"attention": "torch.nn.SiLU"}, "must take the arguments (self, hidden_size, num_heads, head_dim)"),
-        ({"norm": "pathlib.Path"}, "no subclass of torch's Module"),
+        ({"norm": "pathlib.Path"}, "not a subclass of torch's Module"),
         ({"norm_settings": {"eps": 1}}, "norm_settings is for a class of your own"),
         (OWN | {"norm_settings": {"esp": 1}}, "Did you mean model.norm_settings.eps?"),
         (OWN | {"qk_norm": True}, "qk_norm would have no effect"),

@@ -134,7 +134,7 @@ def test_validating_imports_neither_torch_nor_the_users_classes():
     ("moe", "message"),
     [
         ({"router": "no_such_module.Router"}, "there is no module no_such_module"),
-        ({"router": "torch.nn.Linear"}, "no subclass of moediff's Router"),
+        ({"router": "torch.nn.Linear"}, "not a subclass of moediff's Router"),
         ({"router": "moediff.Router"}, "must implement route(self, tokens, routed, context)"),
         ({"router": MLP_ROUTER, "settings": {"widht": 3}}, "Did you mean model.moe.settings.width?"),
         (

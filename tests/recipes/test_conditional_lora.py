@@ -176,7 +176,7 @@ def test_dinov2_as_the_style_encoder_and_a_tiny_vae(sd, tmp_path):
         ("adapters.a.optimize=false", "a has nothing to load"),
         ("adapters={a: {optimize: false}, b: {enable: false}}", "Every adapter is frozen"),
         ("adapters={a: {enable: false}, b: {enable: false}}", "at least one"),
-        ("adapters.my style={}", "is no name"),
+        ("adapters.my style={}", "is not a valid name"),
         ("snapshot.every=2", "cannot be merged"),
         ("controlnet.path=anywhere", "needs a UNet"),
         ("preview.path=nowhere", "nowhere does not exist"),

@@ -10,7 +10,7 @@ from moediff import build_model
 from moediff.config.section import validate
 from moediff.convert.upstream.arguments import ARGUMENTS
 from moediff.convert.upstream.layout import UpstreamLayout
-from moediff.convert.upstream.translation import without_idle
+from moediff.convert.upstream.translation import without_ignored
 
 VECTORS = Path(__file__).parents[1] / "parity"
 MODEL_FILES = sorted(path.stem for path in VECTORS.glob("*.safetensors") if path.stem != "objectives")
@@ -35,7 +35,7 @@ def read_case(name):
 def load_case(name, kernel="auto"):
     """Our model with the file's weights, and all the file's tensors."""
     family, arguments, tensors = read_case(name)
-    arguments, _ = without_idle(arguments, ARGUMENTS[family].idle)
+    arguments, _ = without_ignored(arguments, ARGUMENTS[family].ignored)
     section = validate(ARGUMENTS[family], arguments).model_section()
     model = build_model("dit_s", **section, kernel=kernel)
     model.load_state_dict(translate(with_prefix(tensors, "weights/"), model))

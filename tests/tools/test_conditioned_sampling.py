@@ -140,7 +140,7 @@ def test_odd_files_in_an_upstream_folder(place, tmp_path, capsys):
     for content, message in (
         (layers, "encoder.tuned must be true"),
         (dict(list(layers.items())[1:]), "lacks one of A, B, gamma and beta"),
-        ({"conv_in.weight": torch.ones(2, 2)}, "no weight of a LoRAdapter layer"),
+        ({"conv_in.weight": torch.ones(2, 2)}, "not a weight of a LoRAdapter layer"),
         ({"a": MakesAFolder(tmp_path / "made")}, "could run code"),
     ):
         torch.save(content, source / "lora-checkpoint.pt")

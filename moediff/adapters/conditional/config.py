@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 from moediff.config.section import Section, validate
 from moediff.errors import UserError
 
-CONTROLNET = "controlnet"  # The name of its condition, beside those of the adapters.
+CONTROLNET = "controlnet"  # The name of the ControlNet's condition, beside the adapters' names.
 
 Location = Annotated[str, Field(min_length=1)]
 Mapper = Literal["vector", "pyramid", "pyramid_xl"]
@@ -41,14 +41,14 @@ class Blur(Section):
     kind: Literal["blur"]
     """A Gaussian blur."""
     sigma: Annotated[float, Field(gt=0, le=256)]
-    """Its deviation, in pixels."""
+    """The standard deviation of the blur, in pixels."""
 
 
 class Downscale(Section):
     kind: Literal["downscale"]
     """Lowers the resolution, and resizes the result back."""
     factor: PositiveInt
-    """Divides the height and the width in between."""
+    """The height and the width are divided by this before they are restored."""
 
 
 Transform = Annotated[Grayscale | Blur | Downscale, Field(discriminator="kind")]
@@ -68,14 +68,17 @@ class CannyConfig(BaseEncoderConfig):
     kind: Literal["canny"]
     """Hard edges."""
     thresholds: tuple[NonNegativeFloat, PositiveFloat] = (100, 250)
-    """The two of OpenCV's hysteresis."""
+    """The low and the high threshold of OpenCV's hysteresis."""
 
 
 class LearnedEncoderConfig(BaseEncoderConfig):
     path: Location
-    """A folder or a Hugging Face name; for `hed` also the file."""
+    """A folder or a Hugging Face name. For `hed` it may also be the weights file."""
     fingerprint: str | None = None
-    """Of its weights. Other ones are refused when resuming or sampling. Default: filled in."""
+    """Checksum of the encoder's weights.
+
+    Other weights are refused when resuming or sampling. Default: filled in.
+    """
     tuned: bool = False
     """Make its weights part of the adapter: trained, saved and loaded with it. It stays in eval mode."""
 
@@ -84,10 +87,14 @@ class VisionConfig(LearnedEncoderConfig):
     kind: Literal["vision"]
     """One vector for the image."""
     output: Literal["pooled", "projected", "class_token"] = "pooled"
-    """Which vector. `projected` is CLIP's, and `class_token` suits a model with no trained pooler."""
+    """Which output is the vector.
+
+    `projected` is CLIP's image embedding, and `class_token` suits a model with no trained pooler.
+    """
     own_processor: bool = False
-    """Resize with the model's image processor, as upstream does for OpenAI's CLIPs.
-    Otherwise that gives only the size, mean and deviation.
+    """Resize with the model's image processor, as LoRAdapter does for OpenAI's CLIPs.
+
+    Otherwise only the size, mean and std are taken from the processor.
     """
 
 
@@ -115,7 +122,9 @@ class AdapterConfig(Section):
     mode: Mode
     """Which layers are adapted."""
     rank: Annotated[int, Field(gt=0, le=4096)] | Annotated[float, Field(gt=0, le=1)]
-    """The inner width or, with a decimal point, a share of each layer's inputs: `1.0` is not `1`."""
+    """The adapter's rank. With a decimal point it is a fraction of each layer's input width, so `1.0` is not
+    `1`.
+    """
     c_dim: Annotated[int, Field(gt=0, le=16_384)]
     """The width of the condition that the mapper gives each layer."""
     lora_scale: float = 1.0
@@ -123,19 +132,23 @@ class AdapterConfig(Section):
     optimize: bool = False
     """Whether it is trained. A frozen adapter must be loaded."""
     cfg: bool = True
-    """Whether guidance amplifies it: the unconditional pass then sees a grey image as the condition."""
+    """Whether classifier-free guidance amplifies the adapter.
+
+    If so, the unconditional pass is conditioned on a grey image.
+    """
     enable: bool = True
-    """False leaves it out."""
+    """False leaves the adapter out."""
     init_from: Location | None = None
     """A run, a checkpoint or a LoRAdapter folder to load it from. Default: the run's `init_from`."""
     init_name: Location | None = None
-    """Its name there. Default: NAME."""
+    """The adapter's name in `init_from`. Default: NAME."""
     init_subset: bool = False
-    """Load the layers that both have, such as `b-lora_style` from `b-lora`.
-    Otherwise the sets must be equal.
+    """Load only the layers that both adapters have, such as `b-lora_style` from `b-lora`.
+
+    Otherwise both must adapt the same layers.
     """
     checksum: str | None = None
-    """Of a frozen adapter. A resumed run refuses other weights. Default: filled in."""
+    """Checksum of a frozen adapter's weights. A resumed run refuses other weights. Default: filled in."""
 
     @property
     def holds_encoder(self) -> bool:
@@ -156,11 +169,11 @@ class ControlNetConfig(Section):
     path: Location
     """A diffusers `ControlNetModel`, as a folder or a Hugging Face name."""
     encoder: EncoderConfig = DepthConfig(kind="depth")
-    """Makes its condition. It can be neither `vision` nor `tuned`."""
+    """The encoder that makes the ControlNet's condition. It can be neither `vision` nor `tuned`."""
     scale: float = 1.0
-    """Its strength."""
+    """The ControlNet's strength."""
     checksum: str | None = None
-    """Of its weights. Other ones are refused. Default: filled in."""
+    """Checksum of the ControlNet's weights. Other weights are refused. Default: filled in."""
 
     @model_validator(mode="after")
     def _check_encoder(self) -> Self:
@@ -170,15 +183,17 @@ class ControlNetConfig(Section):
 
 
 def _each_by_name(values: Any) -> Any:
-    """One at a time, so that a message says which adapter it is about."""
+    """Validate one adapter at a time, so that an error can name the adapter that it is about."""
     if not isinstance(values, Mapping):
         raise ValueError("it takes a section for each adapter, under the adapter's name")
     adapters = {}
     for name, settings in values.items():
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII)):
-            raise ValueError(f"{name!r} is no name. Begin with a letter, and go on with digits, _ or -")
+            raise ValueError(
+                f"{name!r} is not a valid name. Start with a letter, and use only letters, digits, _ and -"
+            )
         if name == CONTROLNET:
-            raise ValueError(f"the name {name} is kept for the section of that name. Choose another")
+            raise ValueError(f"the name {name} is reserved for the section of that name. Choose another")
         if not isinstance(settings, Mapping | AdapterConfig):
             raise ValueError(f"{name} is a section and takes keys, not the value {settings!r}")
         try:
@@ -194,12 +209,12 @@ AdapterConfigs = Annotated[dict[str, AdapterConfig], BeforeValidator(_each_by_na
 
 
 class Controls(Section):
-    """The sections of a run's config that say what steers its base."""
+    """The sections of a run's config that say what its base model is conditioned on."""
 
     adapters: AdapterConfigs
     controlnet: ControlNetConfig | None = None
 
     @property
     def enabled(self) -> dict[str, AdapterConfig]:
-        """By name, so that the order in a file changes no sum."""
+        """The enabled adapters, sorted by name so that their order in a file cannot change the rounding."""
         return {name: adapter for name, adapter in sorted(self.adapters.items()) if adapter.enable}

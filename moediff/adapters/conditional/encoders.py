@@ -20,10 +20,10 @@ from moediff.kernels.weights import matmul_dtype
 
 
 class Encoder(nn.Module):
-    """By itself, the identity."""
+    """The base class of the encoders. Used directly, it is the identity encoder."""
 
-    lowest = -1.0  # Of a map's values. The highest is 1.
-    width = 0  # Of its vectors, if it makes no maps.
+    lowest = -1.0  # The lowest value in this encoder's maps. The highest is 1.
+    width = 0  # The width of its vectors, or 0 if it makes maps.
 
     def __init__(self, transforms: Sequence[Transform], zoom: float = 1, network: Any = None) -> None:
         super().__init__()
@@ -45,7 +45,9 @@ class Encoder(nn.Module):
         return round(image_shape[-2] * self.zoom), round(image_shape[-1] * self.zoom)
 
     def train(self, mode: bool = True) -> Self:
-        """Even while it is tuned: dropout would draw random numbers, and batch norm would mix samples."""
+        """Stay in eval mode even when tuned: dropout would use random numbers, and batch norm would mix
+        samples.
+        """
         return super().train(False)
 
     def _through_network(self, pixels: Tensor) -> Any:
@@ -68,7 +70,7 @@ class CannyEncoder(Encoder):
 
 
 class DepthEncoder(Encoder):
-    """Around a `DPTForDepthEstimation`, which LoRAdapter feeds with [0, 1] and no normalisation."""
+    """Wraps a `DPTForDepthEstimation`. As in LoRAdapter, its input is in [0, 1] and is not normalised."""
 
     lowest = 0.0
 
@@ -126,7 +128,7 @@ class _HedStage(nn.Module):
 
 
 class VisionEncoder(Encoder):
-    """Around a vision model of transformers, whose image processor knows its size, mean and deviation."""
+    """Wraps a vision model from transformers. Its image processor gives the input size, mean and std."""
 
     def __init__(self, config: VisionConfig, network: Any, processor: Any) -> None:
         super().__init__(config.transforms, network=network)
@@ -147,5 +149,5 @@ class VisionEncoder(Encoder):
             arrays = list(truncated_to_bytes(images).numpy())
             prepared = processor(arrays, return_tensors="pt", input_data_format="channels_last")
             return prepared.pixel_values.to(images.device)
-        mean, deviation = images.new_tensor([processor.image_mean, processor.image_std])[..., None, None]
-        return (square_resized((images + 1) / 2, self.side) - mean) / deviation
+        mean, std = images.new_tensor([processor.image_mean, processor.image_std])[..., None, None]
+        return (square_resized((images + 1) / 2, self.side) - mean) / std

@@ -1,4 +1,4 @@
-"""The conditional low-rank update, and how it joins a layer of the base."""
+"""The conditional low-rank update, and the hook that adds it to a layer of the base model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 # A mapper's output by level, each [B, h, w, c_dim]. A global condition is a map of one cell.
-# It is a tuple because ZeRO-3 learns of a mapper's gradients through hooks that see no other container.
+# It is a tuple because ZeRO-3's backward hooks do not look for a mapper's outputs in other containers.
 Levels = tuple[Tensor | None, ...]
 
 
 class Holder:
-    """Takes conditions, by adapter, past the modules of a base that knows nothing of them."""
+    """Carries each adapter's conditions to its updates, since the base model's layers cannot pass them on."""
 
     def __init__(self) -> None:
         self.conditions: Mapping[str, Levels] = {}
@@ -57,7 +57,7 @@ class Update(nn.Module):
 
 
 class AddUpdate:
-    """A forward hook. Unlike a wrapper, it leaves the layer its names, its bias and its other updates."""
+    """A forward hook. Unlike a wrapper, it keeps the layer's parameter names, bias and other updates."""
 
     def __init__(self, child: str, holder: Holder, adapter: str, level: int, first_row: int | None) -> None:
         """`first_row` says where the update begins in the output of a fused layer."""

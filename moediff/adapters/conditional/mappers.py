@@ -26,7 +26,10 @@ class VectorMapper(nn.Module):
 
 
 class PyramidMapper(nn.Module):
-    """Each level has half the side of the one before. Only `levels` are built, so all have gradients."""
+    """Each level has half the side of the one before.
+
+    Only the outputs for `levels` are built, so that every parameter gets a gradient.
+    """
 
     def __init__(self, kind: str, c_dim: int, levels: Collection[int]) -> None:
         super().__init__()

@@ -20,10 +20,11 @@ from moediff.seeding import random_stream
 
 
 class AdaptedModel(nn.Module):
-    """Called like its base, with `features` beside. Adapters come with parameters on the meta device.
+    """Called like its base model, with `features` as a further argument.
 
-    An adapter's tensors are `mapper_NAME.*`, `encoder_NAME.*` and `base.LAYER.lora_NAME.*`. So the updates
-    lie inside the base's blocks, and ZeRO-3 gathers them with those.
+    Adapters are added with their parameters on the meta device. An adapter's tensors are `mapper_NAME.*`,
+    `encoder_NAME.*` and `base.LAYER.lora_NAME.*`. The updates are thus inside the base's blocks, and ZeRO-3
+    gathers them together with those blocks.
     """
 
     def __init__(self, base: Any) -> None:
@@ -40,7 +41,11 @@ class AdaptedModel(nn.Module):
         first_level: int = 0,
         encoder: nn.Module | None = None,
     ) -> None:
-        """`width` is that of an encoder's vectors. `first_level` of a pyramid has the base's finest grid."""
+        """Add the updates and the mapper of one adapter.
+
+        `width` is the width of the encoder's vectors. `first_level` is the level of the pyramid that matches
+        the base's finest grid.
+        """
         is_global = config.mapper == "vector"
         levels = {
             target: 0 if is_global else first_level + target.depth
@@ -68,9 +73,9 @@ class AdaptedModel(nn.Module):
             part.requires_grad_(config.optimize)
 
     def forward(self, *arguments: Any, features: Mapping[str, Tensor], **options: Any) -> Any:
-        """`features` has encoders' outputs by adapter, or images for one that holds its encoder.
+        """`features` maps each adapter to its encoder's output, or to images if the encoder is tuned.
 
-        An adapter that it leaves out is off.
+        An adapter that is missing from `features` is turned off.
         """
         conditions: dict[str, Levels] = {}
         for name, values in features.items():
@@ -88,14 +93,15 @@ class AdaptedModel(nn.Module):
         self.base.compile_blocks()
 
     def _checkpointed(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Recomputation comes after `forward` has ended, and must see the conditions of that very call."""
+        """Recomputation happens after `forward` has returned, so it must restore that call's conditions."""
         conditions = self.holder.conditions
 
         def compute(*arguments: Any) -> Any:
             with self.holder.holding(conditions):
                 return function(*arguments)
 
-        return checkpoint(compute, *arguments, use_reentrant=False)  # Or no gradient would reach a mapper.
+        # With reentrant checkpointing, no gradient would reach the mappers.
+        return checkpoint(compute, *arguments, use_reentrant=False)
 
 
 def owner_of(tensor: str) -> tuple[str, str] | None:
@@ -105,18 +111,19 @@ def owner_of(tensor: str) -> tuple[str, str] | None:
 
 
 def initial_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """Of an update or a mapper. B is zero, so a new adapter changes nothing."""
+    """The initial value of a tensor of an update or a mapper. B is zero, so a new adapter changes nothing."""
     if name.endswith((".B.weight", ".bias")):
         return torch.zeros(shape)
     if len(shape) == 1:
         return torch.ones(shape)
-    random, deviation = random_stream(seed, "weights", name), math.prod(shape[1:]) ** -0.5
+    random, std = random_stream(seed, "weights", name), math.prod(shape[1:]) ** -0.5
     if name.endswith(".A.weight"):
-        values = deviation * random.standard_normal(shape)
-    elif shape[2:] == (3, 3):  # He's rule. With torch's, next to nothing of a map would pass 8 such layers.
-        values = math.sqrt(2) * deviation * random.standard_normal(shape)
+        values = std * random.standard_normal(shape)
+    # He initialisation. With torch's default, the signal would vanish over 8 layers.
+    elif shape[2:] == (3, 3):
+        values = math.sqrt(2) * std * random.standard_normal(shape)
     else:
-        values = random.uniform(-deviation, deviation, shape)
+        values = random.uniform(-std, std, shape)
     return torch.from_numpy(values.astype(np.float32))
 
 

@@ -1,4 +1,4 @@
-"""Which layers of a base an adaptation mode means."""
+"""Which layers of a base model each `mode` adapts."""
 
 import re
 from collections.abc import Iterator
@@ -32,8 +32,8 @@ PATTERNS: dict[Mode, str] = {
 
 
 class Target(NamedTuple):
-    name: str  # As diffusers would call it.
-    path: str  # Of the module, which may fuse several such layers.
+    name: str  # The layer's name in diffusers.
+    path: str  # The path of the module, which may fuse several such layers.
     outputs: int
     depth: int = 0  # How often a UNet has halved its grid here.
     part: str = ""  # `k` or `v`, in a fused layer.
@@ -45,7 +45,7 @@ class Target(NamedTuple):
 
     @property
     def slot(self) -> str:
-        """What the module calls an update of this layer, before the adapter's name."""
+        """The prefix of this layer's updates in the module. The adapter's name follows it."""
         return f"{self.part}_lora" if self.part else "lora"
 
 
@@ -54,8 +54,8 @@ def targets_of(base: Any, mode: Mode) -> list[Target]:
 
 
 def _candidates(base: Any) -> Iterator[Target]:
-    # A fused `qkv` layer stands for diffusers' `to_k` and `to_v`. Our own MLPs are no candidates, because
-    # fused kernels read their weights without calling a layer.
+    # A fused `qkv` layer stands for diffusers' `to_k` and `to_v`. Our own MLPs cannot be adapted, because
+    # fused kernels read their weights without calling the layer, so no hook would run.
     for path, module in base.named_modules():
         if path.endswith(".attention.qkv"):
             block, width = path.removesuffix(".attention.qkv"), module.out_features // 3

@@ -12,7 +12,7 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 def transformed(images: Tensor, transform: Transform) -> Tensor:
-    """Each takes something away that an adapter should not learn to copy. The size stays."""
+    """Remove something that the adapter should not learn to copy. The image size stays the same."""
     height, width = images.shape[2:]
     if isinstance(transform, Blur):
         return _blurred(_blurred(images, transform.sigma).mT, transform.sigma).mT
@@ -29,7 +29,7 @@ def resized(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def square_resized(images: Tensor, side: int) -> Tensor:
-    """The middle square, resized as LoRAdapter does: its weights were trained on this."""
+    """The centre crop, resized as LoRAdapter does, because its weights were trained on such crops."""
     height, width = images.shape[2:]
     short = min(height, width)
     top, left = (height - short) // 2, (width - short) // 2
@@ -48,7 +48,7 @@ def truncated_to_bytes(images: Tensor) -> Tensor:
 
 
 def _blurred(images: Tensor, sigma: float) -> Tensor:
-    """Along the rows."""
+    """A Gaussian blur along the rows."""
     radius = math.ceil(3 * sigma)
     offsets = torch.arange(-radius, radius + 1, device=images.device)
     kernel = (-((offsets / sigma) ** 2) / 2).softmax(0).expand(3, 1, 1, -1)

@@ -1,4 +1,4 @@
-"""Adapters in a model: peft's on its layers, and our own on stacked experts, which can be split."""
+"""Adding LoRA to a model: peft's on ordinary layers, and our own on stacked experts, which can be sharded."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +35,7 @@ class StackAdapter(nn.Module):
 
 
 def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) -> Any:
-    """Freeze `model`, whose parameters lie on the meta device, and give it adapters that lie there too."""
+    """Freeze `model` and add its adapters. The parameters of both are on the meta device."""
     model.requires_grad_(False)
     with torch.device("meta"):
         if layers := [target for target in targets if not target.is_stack]:
@@ -61,9 +61,10 @@ def peft_config(targets: Sequence[Target], settings: LoraSettings) -> LoraConfig
 
 @contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
-    """Inside, `model` is its base. For passes without gradients, as backward would find the adapters on.
+    """Turn the adapters off, so that `model` computes what its base does.
 
-    peft's public switch also clears `requires_grad`, which ZeRO-3 relies on to tell frozen weights apart.
+    Use it only without gradients, because the adapters would be on again in the backward pass. peft's public
+    switch is not used, as it also clears `requires_grad`, by which ZeRO-3 recognises frozen weights.
     """
     layers = [module for module in model.modules() if isinstance(module, LoraLayer | Experts)]
     were_off = [layer._disable_adapters for layer in layers]

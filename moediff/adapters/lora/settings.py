@@ -10,17 +10,17 @@ from moediff.config.section import Section
 
 class LoraSettings(Section):
     rank: Annotated[int, Field(gt=0, le=1024)] = 4
-    """The inner width of each adapter."""
+    """The rank of each adapter."""
     alpha: PositiveFloat = 8.0
     """The adapter's product is scaled by alpha / rank."""
     targets: tuple[str, ...] | None = None
     """The layers to adapt, by the ends of their names. Default: all that can be adapted."""
     init: Literal["gaussian", "kaiming"] = "gaussian"
-    """A is normal with a deviation of 1 / rank, or uniform as is peft's default. B starts at zero."""
+    """A is normal with a std of 1 / rank, or uniform as in peft's default. B starts at zero."""
     dora: bool = False
-    """Also learn the length of each row, starting from the base's."""
+    """Use DoRA: also learn the norm of each row, starting from the base's."""
     rslora: bool = False
-    """Scale by alpha / √rank."""
+    """Use rsLoRA: scale by alpha / √rank."""
 
     @field_validator("targets", mode="before")
     @classmethod

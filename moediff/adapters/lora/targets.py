@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
     @property
     def weight(self) -> str:
-        """Its name in the base."""
+        """The name of the weight in the base model."""
         return self.name if self.is_stack else f"{self.name}.weight"
 
     def key(self, part: Part) -> str:
@@ -34,7 +34,10 @@ class Target(NamedTuple):
 
 
 def find_targets(model: nn.Module, wanted: Sequence[str] | None) -> list[Target]:
-    """In a model without adapters. As in peft, a name matches if its last dotted parts are wanted."""
+    """The targets in a model that has no adapters yet.
+
+    As in peft, `wanted` holds the ends of dotted names.
+    """
     candidates = list(_candidates(model))
     if wanted is None:
         return candidates
@@ -72,7 +75,7 @@ def _matches(name: str, ending: str) -> bool:
 
 
 def _overview(targets: Sequence[Target]) -> str:
-    """Without the numbers of the blocks, so that each kind of layer stands once."""
+    """The targets' names without the block numbers, so that each kind of layer is listed once."""
     return ", ".join(
         dict.fromkeys(re.sub(r".*(blocks|attentions|resnets)\.\d+\.", "", t.name) for t in targets)
     )

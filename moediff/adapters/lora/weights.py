@@ -1,4 +1,4 @@
-"""The weights of an adapted model, range by range: as they start, and merged into the base's."""
+"""Readers for the weights of an adapted model: their initial values, and their merge into the base."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from moediff.seeding import random_stream
 
 
 class Adapter(NamedTuple):
-    """For one matrix, or with a leading axis for a stack of them."""
+    """The LoRA tensors of one matrix, or of a stack of matrices if they have a leading axis."""
 
     a: Tensor  # [rank, columns]
     b: Tensor  # [rows, rank]
@@ -27,12 +27,12 @@ class Adapter(NamedTuple):
         adapted = weight + (scale * self.b.to(weight.dtype)) @ self.a.to(weight.dtype)
         if self.magnitude is None:
             return adapted
-        length = adapted.detach().norm(dim=-1).float()  # As in peft, no gradient passes through it.
+        length = adapted.detach().norm(dim=-1).float()  # As in peft, no gradient passes through the norm.
         return adapted * (self.magnitude / length)[..., None]
 
 
 def read_adapter(read: RangeReader, target: Target, settings: LoraSettings, index: int) -> Adapter:
-    """That of the target's matrix number `index`."""
+    """The adapter of matrix number `index` of the target."""
     return Adapter(
         _read_slice(read, target.key("lora_A"), index, settings.rank, target.columns),
         _read_slice(read, target.key("lora_B"), index, target.rows, settings.rank),
@@ -43,7 +43,7 @@ def read_adapter(read: RangeReader, target: Target, settings: LoraSettings, inde
 def initial_weights(
     base: RangeReader, targets: Sequence[Target], settings: LoraSettings, seed: int
 ) -> RangeReader:
-    """By the names of the adapted model, which so starts as its base."""
+    """A reader of the adapted model's initial weights, with which it computes what its base does."""
     makers: dict[str, Callable[[int, int], Tensor]] = {}
     for target in targets:
         draw = partial(_draw_a, target, settings, seed)
@@ -62,11 +62,11 @@ def initial_weights(
 def merged_weights(
     base: RangeReader, adapter: RangeReader, targets: Sequence[Target], settings: LoraSettings
 ) -> RangeReader:
-    """By the names of the base. One matrix is in memory at a time."""
+    """A reader of the merged weights, under the base's names. It holds one matrix in memory at a time."""
     by_weight = {target.weight: target for target in targets}
 
     def merge(target: Target, index: int) -> Tensor:
-        # In fp64, so that the order of a machine's sums does not reach the result's checksum.
+        # Merge in fp64, so that the result's checksum does not depend on a machine's order of summation.
         weight = _read_slice(base, target.weight, index, target.rows, target.columns).double()
         return read_adapter(adapter, target, settings, index).applied_to(weight, settings.scale).float()
 
@@ -84,14 +84,14 @@ def _read_slice(read: RangeReader, name: str, index: int, *shape: int) -> Tensor
 
 
 def _from_matrices(make: Callable[[int], Tensor], size: int, start: int, stop: int) -> Tensor:
-    """A range of a stack whose matrices have `size` elements. Only those that it touches are made."""
+    """A flat range of a stack of matrices with `size` elements each. Only the matrices in range are made."""
     first = start // size
     matrices = [make(index).flatten() for index in range(first, -(-stop // size))]
     return torch.cat(matrices)[start - first * size : stop - first * size]
 
 
 def _draw_a(target: Target, settings: LoraSettings, seed: int, expert: int) -> Tensor:
-    """From peft's two distributions."""
+    """The initial A of one expert, from one of peft's two distributions."""
     random, size = random_stream(seed, "lora", target.name, expert), settings.rank * target.columns
     if settings.init == "gaussian":
         return torch.from_numpy(random.standard_normal(size, dtype=np.float32)) / settings.rank
@@ -99,9 +99,10 @@ def _draw_a(target: Target, settings: LoraSettings, seed: int, expert: int) -> T
 
 
 def _initial_b(base: RangeReader, target: Target, settings: LoraSettings, start: int, stop: int) -> Tensor:
-    """Zeros. But DoRA cannot normalise a row of zeros, such as a flow model has for its unused variance.
+    """B starts at zero, except under DoRA in rows where the base's weight is all zeros.
 
-    That row gets a direction here, and its magnitude of 0 keeps it as it was.
+    DoRA cannot normalise such a row, which a flow model has for its unused variance. The row gets a direction
+    here, and its magnitude of 0 keeps its output unchanged.
     """
     if not settings.dora:
         return torch.zeros(stop - start)

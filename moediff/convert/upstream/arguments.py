@@ -13,7 +13,7 @@ VAE_DOWNSCALE = 8
 
 class DenseArguments(Section):
     # Keys that upstream accepts or ships, and that change nothing.
-    idle: ClassVar[tuple[str, ...]] = ("init_MoeMLP", "use_capacity_schedule", "MoE_config")
+    ignored: ClassVar[tuple[str, ...]] = ("init_MoeMLP", "use_capacity_schedule", "MoE_config")
 
     input_size: PositiveInt | None = None
     patch_size: PositiveInt = 2
@@ -88,11 +88,12 @@ class _ChoosingExperts(_Experts):
 
 
 class _PooledExperts(_ChoosingExperts):
-    CapacityPred_loss_weight: NonNegativeFloat = 0.01  # ProMoE's presets put it here, where it goes unread.
+    # ProMoE's presets put it here, where their code never reads it.
+    CapacityPred_loss_weight: NonNegativeFloat = 0.01
 
 
 class TokenChoiceArguments(DenseArguments):
-    idle = ("init_MoeMLP", "use_capacity_schedule", "MoE_config.init_MoeMLP")
+    ignored = ("init_MoeMLP", "use_capacity_schedule", "MoE_config.init_MoeMLP")
 
     MoE_config: _Experts
 
@@ -101,7 +102,7 @@ class TokenChoiceArguments(DenseArguments):
 
 
 class ExpertChoiceArguments(DenseArguments):
-    idle = ("init_MoeMLP", "use_capacity_schedule")
+    ignored = ("init_MoeMLP", "use_capacity_schedule")
 
     MoE_config: _ChoosingExperts
 
@@ -110,7 +111,7 @@ class ExpertChoiceArguments(DenseArguments):
 
 
 class DiffMoEArguments(DenseArguments):
-    idle = ("init_MoeMLP", "use_capacity_schedule")
+    ignored = ("init_MoeMLP", "use_capacity_schedule")
 
     MoE_config: _PooledExperts
     CapacityPred_loss_weight: NonNegativeFloat | None = None
@@ -160,7 +161,7 @@ class _ChosenPrototypes(_Prototypes):
 
 
 class ProMoETokenChoiceArguments(DenseArguments):
-    idle = ("MoE_config.norm_topk_prob", "MoE_config.aux_loss_coef")
+    ignored = ("MoE_config.norm_topk_prob", "MoE_config.aux_loss_coef")
 
     MoE_config: _ChosenPrototypes
 
@@ -174,8 +175,8 @@ class ProMoETokenChoiceArguments(DenseArguments):
 
 
 class ProMoEExpertChoiceArguments(DenseArguments):
-    idle = (
-        *ProMoETokenChoiceArguments.idle,
+    ignored = (
+        *ProMoETokenChoiceArguments.ignored,
         "MoE_config.use_top_k_for_routing_contrastive",
         "MoE_config.load_balance_loss_coef",
         "MoE_config.seq_aux",

@@ -12,7 +12,7 @@ from torch import Tensor
 from moediff.errors import UserError, explain_os_errors, summary
 
 # DiffMoE hands OmegaConf's list of betas to its optimizer, whose saved state then holds the whole config.
-# Nothing here needs these objects, so an `_Unread` takes the place of each.
+# Nothing here needs these objects, so each is loaded as an `_Unread` placeholder.
 UNREAD_CLASSES = (
     "omegaconf.base.ContainerMetadata",
     "omegaconf.base.Metadata",
@@ -27,7 +27,8 @@ UNREAD_CLASSES = (
     "pathlib.PosixPath",
     "pathlib._local.PosixPath",
 )
-WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DistributedDataParallel and torch.compile.
+# Added by DistributedDataParallel and torch.compile.
+WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 class _Unread:
@@ -39,10 +40,10 @@ class _Unread:
 
 
 class UpstreamCheckpoint(NamedTuple):
-    origin: str  # In words.
-    objectives: tuple[str, ...]  # The kinds that its trainer has.
+    origin: str  # Where the file comes from, in words for the user.
+    objectives: tuple[str, ...]  # The kinds of objective that its trainer supports.
     step: int
-    states: dict[str, dict[str, Any]]  # By the file's own names: the live weights, then any average.
+    states: dict[str, dict[str, Any]]  # The live weights, then any EMA, under the file's own names.
 
     def describe_weights(self) -> str:
         sets = "live and EMA" if len(self.states) > 1 else "one set, which serves as both live and EMA"
@@ -60,7 +61,7 @@ def read_upstream_checkpoint(path: Path) -> UpstreamCheckpoint:
         return UpstreamCheckpoint("a checkpoint of ProMoE's trainer", ("flow",), step, states)
 
     if states := _states(content, "model", "ema"):
-        step = int(path.stem) if re.fullmatch(r"[0-9]+", path.stem) else 0  # Only the name tells.
+        step = int(path.stem) if re.fullmatch(r"[0-9]+", path.stem) else 0  # Only the file name has the step.
         if str(getattr(content.get("args"), "model", "")).startswith("DiT-"):
             return UpstreamCheckpoint("a checkpoint of DiT's trainer", ("ddpm",), step, states)
         return UpstreamCheckpoint("a checkpoint like DiffMoE's", ("diffmoe_flow", "ddpm"), step, states)
@@ -73,7 +74,7 @@ def read_upstream_checkpoint(path: Path) -> UpstreamCheckpoint:
 
     found = f" Its keys are {', '.join(map(str, list(content)[:8]))}." if content else ""
     raise UserError(
-        f"{path} is no checkpoint of ProMoE, DiffMoE or DiT.{found}\n"
+        f"{path} is not a checkpoint of ProMoE, DiffMoE or DiT.{found}\n"
         "Such a file is a state dict, or holds one as model_state_dict, ema_model_state_dict, model or ema."
     )
 
@@ -85,11 +86,11 @@ def read_pixart_checkpoint(path: Path) -> UpstreamCheckpoint:
     states = _states(content, "state_dict", "state_dict_ema") or _states({"the state": content}, "the state")
     if not all("t_block.1.weight" in state for state in states.values()):
         raise UserError(
-            f"{path} is no checkpoint of PixArt's own trainer. Such a file is a state dict with "
+            f"{path} is not a checkpoint of PixArt's own trainer. Such a file is a state dict with "
             "t_block.1.weight, or holds one as state_dict.\nA diffusers pipeline needs no import: "
             "give its folder as base.path."
         )
-    named = re.fullmatch(r"epoch_[0-9]+_step_([0-9]+)", path.stem)  # Only the name tells.
+    named = re.fullmatch(r"epoch_[0-9]+_step_([0-9]+)", path.stem)  # Only the file name has the step.
     return UpstreamCheckpoint(
         "a checkpoint of PixArt's trainer", ("ddpm",), int(named[1]) if named else 0, states
     )
@@ -100,7 +101,7 @@ def _states(content: dict[Any, Any], *names: str) -> dict[str, dict[str, Any]]:
     for name in names:
         if isinstance(state := content.get(name), dict):
             bare = {WRAPPER_PREFIXES.sub("", str(key)): value for key, value in state.items()}
-            # With and without a prefix, one tensor would hide another.
+            # Keep the prefixes if removing them would make two keys equal.
             states[name] = bare if len(bare) == len(state) else {str(key): state[key] for key in state}
     return states
 
@@ -110,7 +111,8 @@ def load_torch_file(path: Path) -> Any:
         head = file.read(64)
     if head.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the checkpoint. Fetch that with `git lfs pull`.")
-    is_zip = head.startswith(b"PK")  # Before torch 1.6, files were bare pickles, which cannot be mapped.
+    # Files from before torch 1.6 are bare pickles, which cannot be memory-mapped.
+    is_zip = head.startswith(b"PK")
     if not is_zip and not head.startswith(b"\x80"):
         raise UserError(f"{path} was not written by torch.save. Give upstream's .pt or .pth file.")
 
@@ -127,6 +129,6 @@ def load_torch_file(path: Path) -> Any:
         # torch's own message for a bad pickle advises loading it without restrictions.
         cause = summary(error.__context__ if isinstance(error.__context__, Exception) else error)
         raise UserError(
-            f"{path} is cut short, damaged or no checkpoint ({cause.split('. ')[0]}).\n"
+            f"{path} is cut short, damaged or not a checkpoint ({cause.split('. ')[0]}).\n"
             "Copy or download it again."
         ) from None

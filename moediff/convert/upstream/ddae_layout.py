@@ -29,8 +29,8 @@ class DdaeLayout:
         self.model = model
         blocks = {f"mid_block.{ours}": f"middle.{theirs}" for ours, theirs in MIDDLE.items()}
         blocks |= _flat_list(model.down_blocks, "down") | _flat_list(model.up_blocks, "up")
-        self.keys: dict[str, str] = {}  # Theirs, by our names.
-        self.shapes: dict[str, tuple[int, ...]] = {}  # By their keys.
+        self.keys: dict[str, str] = {}  # Maps our names to DDAE's keys.
+        self.shapes: dict[str, tuple[int, ...]] = {}  # The shapes under DDAE's keys.
         for name, tensor in model.state_dict().items():
             layer, _, kind = name.rpartition(".")
             if layer in OUTER:

@@ -9,7 +9,13 @@ from moediff.config.loading import resolve
 from moediff.config.section import Fraction, Section, flatten, validate
 from moediff.config.yaml_reading import reads_as_first_release
 from moediff.convert.upstream.arguments import ARGUMENTS
-from moediff.convert.upstream.translation import Translation, given, merged, published_settings, without_idle
+from moediff.convert.upstream.translation import (
+    Translation,
+    given,
+    merged,
+    published_settings,
+    without_ignored,
+)
 from moediff.errors import UserError, either
 
 FAMILIES = {
@@ -19,7 +25,7 @@ FAMILIES = {
     "models.models_DiffMoE.DiT": "diffmoe",
 }
 DATA_SETS = {"CachedFolder": "npz", "ImageFolder": "folder"}  # By the class that dataset_config names.
-IDLE_KEYS = (
+IGNORED_KEYS = (
     "basic.epochs",
     "basic.rf_ori",
     "basic.same_t_per_batch",
@@ -74,7 +80,9 @@ def translate_diffmoe_yaml(values: dict[str, Any], stem: str) -> Translation:
     if not isinstance(target, str) or target not in FAMILIES:
         raise UserError(f"model.target should be {either(FAMILIES)}, but is {target or 'missing'}.")
     arguments = ARGUMENTS[FAMILIES[target]]
-    values, notes = without_idle(values, [*IDLE_KEYS, *(f"model.params.{key}" for key in arguments.idle)])
+    values, notes = without_ignored(
+        values, [*IGNORED_KEYS, *(f"model.params.{key}" for key in arguments.ignored)]
+    )
     model = create_model("Model", __base__=Section, target=(str, ...), params=(arguments, ...))
     file = validate(create_model("File", __base__=_File, model=(model, ...)), values)
 
@@ -100,7 +108,7 @@ def translate_diffmoe_yaml(values: dict[str, Any], stem: str) -> Translation:
 
 
 def _data(basic: _Basic, notes: list[str]) -> dict[str, Any]:
-    """With a dataset_config, that repository's trainer never reads data_path."""
+    """The `data` section. If there is a dataset_config, DiffMoE's trainer never reads data_path."""
     if not basic.dataset_config or reads_as_first_release():
         return given(kind="folder", path=basic.data_path)
     section = flatten(basic.dataset_config) if isinstance(basic.dataset_config, dict) else {}

@@ -35,12 +35,13 @@ MLP_TENSOR = re.compile(r"(blocks\.\d+\.mlp)\.(?:(\w+)\.)?(up|down)[._](weight|b
 
 
 class UpstreamLayout:
-    """`model` may lie on the meta device."""
+    """Maps upstream's tensors to those of `model`, which may be on the meta device."""
 
     def __init__(self, model: DiT) -> None:
         self.model, self.config = model, model.settings
         self.own_shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        self.parts: dict[str, list[str]] = {}  # Our tensor is these, flattened and end to end.
+        # Each of our tensors is these keys, flattened and concatenated.
+        self.parts: dict[str, list[str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # By upstream's key.
         for name, shape in self.own_shapes.items():
             parts = dict(self._parts_of(name, shape))
@@ -48,7 +49,7 @@ class UpstreamLayout:
             self.shapes |= parts
         for name, module in model.named_modules():
             if isinstance(module, MoELayer) and isinstance(module.config, DiffMoEConfig):
-                self.shapes[f"{name}.ema_decay"] = (1,)  # A constant here.
+                self.shapes[f"{name}.ema_decay"] = (1,)  # We keep this as a constant, not as a tensor.
 
     def assemble(self, name: str, upstream: Mapping[str, Tensor]) -> Tensor:
         """Our tensor `name`, in fp32 and in storage of its own."""

@@ -13,7 +13,10 @@ PARTS = ("A", "B", "gamma", "beta")
 
 
 def adapter_folders(path: Path) -> dict[str, Path]:
-    """By name: the adapters in a checkpoint, or the one that `path` is. None, in any other place."""
+    """The adapters' folders by name.
+
+    `path` is a checkpoint or one adapter's folder; otherwise there are none.
+    """
     with explain_os_errors(f"read {path}"):
         if (path / LAYERS_FILE).exists():
             return {path.resolve().name: path}
@@ -21,7 +24,7 @@ def adapter_folders(path: Path) -> dict[str, Path]:
 
 
 def read_adapter(folder: Path) -> dict[str, Tensor]:
-    """Under the names that `owner_of` gives."""
+    """An adapter's tensors, under the names that `owner_of` gives them."""
     tensors = _layers(folder / LAYERS_FILE)
     tensors |= {f"mapper.{key}": value for key, value in _tensors(folder / MAPPER_FILE).items()}
     if (folder / ENCODER_FILE).exists():  # Upstream's encoders keep their network in one attribute.
@@ -31,7 +34,11 @@ def read_adapter(folder: Path) -> dict[str, Tensor]:
 
 
 def convert_layer(parts: dict[str, Tensor]) -> dict[str, Tensor]:
-    """γ and β as matrices. The mean of `n_transformations` of them is one with their mean weights."""
+    """Turn γ and β into matrices.
+
+    LoRAdapter averages the outputs of `n_transformations` linear maps, which equals one map with their mean
+    weights.
+    """
     rank = len(parts["A"])
     folded = {name: parts[name].flatten(1).unflatten(0, (-1, rank)).mean(0) for name in ("gamma", "beta")}
     return parts | folded
@@ -43,7 +50,7 @@ def _layers(file: Path) -> dict[str, Tensor]:
         found = re.fullmatch(r"(.+)\.(?:emb_)?(A|B|gamma|beta)\.weight", key)
         if not found or value.dim() not in (2, 4) or not value.numel():
             raise UserError(
-                f"{file} holds {key}, which is no weight of a LoRAdapter layer. Give upstream's file."
+                f"{file} holds {key}, which is not a weight of a LoRAdapter layer. Give upstream's file."
             )
         layers.setdefault(found[1], {})[found[2]] = value
     if not layers:

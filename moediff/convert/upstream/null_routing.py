@@ -24,7 +24,8 @@ def upstream_null_routing(source: UpstreamCheckpoint, model: DiTConfig) -> tuple
         for key, tensor in state.items()
         if f".experts.{moe.num_experts}." in key and key.endswith(".bias")
     )
-    if any(bias.any() for bias in biases):  # They start at zero, so this trainer had been fixed.
+    # Biases start at zero, so this expert was trained and the code had been fixed.
+    if any(bias.any() for bias in biases):
         return {}, []
     return {"model": {"moe": {"unconditional_expert": False}}}, [
         "The unconditional expert is left out: ProMoE's code neither trains nor uses it below 1000 classes."

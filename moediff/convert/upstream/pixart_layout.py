@@ -1,4 +1,4 @@
-"""Where the tensors of diffusers' PixArt lie in a state dict of PixArt's own trainer."""
+"""How the tensors of diffusers' PixArt map to a state dict of PixArt's own trainer."""
 
 import re
 from collections.abc import Mapping

@@ -9,7 +9,13 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from moediff.config.schema import TrainConfig
 from moediff.config.section import Fraction, Section, flatten, validate
 from moediff.convert.upstream.arguments import ARGUMENTS
-from moediff.convert.upstream.translation import Translation, given, merged, published_settings, without_idle
+from moediff.convert.upstream.translation import (
+    Translation,
+    given,
+    merged,
+    published_settings,
+    without_ignored,
+)
 from moediff.errors import UserError, either
 from moediff.models.presets import PRESETS
 
@@ -17,7 +23,7 @@ LATENT_FOLDER = "sd-vae-ft-mse_Latents_256img_npz"
 PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 EIGHT_EXPERTS = {"num_experts": 8, "capacity": 1, "n_shared_experts": 0, "interleave": True}
 FLOW_KEYS = {"num_train_timesteps", "shift", "logit_mean", "logit_std", "sigmoid_scale", "mode_scale"}
-IDLE_KEYS = (
+IGNORED_KEYS = (
     "prefetch_factor",
     "preprocess_batch_size",
     "sample_gpu_ids",
@@ -34,7 +40,7 @@ IDLE_KEYS = (
 
 class _Model(NamedTuple):
     family: str
-    key: str  # Of the section that holds its arguments.
+    key: str  # The key of the section that holds the model's arguments.
     size: str
 
     def built_in_arguments(self) -> dict[str, Any]:
@@ -119,8 +125,8 @@ def translate_promoe_yaml(values: dict[str, Any], stem: str) -> Translation:
     model = MODELS[name]
     arguments = ARGUMENTS[model.family]
     other_models = (key for key in MODEL_KEYS if key != model.key)
-    values, notes = without_idle(
-        values, [*IDLE_KEYS, *other_models, *(f"{model.key}.{key}" for key in arguments.idle)]
+    values, notes = without_ignored(
+        values, [*IGNORED_KEYS, *other_models, *(f"{model.key}.{key}" for key in arguments.ignored)]
     )
     fields: dict[str, Any] = {model.key: (arguments, ...)}
     file = validate(
@@ -188,14 +194,14 @@ def _objective(file: _File, notes: list[str]) -> dict[str, Any]:
     objective = {"kind": "flow", **file.model_dump(include=FLOW_KEYS, exclude_defaults=True)}
     scheme = file.weighting_scheme
     if scheme not in ("logit_normal", "mode", "uniform"):
-        notes.append(f"weighting_scheme {scheme} draws timesteps uniformly, as in ProMoE's code.")
+        notes.append(f"weighting_scheme {scheme} samples timesteps uniformly, as in ProMoE's code.")
     if scheme != "logit_normal":
         objective["timestep_sampler"] = "mode" if scheme == "mode" else "uniform"
     return objective
 
 
 def _checkpoint(file: _File, notes: list[str]) -> dict[str, Any]:
-    # Upstream deletes no checkpoint. Those that the file wants to sample from must stay here too.
+    # Upstream deletes no checkpoint, so keep at least those that the file wants to sample from.
     keep_every = math.gcd(*file.step_list_for_sample or []) or file.sample_every_step
     others = f" and those at multiples of {keep_every:,} steps" if keep_every else ""
     notes.append(f"Only the newest checkpoints{others} are kept; see checkpoint.keep and keep_every.")

@@ -8,12 +8,12 @@ VAE_SCALING = 0.18215  # Upstream uses this alone, whatever the VAE's own config
 
 
 class Translation(NamedTuple):
-    values: dict[str, Any]  # By our keys.
-    notes: list[str]  # What the user should know about it, a line each.
+    values: dict[str, Any]  # The settings under moediff's keys.
+    notes: list[str]  # What the user should know about the translation, a line each.
 
 
 def published_settings() -> dict[str, Any]:
-    """How all three repositories average and sample, where our defaults differ."""
+    """The VAE, EMA and sampling settings of all three repositories, where they differ from our defaults."""
     return {
         "vae": {"scaling": VAE_SCALING, "latents_mean": [], "latents_std": []},
         "ema": {"warmup": False},
@@ -23,7 +23,7 @@ def published_settings() -> dict[str, Any]:
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Section by section. A section that was left empty changes nothing."""
+    """Merge `changes` into `base`, section by section. A section that was left empty changes nothing."""
     result = dict(base)
     for key, value in changes.items():
         if not isinstance(base.get(key), dict):
@@ -37,10 +37,10 @@ def given(**values: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def without_idle(values: dict[str, Any], idle: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
-    """`values` less these dotted keys, and a note that names those that it had."""
+def without_ignored(values: dict[str, Any], ignored: Iterable[str]) -> tuple[dict[str, Any], list[str]]:
+    """`values` without the dotted keys in `ignored`, and a note that lists the ones that were removed."""
     values, found = copy.deepcopy(values), []
-    for key in idle:
+    for key in ignored:
         *path, name = key.split(".")
         section: Any = values
         for part in path:

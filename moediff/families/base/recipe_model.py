@@ -83,7 +83,7 @@ class RecipeModel(Family):
         if not self.is_in_training:
             recipe_class = import_class("recipe", self.recipe_path)
             if not hasattr(recipe_class, "_create"):
-                raise UserError(f"{self.recipe_path} is no subclass of moediff's Recipe.")
+                raise UserError(f"{self.recipe_path} is not a subclass of moediff's Recipe.")
             self.recipe = recipe_class._create(self.architecture)
         return self.recipe.model()
 

@@ -34,7 +34,7 @@ POINTS = "data.name=tests.support.own.Points"
         (["Plain", "settings.widht=3"], "Unknown key settings.widht. Did you mean settings.width?"),
         (["Plain", "settings.width=wide"], "settings.width should be a valid integer"),
         (["Plane"], "own.py has no class Plane"),
-        (["Points"], "no subclass of moediff's Recipe"),
+        (["Points"], "not a subclass of moediff's Recipe"),
         (["Plain", "recipe=nowhere.Plain"], "there is no module nowhere"),
         (["Plain", "recipe=my/recipe.py"], "or a path such as my_module.MyRecipe"),
         (["Plain", "recipe=moediff.Recipe"], "needs the methods losses and model"),
