@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from moediff.data.config import TextEncoderConfig
-from moediff.data.text import encoder
+from moediff.data.encoders import text as encoder
 from moediff.errors import UserError
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
