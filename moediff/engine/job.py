@@ -27,14 +27,14 @@ OWN_CHECKPOINT = OpenOptions(trust_code=True)
 
 
 class FrozenSource(NamedTuple):
-    module: nn.Module  # Its parameters lie on the meta device.
+    module: nn.Module  # Its parameters are on the meta device.
     read: RangeReader
 
 
 class BatchResult(NamedTuple):
     """Means over one micro-batch. The engine averages them over accumulation steps and ranks."""
 
-    losses: dict[str, Tensor]  # Their plain sum is what is minimised.
+    losses: dict[str, Tensor]  # Training minimises their sum.
     router_statistics: dict[str, Tensor]
     metrics: dict[str, Tensor]  # These are only logged.
 
@@ -45,16 +45,19 @@ def write_whole_snapshot(checkpoint: Path, weights: WeightsName, folder: Path) -
 
 @dataclass(kw_only=True)
 class TrainingJob:
-    """Made on every rank. The engine knows no recipe and no family by name."""
+    """All that the engine needs from a recipe, so that it knows no recipe or family by name.
+
+    Every rank makes one.
+    """
 
     recipe: Recipe
-    config: RunConfig  # With everything filled in that was learned from the data and from stored models.
-    network: Family  # What checkpoints say that the model is.
+    config: RunConfig  # Complete with the values that come from the data and from stored models.
+    network: Family  # The description of the model that checkpoints record.
     examples: Examples
-    held_out_example: Callable[[int], Example]  # One of the `validation.samples`, the same at every call.
-    # A model whose parameters lie on the meta device. Frozen parameters are sharded too, but never saved.
+    held_out_example: Callable[[int], Example]  # Returns the same held-out sample at every call.
+    # Returns a model with its parameters on the meta device. Frozen ones are sharded too, but never saved.
     build_model: Callable[[], nn.Module]
-    # For a new run, and at every start for what checkpoints leave out.
+    # Read for a new run, and at every start for the tensors that checkpoints leave out.
     initial_weights: Callable[[], RangeReader]
     describe: Callable[[], Sequence[str]]  # Lines for the log, on the model and the data.
     defines_run: Callable[[str], bool]  # Whether a resumed run must keep the value of this config key.
@@ -71,20 +74,24 @@ class TrainingJob:
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = field(default_factory=dict)  # Saved too, such as the null caption.
     saves_buffers: bool = True  # If not, they are read from `initial_weights` at every start.
-    # Whether a block's weights may share one flat parameter. Its modules then have them only during a call.
+    # Whether a block's weights may share one flat parameter. If so, they exist only while it is called.
     flattens_blocks: bool = False
     calls_average: bool = False  # Whether the losses need `Models.average`.
     previews_average: bool = True  # Whether previews and held-out losses use the EMA weights.
-    # Whether routers follow their schedules. A stored model has been through them already.
+    # Whether routers follow their schedules. A stored model has finished them already.
     follows_routing_schedule: bool = True
-    sums_all_losses: bool = False  # Whether the log's total has those without a gradient: a frozen router's.
-    # The engine then checks what ZeRO cannot follow, and undoes a skipped step's changes to buffers.
+    # Whether the logged total includes losses without a gradient, such as a frozen router's.
+    sums_all_losses: bool = False
+    # If so, the engine checks for code that ZeRO cannot handle, and restores buffers after a skipped step.
     runs_users_code: bool = False
 
     _trained_names: Sequence[str] = ()  # The losses that had a gradient in the last step.
 
     def losses(self, models: Models, batch: Batch, routing: RoutingContext) -> BatchResult:
-        """A loss may have a gradient in some steps only, and the names stay the same for all that."""
+        """The losses of one micro-batch.
+
+        Their names are the same in every step, even if a loss has a gradient only in some.
+        """
         with models.routed(self._context(routing)) as report:
             values = named_values(
                 self.recipe.losses(models.handle, batch), _device_of(batch), self.sums_all_losses

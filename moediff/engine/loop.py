@@ -59,7 +59,7 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
             use_kernel(model.module, kernel)
         load_starting_state(trainer, run)
         job.forget_initial_weights()
-        if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and it.
+        if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and its snapshot.
             write_snapshot(trainer, run)
         request = None
         if (step := trainer.progress.step) >= trainer.timetable.steps:
@@ -88,20 +88,21 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
 
 def _check_data(job: TrainingJob, cluster: Cluster) -> None:
     bucketing = getattr(job.examples, "bucketing", None)
-    # Buckets are no part of the fingerprint, as a mended image may move. But they set the order.
+    # The fingerprint leaves the buckets out, because a fixed image may move to another one. But they decide
+    # the data order, so all hosts must agree on them.
     buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
     if len(set(cluster.gather(f"{job.examples.fingerprint} {buckets}"))) > 1:
         raise UserError("The hosts see different data at data.path. Copy the same files to all of them.")
 
 
 def _batch_shape(batch: Batch) -> str:
-    """For the log's line on a step. With buckets, the size differs from one to the next."""
+    """The samples' shape, for the log. With aspect-ratio buckets it differs from step to step."""
     return spell_shape(batch["data"].shape[1:]) if hasattr(batch.get("data"), "shape") else ""
 
 
 @dataclass
 class _Loop:
-    """Every rank takes the same branch at every turn, whichever of them had the reason for it."""
+    """The loop over steps. All ranks take the same branches, even if only one wants to save or stop."""
 
     trainer: Trainer
     batches: Iterator[Batch]
@@ -112,13 +113,15 @@ class _Loop:
     profiler: Profiler | None
     skipped_in_a_row: int = 0
     previewed_step: int | None = None
-    reused: list[Batch] = field(default_factory=list)  # The very dicts that the last step was given.
+    # The same dicts that the last step got, for `train.batch_reuse`.
+    reused: list[Batch] = field(default_factory=list)
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
         while progress.step < self.trainer.timetable.steps:
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
-                # What a recipe keeps in its batches cannot be saved, so a run goes on while it reuses them.
+                # What a recipe keeps in its batches cannot be saved, so a run does not stop while it reuses
+                # them.
                 batches, request = (self.reused, None) if self.reused else self._next_batches()
                 if request:
                     break
@@ -137,7 +140,10 @@ class _Loop:
         return request
 
     def _check_schedule(self) -> None:
-        """A user's may fail at any step. It does so on all ranks, as the rate depends on the step alone."""
+        """Save before exiting if a user's schedule fails, which it may do at any step.
+
+        It then fails on all ranks, because the rate depends on the step alone.
+        """
         try:
             self.trainer.schedule(self.trainer.progress.step)
         except UserError:
@@ -211,7 +217,8 @@ class _Loop:
                     smoothed = self.trainer.window.summary()
                     metrics = step_metrics(result) | smoothed | held_out | speed
                     self.tracker.record_step(step, metrics, _batch_shape(batch))
-        if step % config.log.every == 0:  # Not at other lines, or a run's length would change later ones.
+        # Only these lines reset the window. Otherwise the run's length would change the later medians.
+        if step % config.log.every == 0:
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log
         if timetable.is_due(step, saves.every, saves.every_epochs) or timetable.is_due(

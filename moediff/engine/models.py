@@ -15,10 +15,10 @@ from moediff.moe.scope import RoutingReport, RoutingScope
 
 @dataclass(frozen=True)
 class Models:
-    """They are sharded, so every rank must call each of them equally often."""
+    """A run's models. They are sharded, so all ranks must call each of them the same number of times."""
 
     trained: Forward
-    module: nn.Module  # The one behind `trained`. Outside a call, its weights may be empty.
+    module: nn.Module  # The module behind `trained`. Outside a call, its weights may be empty.
     frozen: Mapping[str, Forward] = field(default_factory=dict)  # Those of `TrainingJob.frozen_models`.
     average: Forward | None = None  # The EMA weights in eval mode, if `TrainingJob.calls_average`.
     companions: Sequence[nn.Module] = ()  # The modules behind `frozen` and `average`.
@@ -34,7 +34,7 @@ class Models:
 
     @contextmanager
     def routed(self, context: RoutingContext) -> Iterator[RoutingReport]:
-        """Inside, all their MoE layers use `context`. The report is that of the model in training."""
+        """Make all the models' MoE layers use `context`. The report covers only the model in training."""
         with ExitStack() as scopes:
             for module in self.companions:
                 scopes.enter_context(routing_scope(module)(context))
@@ -67,7 +67,7 @@ class ModelHandle:
 
 
 def routing_scope(module: nn.Module) -> RoutingScope:
-    """A model has one. The first call must come before DeepSpeed takes the model over."""
+    """The model's one routing scope. The first call must come before DeepSpeed takes the model over."""
     if "_routing_scope" not in vars(module):
         vars(module)["_routing_scope"] = RoutingScope(module)
     return vars(module)["_routing_scope"]

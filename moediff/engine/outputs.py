@@ -1,4 +1,4 @@
-"""From what a recipe's `losses` and `preview` return to what the engine takes."""
+"""Checking and converting what a recipe's `losses` and `preview` return."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -25,10 +25,10 @@ class Preview(NamedTuple):
 class NamedValues(NamedTuple):
     trained: dict[str, Tensor]  # The losses that have a gradient.
     logged: dict[str, Tensor]  # Everything, as the log names it, detached and sorted.
-    loss_names: list[str]  # Those that are not named as metrics.
+    loss_names: list[str]  # The names that do not start with `metric/`.
 
     def for_training(self, routers: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The terms of the total loss with those of the `routers`, and the values for the log."""
+        """The terms of the total loss, including the losses of the `routers`, and the values for the log."""
         some = next(iter(self.trained.values()))
         losses = {
             name: self.trained[name] if name in self.trained else some.new_zeros(())
@@ -47,9 +47,8 @@ def named_values(outputs: Any, device: torch.device, sums_all: bool = False) -> 
     if not isinstance(outputs, Mapping):
         raise UserError(f"losses() returned a {type(outputs).__name__}. Return a tensor, or a dict of them.")
     trained, logged = {}, {}
-    for key in sorted(
-        outputs, key=lambda key: str(key).startswith(METRIC)
-    ):  # A metric replaces its namesake.
+    # Metrics come last, so that `metric/x` is logged in place of a loss called `x`.
+    for key in sorted(outputs, key=lambda key: str(key).startswith(METRIC)):
         name = str(key).removeprefix(METRIC)
         if name in TAKEN_NAMES or name.startswith(TAKEN_PREFIXES):
             raise UserError(f"losses() returned {key!r}, a name that the log has already. Rename it.")
@@ -58,7 +57,8 @@ def named_values(outputs: Any, device: torch.device, sums_all: bool = False) -> 
             if values.numel() != 1 and values.dim() > 1:
                 raise UserError(
                     f"losses() returned {key!r} with the shape {list(values.shape)}. A loss is one number, "
-                    f"or one a sample. Take its mean, or name it {METRIC}{key} if it is only for the log."
+                    f"or one for each sample. Take its mean, or name it {METRIC}{key} if it is only for "
+                    "the log."
                 )
             if values.requires_grad or sums_all:
                 trained[name] = _mean(values)

@@ -1,4 +1,4 @@
-"""Everything about a run that can be settled, or refused, before the ranks meet."""
+"""Everything about a run that can be decided, or refused, before the ranks connect."""
 
 from dataclasses import dataclass
 

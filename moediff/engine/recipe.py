@@ -20,7 +20,7 @@ class Recipe(ABC):
     """A model, a data set and losses in plain PyTorch. Name a subclass as a config's `recipe`.
 
     A nested class `Settings` declares, by annotations and defaults, the keys of the config's `settings`.
-    All else that the engine needs is in a `TrainingJob`, where no attribute of a subclass can clash with it.
+    The engine's other state is in a `TrainingJob`, where no attribute of a subclass can clash with it.
     """
 
     settings: Any
@@ -45,9 +45,9 @@ class Recipe(ABC):
         return instantiate("data.arguments", import_class("data.name", name), self._data["arguments"])
 
     def prepare(self, item: Any) -> Any:
-        """From an item of the data set to a dict of tensors, arrays or numbers.
+        """Turn an item of the data set into a dict of tensors, arrays or numbers.
 
-        Here and in `__getitem__`, the global generators are seeded for this one example.
+        Here and in `__getitem__`, the global random generators are seeded for this one example.
         """
         return item
 
@@ -66,7 +66,7 @@ class Recipe(ABC):
 
     @classmethod
     def _create(cls, config: Mapping[str, Any]) -> Self:
-        """The attributes are there before `__init__` runs, so that it needs no arguments and no `super()`."""
+        """Set the attributes before `__init__` runs, so that it needs no arguments and no `super()` call."""
         recipe = cls.__new__(cls)
         recipe._take(config)
         recipe.__init__()  # type: ignore[misc]

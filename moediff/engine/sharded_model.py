@@ -32,7 +32,7 @@ from moediff.moe.scope import bare_layers
 
 
 class PlacedModel:
-    """Takes over `model`, whose parameters lie on the meta device. They start as zeros."""
+    """Places and shards `model`, whose parameters are on the meta device. They start as zeros."""
 
     engine: Any
 
@@ -90,7 +90,7 @@ class PlacedModel:
         self.blocks += [layer for layer in bare_layers(self.module).values() if layer not in covered]
 
     def load_frozen(self, read: RangeReader) -> None:
-        """Before the first call of the model."""
+        """Load the frozen parameters. This must come before the first call of the model."""
         for placement in self.frozen:
             start, values = internals.local_range(placement)
             if len(values):
@@ -109,10 +109,9 @@ class ShardedModel(PlacedModel):
         model: Any = job.build_model()
         config = job.config
         _apply_options(model, config)
-        parameter_settings = group_settings(
-            model, config.optimizer
-        )  # Placing the parameters drops their marks.
-        # Stage 0 serves optimizers that need each weight's shape.
+        # This comes first, because placing the parameters drops attributes such as `lr_scale`.
+        parameter_settings = group_settings(model, config.optimizer)
+        # Stage 0 does not flatten, because it serves optimizers that need each weight's shape.
         flattens = job.flattens_blocks and config.parallel.zero_stage > 0
         super().__init__(model, config, plan, cluster, parameter_settings, flattens)
         if config.train.fp32_attention and not self.has_fp32_attention:
@@ -120,8 +119,8 @@ class ShardedModel(PlacedModel):
                 "train.fp32_attention is for models made of diffusers' transformer blocks. Remove it."
             )
         if not job.network.is_built_in:
-            # A block can be gathered whole only if its input is its first argument. Other people's blocks
-            # may be called in any way, so they are gathered layer by layer.
+            # A block can be gathered whole only if its input is its first argument. Users' blocks may be
+            # called in any way, so they are gathered layer by layer.
             self.blocks = [block for block in self.blocks if isinstance(block, KernelModule)]
             if self.zero_stage == 3:
                 watch_outputs(model)
@@ -161,7 +160,7 @@ class ShardedModel(PlacedModel):
 
 
 class FrozenModel(PlacedModel):
-    """A teacher, or a copy that follows the EMA. It runs in eval mode, without gradients."""
+    """A teacher, or a copy of the model with the EMA weights. It runs in eval mode, without gradients."""
 
     def __init__(
         self,
@@ -173,10 +172,8 @@ class FrozenModel(PlacedModel):
     ) -> None:
         """A copy is laid out like the model that it `follows`, so that their shards line up."""
         # Below stage 3 weights are whole, and DeepSpeed has nothing to do.
-        is_sharded, parameter_settings = (
-            job.config.parallel.zero_stage == 3,
-            follows.parameter_settings if follows else {},
-        )
+        is_sharded = job.config.parallel.zero_stage == 3
+        parameter_settings = follows.parameter_settings if follows else {}
         model.requires_grad_(False).eval()
         super().__init__(
             model, job.config, plan, cluster, parameter_settings, job.flattens_blocks and is_sharded
@@ -208,7 +205,10 @@ class FrozenModel(PlacedModel):
             self.module.get_buffer(name).copy_(buffer)
 
     def _assemble(self, owned: dict[str, tuple[Shard, Tensor]], unchanged: set[str]) -> None:
-        """Each element has one owner, so a sum with the others' zeros is exact."""
+        """Build whole weights from the shards.
+
+        Each element has one owner, so an all-reduce with the other ranks' zeros is exact.
+        """
         sums = []
         for placement in self.placements:
             if placement.name in unchanged:
@@ -225,9 +225,12 @@ class FrozenModel(PlacedModel):
 
 
 def _check_size(model: nn.Module, cluster: Cluster) -> None:
-    """Refuse what no layout could fit. The system would grant the memory, and then kill the job."""
+    """Refuse a model that no layout could fit.
+
+    Otherwise the system would grant the memory and later kill the job.
+    """
     weights = list(model.parameters())
-    # The least that any precision and optimizer need: 16 bits, and for training a master and a gradient.
+    # The minimum for any precision and optimizer: 16 bits, plus a master copy and a gradient if trained.
     needed = sum(each.numel() * (8 if each.requires_grad else 2) for each in weights) / cluster.ranks
     if needed > (memory := total_memory(cluster.device)):
         raise UserError(
@@ -267,7 +270,7 @@ def _check_bare_layers(model: nn.Module, config: RunConfig) -> None:
 
 
 def _largest_part(model: nn.Module, blocks: list[nn.Module]) -> int:
-    """The parameters that are gathered at once. A model that names no blocks is gathered layer by layer."""
+    """The most parameters that are gathered at once. A model without blocks is gathered layer by layer."""
     return max(
         sum(parameter.numel() for parameter in module.parameters(recurse=bool(blocks)))
         for module in blocks or model.modules()

@@ -15,7 +15,7 @@ from moediff.engine.cluster import join_cluster
 
 @contextmanager
 def simulated_cluster(ranks: int) -> Iterator[Cluster]:
-    """Shapes and calls are those of a real rank; values are not. A process can enter this only once."""
+    """Shapes and calls are those of a real rank, but values are not. A process can enter this only once."""
     exchange = dist.all_to_all_single
 
     def echo(received: Tensor, sent: Tensor, *splits: Any, **options: Any) -> Any:

@@ -15,12 +15,15 @@ class StopRequest(NamedTuple):
 
     @property
     def leaves_time(self) -> bool:
-        """For more than a save. After the others, a launcher or a scheduler soon kills the job."""
+        """Whether there is time for more than a save. After other requests, the job is soon killed."""
         return self.status == "stopped" or self.cause == signal.SIGUSR1.name
 
 
 class StopRequests:
-    """What has reached this rank. While it is entered, the stop signals no longer end the process."""
+    """The stop requests that have reached this rank.
+
+    Inside the context, stop signals do not end the process.
+    """
 
     def __init__(self, stop_file: Path | None, time_limit_minutes: float | None) -> None:
         self.stop_file = stop_file
@@ -37,7 +40,7 @@ class StopRequests:
 
     def take(self) -> StopRequest | None:
         if self.stop_file is not None and self.stop_file.exists():
-            self.stop_file.unlink(missing_ok=True)  # Or it would stop the resumed run too.
+            self.stop_file.unlink(missing_ok=True)  # Otherwise it would stop the resumed run too.
             return StopRequest("the STOP file", "stopped")
         if self.received:
             return StopRequest(self.received[0].name, "interrupted")

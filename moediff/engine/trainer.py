@@ -29,7 +29,8 @@ from moediff.moe.context import RoutingContext
 from moediff.moe.routers.base import Router
 from moediff.seeding import random_stream
 
-_PRECISION_OF_RUN = ExitStack()  # TF32 is a switch of the whole process, which its next run must not inherit.
+# TF32 is a setting of the whole process, so it is undone before the next run in that process.
+_PRECISION_OF_RUN = ExitStack()
 
 
 class StepResult(NamedTuple):
@@ -52,7 +53,7 @@ class StepResult(NamedTuple):
 
 
 class Trainer:
-    """A new one is empty; `moediff.engine.saving.state` fills it."""
+    """Holds the models, the optimizer and the progress. `moediff.engine.saving.state` loads their values."""
 
     def __init__(self, job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
         self.job, self.config, self.layout, self.cluster = job, job.config, plan.layout, cluster
@@ -110,9 +111,9 @@ class Trainer:
         )
 
     def step(self, batches: Iterator[Batch]) -> StepResult:
-        """Train on one global batch, which lies on the device.
+        """Train on one global batch, whose micro-batches are on the device.
 
-        If its gradient is not finite, only the data and the loss scale move.
+        If the gradient is not finite, only the data position and the loss scale change.
         """
         stage, scale = self.model.stage, self.loss_scale.value if self.loss_scale else 1.0
         lr = self.schedule(self.progress.step)
@@ -123,7 +124,7 @@ class Trainer:
         results = []
         for index in range(self.layout.accumulation):
             if index > 0:
-                self.model.engine.step()  # Between micro-batches this only counts.
+                self.model.engine.step()  # Between micro-batches, DeepSpeed's step only advances its counter.
             place = index * self.layout.data_ranks + self.cluster.rank // self.layout.sequence
             self.seed_globals(
                 self.config.seed, "pass", self.progress.step, self.progress.examples_seen, place
@@ -160,7 +161,7 @@ class Trainer:
         return {key: value.to(self.cluster.device, non_blocking=True) for key, value in batch.items()}
 
     def seed_globals(self, seed: int, *purpose: str | int) -> None:
-        """So that dropout repeats after a resume, and the ranks of a sequence group draw the same."""
+        """Seed the global generators, so that dropout is the same after a resume and in a sequence group."""
         seed_globals(random_stream(seed, *purpose), on_gpu=self.cluster.device.type == "cuda")
 
     def routing(self) -> RoutingContext:
@@ -168,7 +169,7 @@ class Trainer:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """With the weights that previews and held-out losses use. All ranks enter together."""
+        """Eval mode, with the weights that previews and held-out losses use. All ranks enter together."""
         weights = self.ema.in_place_of_weights() if self.job.previews_average else nullcontext()
         with weights, self.models.evaluating():
             yield

@@ -1,6 +1,7 @@
 """Finding a family: by its name in a config, or by the class that a stored model names.
 
-Each module `families/NAME.py` or `families/NAME/family.py` defines the family NAME. Nothing lists them.
+Each module `families/NAME.py` or `families/NAME/family.py` defines the family NAME, and is found by scanning
+this folder.
 """
 
 import pkgutil
@@ -30,7 +31,7 @@ def built_in_families() -> dict[str, type[BuiltInFamily]]:
 
 
 def family_called(name: str) -> type[Family]:
-    """For `model.family`. A user's class is imported."""
+    """The family that `model.family` names. A user's class is imported."""
     if is_dotted(name):
         found = import_class("model.family", name, Family)
         if missing := sorted(found.__abstractmethods__):
@@ -63,7 +64,10 @@ def stored_network(
     trust_code: bool,
     *folders: Path | str | None,
 ) -> Family:
-    """The network that a file describes. The user's classes that it names may lie in `folders`."""
+    """The network that a file describes.
+
+    The user's classes that it names are also looked for in `folders`.
+    """
     network: Family
     if class_name.endswith(recipe_model.SUFFIX):
         network = recipe_model.RecipeModel(class_name, architecture)

@@ -30,7 +30,7 @@ def load_component(pipeline: PipelineConfig, name: str, model_class: Any) -> Any
 
 
 def component_names(pipeline: PipelineConfig) -> list[str]:
-    """Those in its index. A recipe that names its components' classes needs none."""
+    """The components in the pipeline's index. A recipe that names its components' classes needs no index."""
     try:
         index = _read_index(pipeline.path) if pipeline.path else {}
     except UserError:
@@ -52,7 +52,7 @@ def _from_pretrained(model_class: Any, source: str, subfolder: str, config: dict
 
 
 def _checked(component: Any, config: dict[str, Any]) -> Any:
-    """diffusers passes over settings that it does not know."""
+    """Refuse settings that `component` does not know, which diffusers would ignore."""
     known = getattr(component, "config", None)
     if isinstance(known, dict) and (unknown := sorted(config.keys() - known.keys())):
         raise UserError(f"{type(component).__name__} has no setting {unknown[0]}")
@@ -75,7 +75,8 @@ def _indexed_class(source: str, name: str) -> Any:
     found = getattr(import_module(library), class_name, None) if library in LIBRARIES else None
     if not (isinstance(found, type) and hasattr(found, "from_pretrained")):
         raise UserError(
-            f"The {name} of {source} is a {library}.{class_name}, which is no class of {either(LIBRARIES)}.\n"
+            f"The {name} of {source} is a {library}.{class_name}, which is not a class of "
+            f"{either(LIBRARIES)}.\n"
             f"Import the class yourself, and call self.component({name!r}, TheClass)."
         )
     return found
@@ -90,5 +91,6 @@ def _read_index(source: str) -> dict[str, Any]:
         return read_json(user_path(hf_hub_download(source, INDEX_FILE)))
     except Exception as error:  # The hub reports a missing model in many ways.
         raise UserError(
-            f"pipeline.path: {source} is no folder here, and no pipeline on Hugging Face. {summary(error)}."
+            f"pipeline.path: {source} is neither a folder here nor a pipeline on Hugging Face. "
+            f"{summary(error)}."
         ) from error

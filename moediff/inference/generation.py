@@ -60,7 +60,7 @@ class ImageMaker:
         return as_images(self.samples_for(condition, noises), self.vae)
 
     def samples_for(self, condition: Condition, noises: Iterator[Tensor]) -> Tensor:
-        """As the model sees them."""
+        """Samples in the model's own space, before the VAE decodes them."""
 
         def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
             with computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
@@ -71,7 +71,7 @@ class ImageMaker:
 
 
 def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:
-    """With the stored `sample` section."""
+    """An `ImageMaker` with the stored model's `sample` section."""
     usage, network = stored.usage, stored.network
     vae = load_vae(usage.vae)[0] if usage.vae else None
     conditioning = network.conditioning(usage.text_encoder, stored.constants, vae.downscale if vae else 1)

@@ -108,7 +108,7 @@ def checkpoint_model(
 
 
 def described_model(checkpoint: Checkpoint, weights: WeightsName | None, trust_code: bool) -> StoredModel:
-    """From the manifest alone, so without constants."""
+    """The checkpoint's model without its constants, so that only the manifest is read."""
     run = checkpoint.run
     usage = validate(Usage, {key: run.config[key] for key in Usage.model_fields if run.config.get(key)})
     chosen = weights or usage.sample.weights
@@ -159,7 +159,7 @@ def with_moved_parts(stored: StoredModel, options: OpenOptions) -> StoredModel:
 
 
 def is_hub_name(name: str) -> bool:
-    """`runs/typo` is a mistake, and not worth a download."""
+    """Whether `name` looks like a model on the Hub. `runs/typo` is taken for a mistyped path instead."""
     return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
 
 
@@ -184,7 +184,7 @@ def _open_checkpoint(
 
 
 def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
-    """Only trained tensors have an average. The EMA model shares the others."""
+    """The key of a tensor in `checkpoint`. Only trained tensors have an EMA; the others have one copy."""
     return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
 
 
@@ -196,7 +196,7 @@ def _open_export(folder: Path, weights: WeightsName | None, trust_code: bool) ->
         if is_ours
         else open_pipeline(folder, str(folder), trust_code)
     )
-    # A pipeline from elsewhere has one set of weights, which goes by either name.
+    # A pipeline from elsewhere has one set of weights, which serves as both `ema` and `live`.
     if (is_ours or stored.step) and weights not in (None, stored.weights):
         raise UserError(f"{folder} holds only the {stored.weights} weights. Ask for those.")
     return stored

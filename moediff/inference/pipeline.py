@@ -75,7 +75,7 @@ class MoEDiffPipeline(DiffusionPipeline):
         cls, pretrained_model_name_or_path: Any, trust_code: bool = False, **options: Any
     ) -> "MoEDiffPipeline":
         """A model that needs classes from outside moediff imports them only with `trust_code=True`."""
-        options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Or diffusers would warn.
+        options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Otherwise diffusers would warn.
         root = Path(pretrained_model_name_or_path)
         folder = root / "transformer"
         if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
@@ -99,10 +99,11 @@ class MoEDiffPipeline(DiffusionPipeline):
         output_type: str = "pil",
         return_dict: bool = True,
     ) -> ImagePipelineOutput | tuple[Any]:
-        """One image for each label or class name, in one batch. What is left out is as the run had it.
+        """Generate one image for each label or class name, in one batch. Defaults are the run's settings.
 
-        With `seed`, image i starts from the noise of `moediff sample`'s image i. Otherwise it comes from
-        `generator`, or torch's own. `output_type` is `"pil"`, or `"np"` for floats [N, H, W, C] in [0, 1].
+        With `seed`, image i starts from the same noise as image i of `moediff sample`. Otherwise the noise
+        comes from `generator`, or from torch's global one. `output_type` is `"pil"`, or `"np"` for floats [N,
+        H, W, C] in [0, 1].
         """
         if output_type not in ("pil", "np"):
             raise UserError(f"output_type should be 'pil' or 'np', not {output_type!r}.")
@@ -118,12 +119,12 @@ class MoEDiffPipeline(DiffusionPipeline):
         if not labels:
             raise UserError("class_labels is empty. Give one label for each image.")
 
-        def drawn() -> Iterator[Tensor]:
+        def noises() -> Iterator[Tensor]:
             shape = len(labels), *maker.shape
             while True:
                 yield randn_tensor(shape, generator=generator, device=maker.device, dtype=torch.float32)
 
-        pixels = maker.images(labels, drawn() if seed is None else maker.noises(seed, range(len(labels))))
+        pixels = maker.images(labels, noises() if seed is None else maker.noises(seed, range(len(labels))))
         self.maybe_free_model_hooks()
         images = pixels.astype(np.float32) / 255 if output_type == "np" else list(map(_to_image, pixels))
         return ImagePipelineOutput(images=images) if return_dict else (images,)
@@ -174,5 +175,5 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
 
 def _to_image(pixels: np.ndarray) -> Image.Image:
     if pixels.shape[2] not in (1, 3):
-        raise UserError(f"Samples of {pixels.shape[2]} channels are no images. Use output_type='np'.")
+        raise UserError(f"Samples of {pixels.shape[2]} channels are not images. Use output_type='np'.")
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

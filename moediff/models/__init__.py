@@ -1,1 +1,1 @@
-"""The diffusion transformer and its presets."""
+"""The networks, and helpers that work on any torch model."""

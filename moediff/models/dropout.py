@@ -12,7 +12,7 @@ SEED_LIMIT = 2**31
 
 
 class SeededDropout(nn.Module):
-    """A multiply-shift hash (Dietzfelbinger et al.) of a fixed random word for each element.
+    """Dropout whose mask is a multiply-shift hash (Dietzfelbinger et al.) of a random word for each element.
 
     It takes one integer product, and gives the same masks on every device.
     """

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from moediff.errors import UserError
 
-# Their weights are trained and saved under this prefix, but are no part of the model that is sampled.
+# The losses' weights are trained and saved under this prefix, but left out of the model for sampling.
 PREFIX = "extra_losses."
 
 
@@ -63,7 +63,7 @@ class ExtraLosses(nn.ModuleDict):
 
     @contextmanager
     def collecting(self, batch: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """The dict gains the weighted losses of the one call of the model that is made inside."""
+        """Yields a dict that gets the weighted losses of the one model call inside the context."""
         self._batch, self._found = batch, {}
         try:
             yield self._found

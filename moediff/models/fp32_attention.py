@@ -16,7 +16,7 @@ def use_fp32_self_attention(model: nn.Module) -> bool:
 
 
 class _Fp32SelfAttention:
-    """The projections stay in 16 bits. It is the scores that overflow in fp16."""
+    """Only the attention runs in fp32, since its scores overflow in fp16. The projections stay in 16 bits."""
 
     def __call__(
         self,

@@ -1,4 +1,4 @@
-"""Taking any torch model apart: its blocks, and its weights without its structure."""
+"""Helpers for any torch model: finding its blocks, and separating its weights from its structure."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from moediff.errors import UserError
 
 
 def innermost_blocks(model: nn.Module) -> list[nn.Module]:
-    """The modules that ZeRO-3 gathers at once. It cannot follow outer ones, which a UNet calls by keyword."""
+    """The modules that ZeRO-3 gathers at once. Outer blocks will not do, as a UNet calls them by keyword."""
     names = _block_names(model)
     return [
         module
@@ -61,10 +61,10 @@ def take_weights(model: nn.Module) -> dict[str, Tensor]:
             raise UserError(f"The model's {name} is lazy or quantised, and cannot be sharded.")
         if parameter not in empty:
             if parameter.is_meta:
-                raise UserError(f"The model's {name} lies on the meta device. It needs its initial values.")
+                raise UserError(f"The model's {name} is on the meta device. It needs its initial values.")
             taken[name] = parameter.detach().contiguous()
             empty[parameter] = nn.Parameter(taken[name].to("meta"), parameter.requires_grad)
-            vars(empty[parameter]).update(vars(parameter))  # This keeps marks such as `lr_scale`.
+            vars(empty[parameter]).update(vars(parameter))  # This keeps attributes such as `lr_scale`.
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, empty[parameter])
     return taken

@@ -16,17 +16,17 @@ OWN_KEYS = ("widths", "stem_width", "output_norm_groups", "label_size")
 
 
 class BlockContext(NamedTuple):
-    """It travels as the blocks' `temb`, so a block that is recomputed gets its own seeds again."""
+    """Passed as the blocks' `temb`, so that a checkpointed block is recomputed with the same seeds."""
 
     embedding: Tensor
     dropout_seeds: Tensor | None
 
 
 class PixelUNet(UNet2DModel):
-    """Takes the arguments of `UNet2DModel` too, but for `block_out_channels`, which is `widths` here."""
+    """Also takes the arguments of `UNet2DModel`, except `block_out_channels`, which is `widths` here."""
 
     _no_split_modules = ["ResnetBlock2D", "Attention"]  # noqa: RUF012
-    # With the widths under its own key, diffusers' class would load our files and compute something else.
+    # If that key were saved, `UNet2DModel` would load our files and silently compute something else.
     ignore_for_config = ["block_out_channels"]  # noqa: RUF012
     time_embedding: TimestepEmbedding
 
@@ -74,9 +74,9 @@ class PixelUNet(UNet2DModel):
         augmentation: Tensor | None = None,
         dropout_seeds: Tensor | None = None,
     ) -> UNet2DOutput:
-        """`timestep` may be a fraction. No `augmentation` label [B, label_size] stands for zeros.
+        """`timestep` may be a fraction. `augmentation` is a label [B, label_size], and zeros by default.
 
-        Dropout needs training mode and `dropout_seeds`, int32 [B]: the caller knows which a run should see.
+        Dropout applies only in training mode and with `dropout_seeds`, int32 [B], which the caller supplies.
         """
         dtype, label_size = next(self.parameters()).dtype, self.config.label_size
         if label_size:  # Always projected, as ZeRO-3 prefetches for the modules that the last pass called.

@@ -19,13 +19,13 @@ class ExtraLossConfig(Section):
     weight: float = 1.0
     """The loss is multiplied by this."""
     blocks: tuple[NonNegativeInt, ...] = ()
-    """The blocks whose outputs it gets, counted from 0."""
+    """The blocks whose outputs the loss gets, counted from 0."""
     settings: dict[str, Any] = Field(default_factory=dict)
-    """The keys that its `Settings` declares. Default: those of `Settings`."""
+    """The keys that the loss's `Settings` declares. Default: those of `Settings`."""
 
 
 class BuiltInConfig(RunConfig):
-    takes_weights_alone: ClassVar[bool] = False  # Whether `init_from` leaves its settings behind.
+    takes_weights_alone: ClassVar[bool] = False  # Whether `init_from` gives only weights, and no settings.
     # Whether a resumed run inherits from its own checkpoint, even while `init_from` can be opened.
     resumes_own_settings: ClassVar[bool] = False
 
@@ -34,7 +34,7 @@ class BuiltInConfig(RunConfig):
     this is another way to name it.
     """
     init_weights: Literal["ema", "live"] | None = None
-    """Which weights of `init_from`. Default: its `sample.weights`."""
+    """Which weights of `init_from` to start from. Default: its `sample.weights`."""
     extra_losses: dict[Annotated[str, Field(pattern=r"^\w+$")], ExtraLossConfig] = Field(default_factory=dict)
 
     def network_arguments(self) -> dict[str, Any]:
@@ -48,16 +48,17 @@ class BaseModelConfig(Section):
     For LCM it is the teacher.
     """
     weights: Literal["ema", "live"] | None = None
-    """Which of its weights. Default: its `sample.weights`."""
+    """Which weights of the base to use. Default: its `sample.weights`."""
     checksum: str | None = None
     """Checksum of all its weights in fp32. A base with a different one is refused. Default: filled in."""
     kernel: KernelName = "auto"
-    """The backend of a base that is one of our models."""
+    """The kernel backend, if the base is one of moediff's own models."""
 
 
 class FromBaseConfig(BuiltInConfig):
-    """For LCM, LoRA and conditional LoRA. Keys that `vae`, `text_encoder`, `objective` and `sample` leave
-    out are the base's.
+    """The keys that LCM, LoRA and conditional LoRA share.
+
+    Keys that `vae`, `text_encoder`, `objective` and `sample` leave out are inherited from the base.
     """
 
     base: BaseModelConfig

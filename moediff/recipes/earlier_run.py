@@ -13,11 +13,11 @@ from moediff.config.yaml_reading import as_first_release
 from moediff.errors import UserError
 from moediff.files import user_path
 
-Load = Callable[[Sequence[str]], Any]  # The config, with these overrides after the user's own.
+Load = Callable[[Sequence[str]], Any]  # Loads the config, with these overrides after the user's own.
 
 
 def continuing(load: Load, report: Callable[[str], object]) -> Any:
-    """The config. A run of the first release goes on with the data and the values as that read them."""
+    """Load the config. A run that the first release began keeps that release's reading of data and values."""
     then = None
     with suppress(UserError), as_first_release():
         then = load([])
@@ -45,7 +45,7 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     if not (takes_adapters and (stored := _config_at(source)).get("adapters")):
         named = {"path": source, "weights": values.get("init_weights")}
         return values | {"base": named | base, "init_from": None, "init_weights": None}
-    # The run's own adapters may have come from elsewhere, but now they come from the run.
+    # The run may have loaded its adapters from elsewhere, but the new run loads them from this one.
     adapters = {
         name: each | {"init_from": None, "init_name": None} for name, each in stored["adapters"].items()
     }
@@ -54,7 +54,7 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """For a user's recipe, `settings` are the architecture. A run of the same recipe brings them along."""
+    """A user's recipe has its architecture in `settings`, so inherit them from a run of the same recipe."""
     if not (isinstance(values.get("init_from"), str) and isinstance(values["settings"], dict)):
         return values
     stored = _config_at(str(values.get("output_dir"))) or _config_at(values["init_from"])
@@ -63,14 +63,14 @@ def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _config_at(path: str) -> dict[str, Any]:
-    """Empty unless `path` is a run or a checkpoint. Opening the model reports what is wrong with it."""
+    """The config of the run or checkpoint at `path`, else empty. Errors are reported when the model opens."""
     with suppress(UserError, OSError):
         return read_manifest(find_checkpoint(user_path(path))).run.config
     return {}
 
 
 def _stored_config(config: Any) -> dict[str, Any]:
-    """Empty for a new run. Resuming reports a damaged checkpoint, and one of another recipe."""
+    """The config in the run's newest checkpoint, or empty for a new run. Errors are reported on resuming."""
     with suppress(OSError):
         for folder in reversed(list_checkpoints(user_path(config.output_dir))):
             with suppress(UserError):
@@ -84,7 +84,7 @@ def _as_it_was_read(load: Load, then: Any, stored: dict[str, Any], report: Calla
     with suppress(UserError):
         today = flatten(load([]).model_dump(mode="json"))
     differing = [key for key, value in today.items() if old.get(key) != value]
-    # A number that the run did not have is newly typed, and so means what it does today.
+    # If the run did not have this number, the user has just typed it, so it is read by today's rules.
     retyped = [key for key in differing if saved.get(key) != old.get(key) and not isinstance(today[key], str)]
     for key in differing:
         if key not in retyped:
@@ -97,7 +97,8 @@ def _as_it_was_read(load: Load, then: Any, stored: dict[str, Any], report: Calla
     for key in "vae.latents_mean", "vae.latents_std":
         if old.get(key) is None and saved.get(key) is not None:
             inherited.append(f"{key}={json.dumps(saved[key])}")
-    for key in "vae.fingerprint", "text_encoder.fingerprint":  # With these, tensors to spare are accepted.
+    # With a fingerprint, spare tensors are accepted.
+    for key in "vae.fingerprint", "text_encoder.fingerprint":
         if old.get(key) is None and saved.get(key):
             inherited.append(f"{key}={saved[key]}")
     with as_first_release():
@@ -105,7 +106,7 @@ def _as_it_was_read(load: Load, then: Any, stored: dict[str, Any], report: Calla
 
 
 def _with_own_base(config: Any, stored: dict[str, Any]) -> Any:
-    """Where `base.path` is a run that has gone on since, the base is still the checkpoint of that time."""
+    """If `base.path` is a run that has been trained further, keep the checkpoint that this run began with."""
     if not (hasattr(config, "base") and stored.get("base")):
         return config
     recorded = Path(stored["base"]["path"])

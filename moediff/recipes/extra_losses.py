@@ -21,7 +21,7 @@ from moediff.seeding import random_stream
 
 
 class ConfiguredLosses:
-    """Each loss is made once, under a seed that depends on the run's and on its name."""
+    """Builds each extra loss once, under a seed that depends on the run's seed and on the loss's name."""
 
     def __init__(self, sections: Mapping[str, ExtraLossConfig], network: Family, seed: int) -> None:
         self.network, self.sections = network, dict(sections)  # The sections get their defaults written out.

@@ -31,7 +31,7 @@ class FromBaseRecipe(DenoisingRecipe):
 
     @classmethod
     def changed_defaults(cls, config: Any) -> Sections:
-        """By section, the keys in which the result differs from its base. The user's keys still win."""
+        """The defaults that this recipe changes from the base's, by section. The user's keys still win."""
         return {}
 
     @classmethod

@@ -12,7 +12,7 @@ from moediff.families.base.stored import StoredModel, Usage
 from moediff.families.registry import family_called, family_name
 
 Sections = Mapping[str, Mapping[str, Any] | None]
-# These keys of `model` say nothing about the network that the other keys do not.
+# These keys of `model` are not compared with the stored model's, as they add nothing to the architecture.
 NOT_ARCHITECTURE = ("preset", "kernel")
 
 
@@ -44,7 +44,7 @@ def inherited_network(
         return network.with_arguments(**extra) if (extra := config.network_arguments()) else network, settings
 
     require_family(stored, family)
-    if given.get("preset"):  # It stands for keys, and those too replace the stored ones.
+    if given.get("preset"):  # A preset expands into keys, which also replace the stored ones.
         given = checked(given).model_dump(exclude_unset=True)
     old = stored.network.model_keys()
     keys = _merged(old, given)
@@ -56,7 +56,7 @@ def inherited_network(
 
 
 def _merged(old: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Key by key, also in inner sections. With another `router`, a section starts from its defaults."""
+    """Merge key by key, also in inner sections. A section with another `router` inherits nothing."""
     merged = {**old, **given}
     for name, section in given.items():
         before = old.get(name)
@@ -93,14 +93,17 @@ def _as_stored(value: Any) -> Any:
 
 
 def with_model(config: Any, network: Family, settings: Section) -> Any:
-    """A preset's schema has the family's section. `denoise` holds it as plain keys, with `family`."""
+    """Put the network's settings in `config`: as a typed section, or for `denoise` as keys with `family`."""
     settings = network.spelt_out(settings)
     keys = {"family": family_name(network), **settings.model_dump(mode="json")}
     return config.model_copy(update={"model": settings if config.family else keys})
 
 
 def inherited_from_base(config: Any, base: StoredModel, changed_defaults: Sections) -> Sections:
-    """The base is not retrained for another encoder or objective, so those may move but not change."""
+    """The sections that a run inherits from its base.
+
+    The base's encoders may move, but its objective stays.
+    """
     inherited = base.usage.model_dump()
     if base.lacks_vae and config.vae:
         inherited["vae"] = {}
@@ -120,7 +123,10 @@ def inherited_from_base(config: Any, base: StoredModel, changed_defaults: Sectio
 
 
 def inherited_by_new_run(config: Any, network: Family, stored: StoredModel | None) -> Sections:
-    """A run that trains all weights may take another encoder or objective, which then starts afresh."""
+    """The sections that a run of all weights inherits.
+
+    Another encoder or objective starts from its defaults.
+    """
     inherited = stored.usage.model_dump() if stored else {}
     if stored and stored.usage.vae and not hasattr(config, "vae"):
         raise UserError(
@@ -143,7 +149,10 @@ def inherited_by_new_run(config: Any, network: Family, stored: StoredModel | Non
 
 
 def with_usage(config: Any, inherited: Sections) -> Any:
-    """The user's keys over the `inherited` ones. A section that neither of them has stays as it is."""
+    """`config` with the user's keys laid over the `inherited` ones.
+
+    A section that neither has is unchanged.
+    """
     sections = {
         name: {**(inherited.get(name) or {}), **given_keys(config, name)}
         for name in Usage.model_fields

@@ -1,4 +1,4 @@
-"""From a config file to its recipe. Schemas import at once, and recipes, which need torch, later."""
+"""From a config file to its recipe. Recipes need torch, so they are imported later than their schemas."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
@@ -78,7 +78,7 @@ def load_recipe_config(
 
 
 def with_own_classes(config: Any, path: Path, is_trusted: bool) -> Any:
-    """Make the user's classes that the config at `path` names importable, and record where they lie."""
+    """Make the user's classes that the config at `path` names importable, and record their folder."""
     if not (classes := list(_own_classes(config))):
         return config
     folder = user_path(config.code_folder).resolve() if config.code_folder else path.resolve().parent
@@ -105,7 +105,7 @@ def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[st
 
 
 def _load_users(path: str, values: Mapping[str, Any], overrides: Sequence[str]) -> RunConfig:
-    """With the defaults of its settings written out."""
+    """The config of a user's recipe, with the defaults of its `Settings` written out."""
     from moediff.recipes.denoise.recipe import DenoisingRecipe  # It imports torch.
 
     found = recipe_class(path)

@@ -65,7 +65,7 @@ class Start:
         return TrainingData(self.network, config.data, getattr(config, "vae", None), text)
 
     def with_classes(self, count: int) -> "Start":
-        """For a network that is trained whole, and so takes its number of classes from the data."""
+        """Take the number of classes from the data. This is for a network whose weights are all trained."""
         if self.network.num_classes in (0, count):
             return self
         if self.sets_classes:
@@ -130,7 +130,7 @@ def open_start(key: str, source: str, weights: WeightsName | None, trust_code: b
 def _source_of_settings(
     config: Any, open_weights: Callable[[], StoredModel], trust_code: bool
 ) -> tuple[StoredModel | None, bool]:
-    """The model to inherit from, and whether that is the run's own.
+    """The model to inherit settings from, and whether that is the run's own checkpoint.
 
     A run that has a checkpoint no longer needs the model that it started from.
     """

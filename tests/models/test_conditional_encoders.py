@@ -61,7 +61,7 @@ def test_a_classifier_has_no_pooler_and_gives_its_class_token(tmp_path):
     transformers.ViTImageProcessorPil(size=16).save_pretrained(tmp_path)  # It keeps [-1, 1] as it is.
     with pytest.raises(UserError, match="no trained pooler"):
         encoder("vision", path=tmp_path)
-    with pytest.raises(UserError, match="no CLIP"):
+    with pytest.raises(UserError, match="not a CLIP model"):
         encoder("vision", path=tmp_path, output="projected")
     got = encoder("vision", path=tmp_path, output="class_token")(sample_images())
     torch.testing.assert_close(got, model.eval().vit(sample_images()).last_hidden_state[:, 0])

@@ -227,7 +227,7 @@ def test_what_cannot_be_measured_is_left_out_with_its_reason(tmp_path):
     ("arguments", "message"),
     [
         (["typo"], "typo does not exist"),
-        (["."], ". is no run"),
+        (["."], ". is not a run"),
         (["run", "--out", "run/metrics.jsonl"], "ends in .html"),
         (["run", "--out", "report.html/new.html"], "Cannot write report.html/new.html"),
         (["run"] * 29, "28 runs apart, not 29"),

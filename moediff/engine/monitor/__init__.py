@@ -1,1 +1,1 @@
-"""What a run tells its user."""
+"""Logging, metrics, validation, profiling and diagnosis during training."""

@@ -1,4 +1,4 @@
-"""Finding where a step stops being finite."""
+"""Finding the first NaN or infinity in a step."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack

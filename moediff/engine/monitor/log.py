@@ -1,4 +1,4 @@
-"""A run's train.log, and the failures that are only worth a line in it."""
+"""A run's train.log, and errors that are logged without ending the run."""
 
 import logging
 import sys
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def never_fatal(action: str) -> Iterator[None]:
-    """An image or a line of metrics is not worth a run."""
+    """Log an error and carry on, since a failed preview or line of metrics should not end a run."""
     try:
         yield
     except Exception as error:
@@ -28,7 +28,7 @@ class _LogFile(logging.FileHandler):
     has_failed = False
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """Say so once, where logging would print a traceback for every line."""
+        """Warn only once. By default, logging would print a traceback for every line."""
         if not self.has_failed:
             self.has_failed = True
             logger.warning("Cannot write to %s: %s", self.baseFilename, sys.exception())
@@ -45,7 +45,7 @@ class _EarlyWarnings(logging.Handler):
 
 @contextmanager
 def keeping_warnings() -> Iterator[None]:
-    """The data and the models are opened before the run folder is. Their warnings belong in its log too."""
+    """Keep warnings for train.log, because the data and the models are opened before that file is."""
     package, handler = logging.getLogger("moediff"), _EarlyWarnings()
     package.addHandler(handler)
     try:

@@ -16,7 +16,7 @@ SPEED_WINDOW_STEPS = 50
 
 
 def step_metrics(result: StepResult) -> Metrics:
-    """Those that are the same whenever the run is repeated."""
+    """The metrics that are reproducible, unlike those of speed and memory."""
     assert result.grad_norm is not None
     losses = {name: loss.item() for name, loss in result.losses.items()}
     metrics: Metrics = {
@@ -39,7 +39,7 @@ def step_metrics(result: StepResult) -> Metrics:
 
 
 class Speedometer:
-    """Rates over the last steps, with the saves, previews and validation between them."""
+    """Measures throughput over the last steps, including the saves, previews and validation between them."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.waited = trainer, 0.0

@@ -1,4 +1,4 @@
-"""What a run tells its user: the progress bar, log lines, metrics.jsonl, previews and dashboards."""
+"""Reporting progress: the progress bar, log lines, metrics.jsonl, previews and dashboards."""
 
 import json
 import logging
@@ -29,7 +29,7 @@ CONFIG_HEADER = b"# Written by moediff, and replaced at every start.\n"
 
 
 class Tracker:
-    """Follows a run from `step` on, on rank 0. Use it as a context manager."""
+    """Records a run's progress from `step` on. It runs on rank 0, as a context manager."""
 
     def __init__(self, run: Path, config: RunConfig, timetable: Timetable, step: int) -> None:
         self.timetable = timetable
@@ -107,7 +107,7 @@ class Tracker:
                 tell(dashboard)
 
     def _forget_metrics_after(self, step: int) -> None:
-        """Those steps are about to be trained again, perhaps with other settings. Their lines are kept."""
+        """Move the metrics of later steps to another file, because those steps will be trained again."""
         lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
         if dropped := [line for line in lines if not _is_up_to(line, step)]:
             with explain_os_errors(f"write in {self.run}"), (self.run / DISCARDED_METRICS).open("ab") as file:

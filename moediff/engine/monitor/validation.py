@@ -1,4 +1,4 @@
-"""The loss of the EMA weights on held-out samples, whose noise never changes."""
+"""The loss of the EMA weights on held-out samples, with the same noise every time."""
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from moediff.engine.trainer import Trainer
 
 
 def validate(trainer: Trainer) -> dict[str, float]:
-    """All ranks call this together. Routing groups are cut as in training, so the layout does not matter."""
+    """All ranks call this together. Routing groups are the same as in training, on any layout."""
     cluster, layout, job = trainer.cluster, trainer.layout, trainer.job
     count = trainer.config.validation.samples
     padded = -(-count // layout.global_batch) * layout.global_batch
@@ -18,7 +18,7 @@ def validate(trainer: Trainer) -> dict[str, float]:
             layout.first_example(cluster.rank), padded, layout.data_ranks * layout.micro_batch
         ):
             numbers = range(start, start + layout.micro_batch)
-            with cluster.together():  # The last batch is filled up with samples that do not count.
+            with cluster.together():  # The last batch is padded with samples that are not counted.
                 batch = collate([job.held_out_example(number % count) for number in numbers])
             trainer.seed_globals(0, "held out pass", start)
             losses = job.held_out_losses(trainer.models, trainer.on_device(batch), trainer.routing())

@@ -77,7 +77,10 @@ def _candidates(config: RunConfig, run: Path) -> list[Path]:
 
 
 def _has_rolled_back(config: RunConfig, run: Path) -> bool:
-    """A scheduler repeats commands, and a second rollback would undo all the work since the first."""
+    """Whether the rollback was done already.
+
+    A scheduler repeats commands, and a second rollback would undo all the work since the first.
+    """
     if (newest := next(readable_checkpoints(run), None)) is None:
         return False
     stored = validate(type(config), newest.run.config)
@@ -109,7 +112,10 @@ def _resume(trainer: Trainer, candidates: list[Path]) -> None:
 
 
 def _describe_changes(trainer: Trainer, checkpoint: Checkpoint) -> list[str]:
-    """The settings that differ from the checkpoint's. Those that would make it another run are refused."""
+    """The settings that differ from the checkpoint's.
+
+    Changes that would make it a different run are refused.
+    """
     job = trainer.job
     was, recipe_name = checkpoint.run.config.get("recipe"), getattr(job.config, "recipe", None)
     if was != recipe_name:

@@ -1,4 +1,4 @@
-"""One job's hold on its run folder."""
+"""Locking a run folder for one job, and its status file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ def claim_run_folder(run: Path, cluster: Cluster) -> Iterator[None]:
 
 
 def write_status(run: Path, status: Status) -> None:
-    """For job scripts, which cannot tell from exit status 0 whether steps remain."""
+    """Record the status for job scripts, which cannot tell from exit status 0 whether steps remain."""
     with replacing(run / "status") as draft:
         draft.write_text(f"{status}\n")
 

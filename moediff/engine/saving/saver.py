@@ -21,7 +21,10 @@ POLL_SECONDS = 0.02
 
 
 class Saver:
-    """One save at a time. The writing threads meet through their files, never through a collective."""
+    """Writes one checkpoint at a time.
+
+    The ranks' writer threads synchronise through files, not collectives.
+    """
 
     def __init__(self, trainer: Trainer, run: Path) -> None:
         self.trainer, self.run, self.cluster = trainer, run, trainer.cluster
@@ -48,7 +51,7 @@ class Saver:
         self._thread.start()
 
     def wait(self) -> None:
-        """Until the save under way is on disk. All ranks call this together."""
+        """Wait until the current save is on disk. All ranks call this together."""
         deadline = time.monotonic() + self.trainer.config.parallel.timeout_seconds
         while True:
             anyone_is_writing = self.cluster.gather(self._thread.is_alive() or None)
@@ -65,7 +68,7 @@ class Saver:
             raise TrainingError(self._failure)
 
     def close(self) -> None:
-        """After an error, still let this rank finish its file: the checkpoint may yet become whole."""
+        """Let this rank finish its file even after an error, since the checkpoint may still be completed."""
         self._abandoned.set()
         if self._thread.is_alive():
             self._thread.join(self.trainer.config.parallel.timeout_seconds)
@@ -88,7 +91,7 @@ class Saver:
             seconds = time.monotonic() - self.saved_at
             logger.info("Saved %s in %.1f s; training paused for %.2f s", folder, seconds, pause)
             prune_checkpoints(self.run, settings.keep, settings.keep_every)
-        except Exception as error:  # Whatever it is, the training thread must hear of it.
+        except Exception as error:  # Any error must be passed on to the training thread.
             self._failure = (
                 f"Saving step {state.progress.step} failed. {error}\n"
                 "The newest whole checkpoint is intact. Repeat the command to resume from it."

@@ -19,7 +19,10 @@ def snapshot_is_due(trainer: Trainer) -> bool:
 
 
 def write_snapshot(trainer: Trainer, run: Path) -> None:
-    """Of the present step, whose checkpoint is on disk. All ranks wait for rank 0, which reads that."""
+    """Write the current step's snapshot from its checkpoint, which must be on disk.
+
+    Rank 0 does so while the other ranks wait.
+    """
     step = trainer.progress.step
     folder = snapshot_folder(run, step)
     with trainer.cluster.together():
@@ -30,7 +33,8 @@ def write_snapshot(trainer: Trainer, run: Path) -> None:
             _write(trainer, checkpoint_folder(run, step), draft)
             draft.rename(folder)
             flush_to_disk(folder.parent)
-        except Exception as error:  # safetensors, peft and diffusers each have their own for a full disk.
+        # safetensors, peft and diffusers each raise their own error for a full disk.
+        except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
             raise TrainingError(
                 f"Cannot write {folder}. {error if isinstance(error, UserError) else summary(error)}\n"

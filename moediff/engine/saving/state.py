@@ -1,4 +1,4 @@
-"""A trainer's state to and from a checkpoint."""
+"""Loading a trainer's state from a checkpoint, and collecting it for one."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -18,7 +18,7 @@ from moediff.models.modules import stored_buffers
 
 
 def load_unsaved(trainer: Trainer) -> None:
-    """What no checkpoint holds: frozen models, and the frozen part of the trained one."""
+    """Load what no checkpoint holds: the frozen models, and the frozen part of the trained one."""
     for name, source in trainer.job.frozen_models.items():
         trainer.frozen[name].load_frozen(source.read)
         trainer.frozen[name].load_buffers(source.read)
@@ -31,14 +31,14 @@ def load_unsaved(trainer: Trainer) -> None:
 
 
 def initialize(trainer: Trainer, read: RangeReader) -> None:
-    """The state before the first step. Like `restore`, it needs no other rank, until `Trainer.publish`."""
+    """Set the state before the first step. Like `restore`, it runs no collective; `Trainer.publish` does."""
     _load_weights(trainer, read)
     for shard, average in zip(trainer.model.stage.owned, trainer.ema.values, strict=True):
         average.copy_(shard.weights)
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Replace the whole state, also that which a damaged checkpoint has left half loaded."""
+    """Replace the whole state, including whatever a damaged checkpoint has left half loaded."""
     _load_weights(trainer, lambda name, start, stop: checkpoint.read(f"weights/{name}", start, stop))
     trainer.progress = checkpoint.run.progress.model_copy()
     trainer.window = Window(checkpoint.run.log_window if trainer.config.log.median else {})

@@ -29,7 +29,10 @@ class BuiltInFamily(Family):
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """diffusers marks its own notes in a config with an underscore."""
+        """The family instance that describes `model`.
+
+        Config keys with an underscore are diffusers' metadata.
+        """
         arguments = {key: value for key, value in model.config.items() if not key.startswith("_")}
         return cls(type(model).__name__, arguments)
 
@@ -59,7 +62,10 @@ class BuiltInFamily(Family):
         return self.model_class.from_config(self.architecture)
 
     def build(self) -> Any:
-        """Tables that no file holds have their real values."""
+        """A new model with its parameters on the meta device.
+
+        Buffers that no file stores have real values.
+        """
         with empty_parameters(), limiting_tensors():
             return self.model()
 
@@ -69,7 +75,7 @@ class BuiltInFamily(Family):
 
     @abstractmethod
     def initial_weights(self, seed: int) -> RangeReader:
-        """A function of the seed and the tensor's name, so that a rank can make any range by itself."""
+        """Values depend only on the seed and the tensor's name, so each rank can make its own range."""
 
     def load(self, state: Mapping[str, Tensor]) -> Any:
         model = self.build()

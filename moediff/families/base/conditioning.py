@@ -29,7 +29,7 @@ class Conditioning(Protocol):
     has_null: bool  # Whether there is an unconditional input, as classifier-free guidance needs.
 
     def prompts(self, settings: SampleConfig) -> Sequence[Any]:
-        """The labels or texts that numbered samples take in turn."""
+        """The labels or texts that numbered samples cycle through."""
 
     def encode(self, prompts: Sequence[Any], shape: Shape, device: torch.device) -> Condition:
         """The condition of a batch with one sample of `shape` for each prompt."""

@@ -29,24 +29,27 @@ OPERATIONS_PER_CALL = 4  # What a call of a torch function dispatches, forward a
 
 
 class Costs(ABC):
-    """Figures are for one sample unless they take a layout. `value_bytes` is the size of a matmul value."""
+    """A network's compute and memory costs. They are for one sample, unless the method takes a layout.
+
+    `value_bytes` is the size of one element in a matmul.
+    """
 
     @abstractmethod
     def forward_flops(self) -> float: ...
 
     @abstractmethod
     def operations(self, splits_experts: bool) -> int:
-        """How many the host dispatches in one forward and backward pass, at any batch size."""
+        """How many operations the host dispatches in one forward and backward pass, at any batch size."""
 
     @abstractmethod
     def activation_bytes(
         self, layout: Layout, value_bytes: int, casts_weights: bool, splits_experts: bool, recomputes: bool
     ) -> int:
-        """What one micro-batch keeps for backward."""
+        """The activations that one micro-batch keeps for the backward pass."""
 
     @abstractmethod
     def routed_bytes(self, value_bytes: int) -> float:
-        """What a pass sends to routed experts: each row goes there and back, and its gate one way."""
+        """The bytes that a pass exchanges with routed experts: each row both ways, and its gate one way."""
 
     def active_parameters(self) -> int | None:
         return None
@@ -57,12 +60,15 @@ class Costs(ABC):
 
     def check_sequence_parallel(self, size: int) -> None:
         if size > 1:
-            raise UserError(f"parallel.sequence_parallel is {size}, but a plan for this model has none.")
+            raise UserError(
+                f"parallel.sequence_parallel is {size}, but `moediff plan` cannot estimate sequence "
+                "parallelism for this model."
+            )
 
 
 class Trace(NamedTuple):
     forward_flops: int
-    saved_bytes: int  # For backward, without weights.
+    saved_bytes: int  # Saved for the backward pass, not counting weights.
     recomputing_bytes: int  # The same with activation checkpointing.
     operations: int
     routed_rows: float
@@ -110,7 +116,7 @@ class TracedCosts(Costs):
 
 
 class _AsOnGpu(TorchFunctionMode):
-    """CUDA's autocast and fused attention, neither of which the meta device has. It also counts calls."""
+    """Imitates CUDA's autocast and fused attention, which the meta device lacks, and counts calls."""
 
     def __init__(self, is_16_bit: bool, is_meta: bool) -> None:
         super().__init__()

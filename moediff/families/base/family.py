@@ -60,7 +60,7 @@ class Family(ABC):
     has_decoder_blocks: ClassVar[bool] = False  # Whether `moediff probe` can read its features.
     uses_moediff_pipeline: ClassVar[bool] = False  # Whether it is exported as a `MoEDiffPipeline`.
     default_caption_tokens: ClassVar[int] = 0
-    drawn_inputs: ClassVar[tuple[str, ...]] = ()  # The names of what `draw` returns.
+    drawn_inputs: ClassVar[tuple[str, ...]] = ()  # The keys that `draw` returns.
 
     def __init__(self, class_name: str, architecture: Mapping[str, Any]) -> None:
         self.class_name, self.architecture = class_name, dict(architecture)
@@ -116,7 +116,10 @@ class Family(ABC):
         return type(self)(self.class_name, self.architecture | changes)
 
     def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
-        """Weights do not show every argument, such as the heads. Either side may leave defaults out."""
+        """The arguments that differ from the `stored` ones. Either side may leave defaults out.
+
+        Comparing shapes is not enough, because some arguments, such as the number of heads, change none.
+        """
         now = json.loads(json.dumps(self.architecture))
         return [
             f"the network's {key} was {value} and is now {now[key]}"
@@ -176,7 +179,7 @@ class Family(ABC):
         return self.class_name
 
     def training_flops(self) -> int:
-        """For one sample, forward and backward. It is 0 where only a traced pass could tell."""
+        """FLOPs of one sample, forward and backward. It is 0 if only a traced pass could count them."""
         return 0
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
@@ -206,7 +209,7 @@ class Family(ABC):
         return [name for name in trained if not is_fixed_table(model, name)]
 
     def initial_weights(self, seed: int) -> RangeReader:
-        """They depend on the seed alone, so every rank and layout starts from the same model."""
+        """The weights depend on the seed alone, so every rank and layout starts from the same model."""
         return reader_of(take_weights(self.new_model(seed)))
 
     def warm_start(self, stored: "StoredModel", seed: int, class_names: Sequence[str] | None) -> RangeReader:
@@ -227,18 +230,18 @@ class Family(ABC):
 
     def load(self, state: Mapping[str, Tensor]) -> Any:
         model = self.new_model(0)
-        model.load_state_dict(state, strict=False)  # It has all but empty tensors and extra state.
+        model.load_state_dict(state, strict=False)  # `state` lacks only empty tensors and extra state.
         return model
 
     def save(self, model: Any, folder: Path) -> None:
-        """In the layout of a diffusers model."""
+        """Save `model` in the folder layout of a diffusers model."""
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "config.json", {"_class_name": self.class_name, **self.architecture})
         state = model.state_dict()
         save_file({name: state[name].contiguous().clone() for name in self.shapes}, folder / WEIGHTS_FILE)
 
     def exporters(self) -> Mapping[str, Exporter]:
-        """By `export --format`, those that write a pipeline of diffusers' own."""
+        """The functions that write one of diffusers' own pipelines, by `export --format`."""
         return {}
 
     def new_model(self, seed: int) -> nn.Module:
@@ -269,7 +272,7 @@ class Family(ABC):
         return LabelConditioning(self.num_classes, has_null=self.condition_dropout > 0)
 
     def draw(self, random: np.random.Generator) -> dict[str, np.ndarray]:
-        """Random inputs of the model for one sample, when all of it is trained."""
+        """Random inputs, such as dropout seeds, that one sample needs when the whole model is trained."""
         return {}
 
     def hidden_state(self, model: nn.Module, block_output: Any) -> Tensor:

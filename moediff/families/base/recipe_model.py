@@ -23,7 +23,7 @@ CONFIG_KEYS = ("seed", "settings", "pipeline", "frozen_checksum")
 
 
 class RecipeModel(Family):
-    """Checkpoints leave frozen weights out, so those come from the recipe again, under the run's seed.
+    """Checkpoints leave frozen weights out, so the recipe builds those again under the run's seed.
 
     The model of a `DenoisingRecipe` also has `sample_shape`, `condition` and `num_classes` as arguments.
     """
@@ -71,7 +71,7 @@ class RecipeModel(Family):
 
     @cached_property
     def _inner_settings(self) -> Any:
-        """Those of a model from `moediff.build_model`, if the user's contains one."""
+        """The settings of the model from `moediff.build_model` that the user's model contains, if any."""
         inner = (module for module in self._outline.modules() if getattr(module, "takes_routing", False))
         return next((module.settings for module in inner), None)
 
@@ -147,7 +147,10 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def _into_training_mode(model: nn.Module) -> None:
-    """`from_pretrained` gives a model in eval mode. A frozen part that was put there on purpose stays."""
+    """`from_pretrained` returns a model in eval mode, so switch it to training.
+
+    Frozen parts that are in eval mode stay so.
+    """
     kept = list(_frozen_in_eval_mode(model))
     model.train()
     for module in kept:
@@ -155,7 +158,10 @@ def _into_training_mode(model: nn.Module) -> None:
 
 
 def _frozen_in_eval_mode(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost module in eval mode decides, such as the base model within peft's wrappers."""
+    """The modules that are in eval mode and wholly frozen.
+
+    Only the outermost module in eval mode is considered, such as the base model within peft's wrappers.
+    """
     if module.training:
         for child in module.children():
             yield from _frozen_in_eval_mode(child)

@@ -52,7 +52,7 @@ class StoredModel:
         )
 
     def renamed_class(self, names: Sequence[str] | None) -> str | None:
-        """In words, the first label that `names` and the model's classes call differently."""
+        """Describe the first label whose name in `names` differs from the model's, if there is one."""
         for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
             if was != now:
                 return f"class {label} was {was!r} and is now {now!r}"
@@ -71,7 +71,7 @@ class StoredModel:
         return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
 
     def load(self) -> Any:
-        """Whole, on the CPU, in fp32 and in eval mode."""
+        """The whole model, on the CPU, in fp32 and in eval mode."""
         return self.network.load({name: self.tensor(name) for name in self.shapes}).eval()
 
     @cached_property

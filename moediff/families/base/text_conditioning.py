@@ -23,11 +23,14 @@ from moediff.families.base.conditioning import Forward, Prediction
 
 
 class TextConditioning(ABC):
-    """`constants` hold the null caption and known prompts. The encoder is loaded only for what they lack."""
+    """`constants` hold the encoded null caption and known prompts.
+
+    The text encoder is loaded only for others.
+    """
 
     has_null = True
     kind: EncoderKind
-    names: tuple[str, ...]  # Of the tensors that the encoder makes from a caption.
+    names: tuple[str, ...]  # The names of the tensors that the encoder makes from a caption.
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class TextConditioning(ABC):
         constants: Mapping[str, Tensor] | None,
         downscale: int,
     ) -> None:
-        """`downscale` is the VAE's. Micro-conditions and SDXL's time ids count pixels."""
+        """`downscale` is the VAE's factor, needed as micro-conditions and SDXL's time ids count pixels."""
         config, constants = config or TextEncoderConfig(), constants or {}
         self.architecture, self.config, self.downscale = architecture, config, downscale
         self.width = self.caption_width()
@@ -44,7 +47,8 @@ class TextConditioning(ABC):
         self.loaded: TextEncoder | None = None
         if "null_caption" in constants and config.max_length not in (None, len(constants["null_caption"])):
             self.constants = {}  # They were made for another length.
-        if config.null_caption and not self.constants:  # A stored model has what that file held.
+        # A stored model already has that file's content among its constants.
+        if config.null_caption and not self.constants:
             self.read_null(config.null_caption)
         if "null_caption" in self.constants:
             self.config = config.model_copy(update={"max_length": len(self.constants["null_caption"])})
@@ -86,7 +90,9 @@ class TextConditioning(ABC):
             torch.cuda.empty_cache()
 
     def prepare(self, prompts: Sequence[str], device: torch.device) -> dict[str, Tensor]:
-        """The constants that serve the null caption and these prompts with no encoder."""
+        """Encode the null caption and `prompts`, and return them as constants, so that no encoder is needed
+        later.
+        """
         self._null(device)
         for prompt in prompts:
             self._keep(self._prefix(prompt), self._features(prompt, device))
@@ -95,7 +101,7 @@ class TextConditioning(ABC):
 
     def prompts(self, settings: SampleConfig) -> Sequence[str]:
         if not settings.prompts:
-            raise UserError("This model draws from captions. Give --prompt, or set sample.prompts.")
+            raise UserError("This model is conditioned on captions. Give --prompt, or set sample.prompts.")
         return settings.prompts
 
     def encode(self, prompts: Sequence[str], shape: Shape, device: torch.device) -> Condition:

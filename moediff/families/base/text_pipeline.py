@@ -55,7 +55,7 @@ def text_pipeline_parts(
 def save_text_pipeline(pipeline: Any, stored: StoredModel, folder: Path, **call: object) -> None:
     """`call` has the family's own arguments that make the pipeline sample as the run does."""
     pipeline.save_pretrained(folder)
-    # No file can hold these, and the pipelines' own defaults would guide a student a second time.
+    # No file can store these arguments, and the pipelines' defaults would guide a distilled student twice.
     sample = stored.usage.sample
     call = {"num_inference_steps": sample.steps, "guidance_scale": sample.guidance, **call}
     if sample.eta:
@@ -65,7 +65,7 @@ def save_text_pipeline(pipeline: Any, stored: StoredModel, folder: Path, **call:
 
 
 def _scheduler(objective: DdpmConfig, sample: SampleConfig, steps_offset: int) -> Any:
-    """Every beta is spelled out: LCMScheduler's own are Stable Diffusion's, and give no error."""
+    """The betas are always given, because LCMScheduler would silently default to Stable Diffusion's."""
     settings = {
         **objective.scheduler_settings(),
         "clip_sample": False,

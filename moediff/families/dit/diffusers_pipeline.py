@@ -22,7 +22,7 @@ from moediff.models.embeddings import timestep_features
 logger = logging.getLogger(__name__)
 
 NULL_LABEL = 1000  # `DiTPipeline` takes no other.
-RIDGE = 1e-5  # Relative. It keeps the fitted weights small enough for 16 bits.
+RIDGE = 1e-5  # Relative to the Gram matrix's diagonal. It keeps the fitted weights small enough for 16 bits.
 NOTABLE_ERROR = 0.01
 
 RENAMES = [
@@ -61,7 +61,7 @@ def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
     embedding = _embedding_state(
         model, transformer.transformer_blocks[0].norm1.emb, objective.num_train_timesteps
     )
-    # There, every block has its own copy of the embeddings.
+    # In diffusers' DiT, every block has its own copy of the embeddings.
     copies = {
         f"transformer_blocks.{index}.norm1.emb.{name}": values
         for index in range(config.depth)
@@ -112,9 +112,10 @@ def _renamed_state(model: DiT) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _embedding_state(model: DiT, their_embedding: Any, timesteps: int) -> dict[str, Tensor]:
-    """diffusers spaces its sinusoids' frequencies by 1/127 where DiT has 1/128, and has no setting for it.
+    """The embeddings' weights for diffusers' DiT.
 
-    So both layers are fitted to give our values from its sinusoids, as nearly as they can, at every timestep.
+    diffusers spaces its sinusoids' frequencies by 1/127 where DiT has 1/128, and has no setting for it. So
+    both timestep layers are fitted to give our values from its sinusoids, as nearly as they can.
     """
     ours, t = model.timestep_embedding, torch.arange(timesteps)
     up, hidden = _fitted(ours.up, their_embedding.time_proj(t), ours.up(timestep_features(t)))
@@ -138,7 +139,10 @@ def _embedding_state(model: DiT, their_embedding: Any, timesteps: int) -> dict[s
 
 
 def _fitted(layer: torch.nn.Linear, inputs: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    """Ridge regression from `layer`. Returns the weights, bias last, and their output."""
+    """Ridge regression that starts from `layer`.
+
+    Returns the weights, with the bias last, and their output.
+    """
     x = F.pad(inputs, (0, 1), value=1).double()
     weights = torch.cat([layer.weight, layer.bias[:, None]], dim=1).double()
     gram = x.T @ x

@@ -24,7 +24,7 @@ from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
 from moediff.moe.config import BaseMoEConfig
 
-# It spreads ln(σ) / 4 over the periods of the DiT's sinusoids, which were chosen for timesteps up to 1000.
+# This spreads ln(σ) / 4 over the periods of the DiT's sinusoids, which suit timesteps up to 1000.
 EDM_TIME_SCALE = 1000.0
 
 
@@ -43,7 +43,7 @@ class DiTFamily(BuiltInFamily):
     def from_settings(cls, settings: DiTConfig) -> Self:
         settings = settings.with_defaults()
         network = cls("DiT", settings.architecture())
-        network.settings = settings  # Unlike the architecture, these have the kernel.
+        network.settings = settings  # Unlike the architecture, the settings include the kernel.
         return network
 
     @classmethod

@@ -94,7 +94,10 @@ class PixArtModelConfig(Section):
         return {**defaults, **PRESETS[name], **values}  # A preset sets every key, also over `init_from`.
 
     def checked(self) -> Self:
-        """Raises a `ValueError`. It is no validator, because `init_from` may bring the other keys."""
+        """Raise a `ValueError` for sizes that do not fit.
+
+        Not a validator, since `init_from` may set more keys.
+        """
         if (tokens := (self.input_size // self.patch_size) ** 2) > MAX_TOKENS:
             raise ValueError(f"a sample has {tokens:,} tokens; the limit is {MAX_TOKENS:,}")
         for key, whole_key in (("patch_size", "input_size"), ("num_heads", "hidden_size")):
@@ -107,6 +110,6 @@ class PixArtModelConfig(Section):
 
 
 def has_micro_conditions(architecture: Mapping[str, Any]) -> bool:
-    """Left unset, diffusers goes by the size."""
+    """If the argument is unset, diffusers decides by the sample size."""
     given = architecture.get("use_additional_conditions")
     return architecture["sample_size"] == 128 if given is None else bool(given)

@@ -10,12 +10,12 @@ from moediff.seeding import random_stream
 
 ZEROED = ("bias", "attn2.to_out.0.weight", "proj_out.weight")
 SMALL = ("adaln_single.", "caption_projection.")
-# PixArt draws these as one matrix of 3 or 2 times their height, which narrows Xavier's bound.
+# PixArt initialises these as one matrix of 3 or 2 times their height, which narrows Xavier's bound.
 FUSED = {"attn1.to_q": 3, "attn1.to_k": 3, "attn1.to_v": 3, "attn2.to_k": 2, "attn2.to_v": 2}
 
 
 class PixArtInitialWeights:
-    """A function of the seed and the tensor's name, so that a rank can make any range by itself."""
+    """Values depend only on the seed and the tensor's name, so each rank can make its own range."""
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self.shapes, self.seed = {name: tuple(one.shape) for name, one in model.state_dict().items()}, seed

@@ -14,7 +14,7 @@ UNET_PRESETS: dict[str, dict[str, Any]] = {
     "ddpm": {"stem_width": 128, "widths": (128, 256, 256, 256), "blocks_per_level": 2, "resampling": "conv"},
     "ddpmpp": {"stem_width": 128, "widths": (256, 256, 256), "blocks_per_level": 4, "resampling": "resnet"},
 }
-# By objective, where a new network's settings differ from the defaults of those sections.
+# For each objective, the settings of a new network that differ from those sections' defaults.
 PUBLISHED_SECTIONS: dict[str, dict[str, dict[str, Any]]] = {
     "ddpm": {
         "objective": {"time_input": "fraction"},
@@ -36,27 +36,27 @@ class UNetConfig(Section):
     in_channels: Width = 3
     """1 for grey, or 3 for colour."""
     stem_width: Annotated[int, Field(ge=4, le=MAX_WIDTH, multiple_of=2)] = 128
-    """Of the first convolution and of the time's sinusoids."""
+    """The width of the first convolution and of the sinusoidal time embedding."""
     widths: Annotated[tuple[Width, ...], Field(min_length=1)] = (128, 256, 256, 256)
-    """One for each level. Each level after the first halves the size."""
+    """The channels at each level. Each level after the first halves the resolution."""
     blocks_per_level: Annotated[int, Field(gt=0, le=64)] = 2
-    """On the way down; there is one more on the way up."""
+    """Residual blocks in each level of the encoder. The decoder has one more."""
     resampling: Literal["conv", "resnet"] = "conv"
-    """Change levels by a convolution, or by a residual block."""
+    """Whether downsampling and upsampling use a convolution or a residual block."""
     attention_sizes: tuple[PositiveInt, ...] = (16,)
-    """The sizes of the levels that have attention. The middle always has it."""
+    """The resolutions that have attention. The middle block always has it."""
     head_dim: PositiveInt | None = None
     """The width of an attention head. Default: that of the level, so one head."""
     norm_groups: PositiveInt = 32
-    """The groups of every norm but the last."""
+    """The number of groups in every group norm but the last."""
     output_norm_groups: PositiveInt = 8
-    """The groups of the last norm."""
+    """The number of groups in the last group norm."""
     dropout: Fraction = 0.0
     """The dropout rate in the residual blocks."""
 
     @property
     def sizes(self) -> list[int]:
-        """Of each level's feature maps."""
+        """The side of each level's feature maps."""
         return [self.input_size >> level for level in range(len(self.widths))]
 
     def architecture(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class UNetConfig(Section):
 
     @staticmethod
     def describing(architecture: Mapping[str, Any]) -> dict[str, Any]:
-        """The keys of this section for all the arguments of a `PixelUNet`, as far as they can tell it."""
+        """This section's keys for a `PixelUNet` with these arguments, as far as the keys can express them."""
         size, blocks = architecture["sample_size"], architecture["down_block_types"]
         size = size if isinstance(size, int) else size[0]
         return {

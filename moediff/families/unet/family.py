@@ -47,7 +47,9 @@ class UNetFamily(BuiltInFamily):
         return self.as_pixel_unet().with_arguments(dropout=settings.dropout)
 
     def as_pixel_unet(self) -> Self:
-        """It has the same tensors and computes the same, but its dropout is the same on any layout."""
+        """This network as a `PixelUNet`, which computes the same, but whose dropout is the same on any
+        layout.
+        """
         if self.class_name == "PixelUNet":
             return self
         shared = dict(self.architecture)

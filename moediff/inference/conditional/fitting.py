@@ -1,4 +1,4 @@
-"""What stored tensors say about their adapter, held against what its config says."""
+"""Checking an adapter's stored tensors and encoder against its config."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# A tensor that tells each mapper from those after it.
+# A mapper is the first of these kinds whose tensor it has.
 MAPPER_MARKS = {
     "vector": "mapper.ls.0.weight",
     "pyramid": "mapper.down.14.weight",
@@ -43,7 +43,10 @@ def require_fit(
 
 
 def check_encoder(name: str, config: AdapterConfig, stored: Mapping[str, Any], origin: Path) -> None:
-    """Tensors fit any encoder of the same width. A trained adapter can get used to another one."""
+    """Refuse another encoder than a frozen adapter was trained with, and warn if it is trained further.
+
+    The tensors' shapes cannot show this, as they fit any encoder of the same width.
+    """
     own = config.encoder.model_dump(mode="json")
     # A tuned encoder's weights come with the adapter, whatever they started from.
     free = {"path", "tuned", *(["fingerprint"] if stored.get("tuned") else [])}
@@ -95,12 +98,15 @@ def _wrong_settings(config: AdapterConfig, base: Any, wanted: Shapes, found: Sha
 
 def _misfits(config: AdapterConfig, wanted: Shapes, found: Shapes) -> list[str]:
     def may_be_new(key: str) -> bool:
-        if key.startswith("encoder."):  # It starts from its own file.
+        if key.startswith("encoder."):  # A tuned encoder can start from its own pretrained file.
             return True
         return config.init_subset and bool(key.startswith("base.") or PYRAMID_LEVEL.match(key))
 
     def may_be_left(key: str) -> bool:
-        """The mode has been checked, and levels that no layer reads are not built."""
+        """Whether a stored tensor may go unused.
+
+        The mode is checked already, and unread levels are not built.
+        """
         return bool(key.startswith("base.") or PYRAMID_LEVEL.match(key))
 
     return [

@@ -1,4 +1,4 @@
-"""Images that follow conditions."""
+"""Generating images with conditional adapters."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -28,14 +28,17 @@ def steered_images(
     noises: Iterator[Tensor],
     withheld_steps: int = 0,
 ) -> np.ndarray:
-    """`maker` and `condition` are those of the base. uint8 [N, H, W, C]"""
+    """Returns uint8 [N, H, W, C]. `maker` and `condition` are those of the base model."""
     conditioning = _SteeredConditioning(maker, steered, withheld_steps)
     joined = condition | {PREFIX + name: values for name, values in features.items()}
     return replace(maker, conditioning=conditioning).images_for(joined, noises)
 
 
 class _SteeredConditioning:
-    """For one run of a solver, whose steps it counts."""
+    """Adds the adapters' features to the base's conditioning.
+
+    It counts steps, so it serves one solver run.
+    """
 
     def __init__(self, maker: ImageMaker, steered: Steered, withheld_steps: int) -> None:
         self.base, self.steered, self.has_null = maker.conditioning, steered, maker.conditioning.has_null
@@ -49,7 +52,7 @@ class _SteeredConditioning:
         return self.base.encode(prompts, shape, device)
 
     def null(self, condition: Condition) -> Condition:
-        """An adapter with `cfg` sees grey here, as it did when its image was dropped in training."""
+        """An adapter with `cfg` gets a grey image here, as it did when its image was dropped in training."""
         own, features = _split(condition)
         null, steering = dict(self.base.null(own)), self.steered.steering
         for name, values in features.items():
@@ -62,7 +65,8 @@ class _SteeredConditioning:
     def predict(self, model: Forward, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
         own, features = _split(condition)
         if self.withheld_steps:
-            self.times.add(float(t[0]))  # Guidance and Heun's solver ask twice at one time.
+            # Guidance and Heun's solver call the model twice at the same timestep.
+            self.times.add(float(t[0]))
             if len(self.times) <= self.withheld_steps:
                 own = self.base.null(own)
         return self.base.predict(self.steered.given(features), x, t, own)

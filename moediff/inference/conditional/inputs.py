@@ -28,10 +28,10 @@ ARRAY_SUFFIX = ".npy"
 
 
 class ConditionFiles:
-    """One file, or those of a folder, with numbers in their names in the order of the numbers."""
+    """One file, or the files of a folder in natural order, so that 2.png comes before 10.png."""
 
     def __init__(self, path: Path, steering: Steering, made_by: Encoder | None = None) -> None:
-        """With `made_by`, they hold that encoder's output: arrays, or images of maps."""
+        """With `made_by`, the files hold that encoder's output, as arrays or as images of maps."""
         self.steering, self.made_by = steering, made_by
         suffixes = image_formats().suffixes + ((ARRAY_SUFFIX,) if made_by else ())
         with explain_os_errors(f"read {path}"):
@@ -52,7 +52,10 @@ class ConditionFiles:
             return torch.from_numpy(np.ascontiguousarray(self._values(file), dtype=np.float32))
 
     def digest(self) -> str:
-        """Reads every file, and so refuses a bad one before any work is done."""
+        """A hash of all the conditions.
+
+        It reads every file, so a bad one is refused before any work is done.
+        """
         digest = hashlib.sha256()
         for index in range(len(self)):
             digest.update(self.read(index).numpy().data)
@@ -77,7 +80,7 @@ class ConditionFiles:
         return encoder.lowest + (self._image(file, (3, height, width)) + 1) / 2 * (1 - encoder.lowest)
 
     def _image(self, file: Path, shape: Shape) -> np.ndarray:
-        """Cut to size as the base's training images are."""
+        """The image, cropped and resized as the base's training images are."""
         if self.steering.network.condition == "label":  # Labelled images get the crop of ADM.
             return decode_image(file.read_bytes(), shape, mirrored=False)
         with open_image(file) as image:

@@ -87,18 +87,19 @@ def load_controlnet(source: str, network: Family) -> nn.Module:
 
 
 def checked_sum(key: str, recorded: str | None, tensors: Mapping[str, Tensor], origin: object) -> str:
-    """A checksum of `tensors`, which must be the one that is `recorded` under `key`, if any."""
+    """The checksum of `tensors`. It must equal the one `recorded` under the config's `key`, if any."""
     found = weights_checksum(tensor for _, tensor in sorted(tensors.items()))
     if recorded not in (None, found):
         raise UserError(
-            f"{origin} has other weights than this run was made with: they sum to {found}, and {key} is "
+            f"{origin} has other weights than this run was made with: their checksum is {found}, and "
+            f"{key} is "
             f"{recorded}.\nGive the path of the right ones."
         )
     return found
 
 
 def emptied(module: nn.Module) -> nn.Module:
-    """A copy whose parameters lie on the meta device."""
+    """A copy of `module` with its parameters on the meta device."""
     stand_ins = {id(each): nn.Parameter(each.to("meta"), False) for each in module.parameters()}
     return copy.deepcopy(module, stand_ins)
 
@@ -136,7 +137,9 @@ def _load_vision(library: Any, key: str, source: str, config: VisionConfig) -> V
     model_class = library.AutoModel
     if config.output == "projected":
         if settings.model_type != "clip_vision_model":
-            raise UserError(f"{source} is no CLIP, and has no projection. Set {key}.output to pooled.")
+            raise UserError(
+                f"{source} is not a CLIP model, so it has no projection. Set {key}.output to pooled."
+            )
         model_class, settings.projection_dim = library.CLIPVisionModelWithProjection, whole.projection_dim
     unused = "pooler" if config.output == "class_token" else None
     try:
@@ -158,10 +161,14 @@ class _MissingWeightError(ValueError):
 
 
 def _whole(model_class: Any, source: str, unused: str | None = None, **options: Any) -> Any:
-    """The libraries would leave a missing tensor random. The module `unused` may lack its own, and goes."""
+    """Load a model and refuse missing tensors, which the libraries would leave random.
+
+    Only the submodule `unused` may lack its tensors, and it is then removed.
+    """
     with limiting_tensors():
         module, report = model_class.from_pretrained(source, output_loading_info=True, **options)
-    # An encoder is often only a part of the stored model, and its fingerprint holds a run to what it uses.
+    # Spare tensors are expected, as an encoder is often only a part of the stored model. Its fingerprint
+    # covers the part that is used.
     check_spare_tensors(spare_tensors(module, report), source, is_expected=True)
     missing = sorted(report["missing_keys"])
     if unused and any(name.startswith(f"{unused}.") for name in missing):

@@ -28,10 +28,10 @@ from moediff.inference.loading import (
 
 @dataclass(frozen=True)
 class Changes:
-    """To a run's adapters and its ControlNet, by name."""
+    """Changes to a run's adapters and its ControlNet, by name."""
 
     scales: Mapping[str, float] = field(default_factory=dict)
-    encoders: Mapping[str, str] = field(default_factory=dict)  # Where they are now, if they have moved.
+    encoders: Mapping[str, str] = field(default_factory=dict)  # Encoders' new paths, if they have moved.
     controlnet: str | None = None
 
 
@@ -39,7 +39,7 @@ class AdaptedRun(NamedTuple):
     stored: StoredModel  # The base, with the run's settings, step and kind of weights.
     model: AdaptedModel
     steered: Steered
-    maker: ImageMaker  # By itself, it makes the images of the base.
+    maker: ImageMaker  # On its own, it generates the base model's images.
 
 
 def open_adapted(

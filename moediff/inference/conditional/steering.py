@@ -1,4 +1,4 @@
-"""Everything between condition images and a call of the base, for training and for sampling alike."""
+"""Encoding condition images and passing them to the adapted model, in training and in sampling."""
 
 import math
 from collections.abc import Mapping
@@ -32,7 +32,8 @@ class Steering:
         self.network, self.downscale = network, vae.downscale if vae else 1
         self.image_shape: Shape = vae.image_shape(network.sample_shape) if vae else network.sample_shape
         self.encoders: dict[str, Encoder] = {}
-        self.helpers: dict[str, nn.Module] = {}  # The networks that are no part of the adapted model.
+        # The frozen encoders and the ControlNet, which are not in the adapted model.
+        self.helpers: dict[str, nn.Module] = {}
         adapters = dict(controls.adapters)
         for name, adapter in controls.enabled.items():
             zoom = 1 if adapter.mapper == "vector" else _pyramid(network, self.downscale, adapter.mapper)[1]
@@ -51,7 +52,7 @@ class Steering:
         return name in self.adapters and self.adapters[name].holds_encoder
 
     def build_model(self) -> AdaptedModel:
-        """With its parameters on the meta device."""
+        """The adapted model, with its parameters on the meta device."""
         widths = {name: self.encoders[name].width for name in self.adapters}
         tuned = {name: emptied(self.encoders[name]) for name in self.adapters if self.holds_encoder(name)}
         return adapted_model(self.network, self.adapters, self.downscale, widths, tuned)
@@ -82,7 +83,7 @@ def adapted_model(
 
 
 def _pyramid(network: Family, downscale: int, mapper: str) -> tuple[int, float]:
-    """The level that has the base's finest grid, and the zoom of the maps that makes it so."""
+    """The pyramid level that matches the base's finest grid, and the zoom of the maps that makes it match."""
     stride = downscale * network.patch_size
     level = max(0, int(math.log2(stride / stem_stride(mapper))))
     return level, stem_stride(mapper) * 2**level / stride
@@ -103,7 +104,7 @@ class Steered:
         return self.helpers.get(f"encoder_{name}", self.steering.encoders[name])(images)
 
     def given(self, features: Mapping[str, Tensor]) -> Forward:
-        """What is called just as the base is."""
+        """A function with the base model's signature that is conditioned on `features`."""
 
         def forward(*arguments: Any, **options: Any) -> Any:
             if CONTROLNET in features:

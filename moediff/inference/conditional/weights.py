@@ -1,4 +1,4 @@
-"""An adapter's tensors: from a run, from a LoRAdapter folder, or new."""
+"""Loading an adapter's tensors from a run or a LoRAdapter folder, or initialising them."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -46,7 +46,7 @@ def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, S
 
 
 def adapters_at(location: str) -> dict[str, Source]:
-    """Those of a run, a checkpoint or a LoRAdapter folder."""
+    """The adapters in a run, a checkpoint or a LoRAdapter folder."""
     path = user_path(location).resolve()
     if folders := adapter_folders(path):
         return {name: Source(folder, partial(read_adapter, folder)) for name, folder in folders.items()}
@@ -72,7 +72,7 @@ def find_source(steering: Steering, name: str, shared: str | None, required: boo
             )
         return None
     found = adapters_at(location)
-    # A shared folder that serves no adapter at all is a mistake too.
+    # A shared folder that holds none of the adapters is a mistake too.
     is_of_use = any((each.init_name or key) in found for key, each in steering.adapters.items())
     if wanted not in found and (required or adapter.init_from or adapter.init_name or not is_of_use):
         raise UserError(
@@ -84,7 +84,7 @@ def find_source(steering: Steering, name: str, shared: str | None, required: boo
 def adapter_tensors(
     steering: Steering, model: AdaptedModel, name: str, source: Source | None, seed: int
 ) -> dict[str, Tensor]:
-    """All that `model` has of one adapter, under its names there."""
+    """All the tensors of the adapter `name`, under their names in `model`."""
     state = model.state_dict()
     names = {owner[1]: full for full in state if (owner := owner_of(full)) and owner[0] == name}
     shapes = {own: tuple(state[full].shape) for own, full in names.items()}

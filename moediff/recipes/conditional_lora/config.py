@@ -13,7 +13,7 @@ class PreviewConfig(Section):
     path: Location | dict[str, Location] | None = None
     """A folder of images to take as conditions, or a folder for each adapter by name."""
     count: Annotated[int, Field(gt=0, le=256)] = 4
-    """A preview's columns."""
+    """The number of columns in a preview."""
     encoded: bool = False
     """Show a frozen encoder's map in place of the image."""
 
@@ -24,12 +24,14 @@ class ConditionalLoraConfig(FromBaseConfig):
     adapters: AdapterConfigs
     controlnet: ControlNetConfig | None = None
     init_from: Location | None = None
-    """A run, a checkpoint or a LoRAdapter folder to load all adapters from. Without a `base`, a run of
-    adapters brings its base and its `adapters` section along, and any other model is the base.
+    """A run, a checkpoint or a LoRAdapter folder to load all adapters from.
+
+    If `base` is left out, a run of adapters also supplies its base and its `adapters` section, and any other
+    model becomes the base.
     """
     prompt_dropout: Probability = 0.05
     condition_dropout: Probability = 0.05
-    """How often an adapter's image is grey, before the encoder. Drawn for each adapter by itself."""
+    """How often an adapter's image is replaced by grey before the encoder, independently for each adapter."""
     preview: PreviewConfig = PreviewConfig()
 
     @model_validator(mode="after")

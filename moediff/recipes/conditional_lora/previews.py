@@ -22,7 +22,7 @@ from moediff.recipes.training_data.data import TrainingData
 
 
 class Previews:
-    """The same images, prompts and noise every time. All are read now, so a bad file stops no run later."""
+    """Uses the same images, prompts and noise every time. Files are read at the start, to fail early."""
 
     def __init__(
         self, config: ConditionalLoraConfig, steering: Steering, data: TrainingData, held_out: np.ndarray

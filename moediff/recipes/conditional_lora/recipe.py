@@ -1,4 +1,4 @@
-"""Each training image is also the condition, so adapters learn to use what their encoders keep of it."""
+"""Each training image is also its own condition, so adapters learn to use what their encoders extract."""
 
 import logging
 import re
@@ -29,7 +29,8 @@ from moediff.recipes.start import Start
 
 logger = logging.getLogger(__name__)
 
-# Checksums stand for what these point to. `cfg` matters only in sampling.
+# These keys may change on resume: checksums cover what the paths point to, and `cfg` matters only in
+# sampling.
 FREE_KEY = re.compile(r".*\.(path|init_from|init_name|init_subset|cfg)")
 
 
@@ -50,7 +51,7 @@ class ConditionalLoraRecipe(FromBaseRecipe):
         self.steering = Steering(config.controls, self.network, self.data.vae)
         self.outline = self.steering.build_model()
 
-        # The engine saves no frozen weights. As constants, frozen adapters are in every checkpoint anyway.
+        # The engine saves no frozen weights, so frozen adapters go into every checkpoint as constants.
         self.frozen_tensors: dict[str, Tensor] = {}
         adapters = dict(self.steering.controls.adapters)
         for name, adapter in self.steering.adapters.items():
@@ -86,7 +87,8 @@ class ConditionalLoraRecipe(FromBaseRecipe):
         return self.extra_losses.attached_to(model, model.base)
 
     def initial_weights(self) -> RangeReader:
-        starting_tensors = cache(self._starting_tensors)  # A resumed run does not ask for trained adapters.
+        # Cached, and never called for trained adapters on resume.
+        starting_tensors = cache(self._starting_tensors)
 
         def read(name: str, start: int, stop: int) -> Tensor:
             if (owner := owner_of(name)) is None:
@@ -113,7 +115,7 @@ class ConditionalLoraRecipe(FromBaseRecipe):
         return self.previews.draw(self.image_maker(model), steered)
 
     def steered(self, model: Any, batch: Batch) -> Forward:
-        """Every call is conditioned on the batch's images, or in training on grey where one is dropped."""
+        """The model, conditioned on the batch's images. In training, a dropped image is replaced by grey."""
         steered, features = Steered(self.steering, model, Models.behind(model).frozen), {}
         dropped = dict(zip(self.steering.adapters, batch["dropped_conditions"].T, strict=True))
         for name in self.steering.encoders:

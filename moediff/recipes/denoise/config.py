@@ -9,7 +9,9 @@ from moediff.recipes.own.config import RecipeKeys
 
 
 class DenoiseConfig(BuiltInConfig):
-    """With `init_from`, keys that `model` and the last four sections leave out are the stored model's."""
+    """With `init_from`, keys that `model`, `vae`, `text_encoder`, `objective` and `sample` leave out are
+    inherited from the stored model.
+    """
 
     family: ClassVar[str | None] = None
 

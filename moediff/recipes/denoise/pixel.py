@@ -23,7 +23,7 @@ PREVIEW_COLUMNS = 10
 
 
 class PixelRecipe(DenoisingRecipe):
-    """It adds EDM's augmentation, and real images to the previews."""
+    """The denoising recipe with EDM's augmentation, and with real images in its previews."""
 
     config: PixelConfig
     defining_sections = (*DenoisingRecipe.defining_sections, "augment_probability")

@@ -15,7 +15,7 @@ from moediff.recipes.config import BuiltInConfig, Probability
 
 
 class PretrainConfig(BuiltInConfig):
-    """Its `init_from` gives the weights alone. A config that has no `model` is read as `denoise`."""
+    """Here `init_from` gives only weights. A config with `init_from` and no `model` is read as `denoise`."""
 
     family: ClassVar[str] = "dit"
     takes_weights_alone: ClassVar[bool] = True
@@ -23,7 +23,7 @@ class PretrainConfig(BuiltInConfig):
     recipe: Literal["pretrain"] = "pretrain"
     """A DiT, dense or with experts."""
     init_weights: Literal["ema", "live"] = "ema"
-    """Which weights of `init_from`."""
+    """Which weights of `init_from` to start from."""
     model: DiTConfig
     data: DataConfig
     vae: VaeConfig | None = None
@@ -71,7 +71,7 @@ class PixelConfig(BuiltInConfig):
     model: UNetConfig = UNetConfig()
     data: DataConfig
     augment_probability: Probability = 0.0
-    """For `edm`: the chance of each of an up-down flip, a zoom, a rotation, a stretch and a shift."""
+    """For `edm`: the probability of each augmentation (vertical flip, zoom, rotation, stretch and shift)."""
     preview_images: Annotated[int, Field(gt=0, le=1000)] = 30
     """A preview has this many samples, and then as many real images."""
     objective: Annotated[

@@ -52,7 +52,7 @@ class DenoisingRecipe(Recipe):
     It may use `objective`, `num_classes`, `clean_samples` and `predict`. The other members are internal.
     """
 
-    # For a subclass that overrides `model`: what that denoises, and whether it takes labels.
+    # For a subclass that overrides `model`: the shape of its samples, and whether it takes labels.
     sample_shape: ClassVar[tuple[int, int, int]]
     takes_labels: ClassVar[bool] = True
     num_classes: int
@@ -67,7 +67,7 @@ class DenoisingRecipe(Recipe):
     )
 
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
-        """`notes` on how the config was read go to the run's log, which was not open then."""
+        """`notes` say how the config was read. They go to the run's log, which was not open at that time."""
         self._take({"settings": getattr(start.config, "settings", {})} | _pipeline_of(start.config))
         self.notes, self.data = notes, start.open_data()
         self.start = start = self.fitted_to_data(start)
@@ -97,7 +97,7 @@ class DenoisingRecipe(Recipe):
     # What a user's subclass may override or call
 
     def model(self) -> nn.Module:
-        """By default, the family that the config's `model` names builds it, with no weights in memory."""
+        """By default, the model that the config's `model` section describes, with no weights in memory."""
         return self.network.build()
 
     def dataset(self) -> NoisedExamples:
@@ -244,7 +244,10 @@ class DenoisingRecipe(Recipe):
     # Examples and their conditions
 
     def draw(self, example: Example, random: np.random.Generator) -> Example:
-        """The arrays to add to an example, or to replace in it. It has its `noise` already."""
+        """Random inputs for one example, such as its timestep, to add to it.
+
+        The example has `noise` already.
+        """
         drawn = {"time": np.array(self.objective.draw_time(random), dtype=np.float32)}
         objective, noise = self.config.objective, example["noise"]
         if isinstance(objective, DdpmConfig) and objective.noise_offset:
@@ -260,7 +263,7 @@ class DenoisingRecipe(Recipe):
         return self.data.condition(batch) | drawn
 
     def steered(self, model: Any, batch: Batch) -> Forward:
-        """What is called like the family's model. Conditional adapters add their inputs here."""
+        """A function that is called like the family's model. Conditional adapters add their inputs here."""
         return model
 
     def held_out_example(self, number: int) -> Example:

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Settings(NamedTuple):
-    """By our keys, but without overrides, and neither resolved nor validated."""
+    """A config's values under our keys, before overrides, interpolation and validation."""
 
     values: dict[str, Any]
     notes: list[str]
@@ -85,7 +85,7 @@ def _require_data_path(name: str, data: Any) -> None:
 
 
 def _refuse_to_restart(name: str, config: PretrainConfig) -> None:
-    """The same file, given to upstream's trainer, would go on from these checkpoints."""
+    """Refuse to start afresh where upstream's trainer would resume, from its checkpoints in output_dir."""
     folder = user_path(config.output_dir) / "checkpoints"
     theirs = sorted(folder.glob("ckpt_step_*.pth"), key=lambda path: (len(path.name), path.name))
     if theirs and config.init_from is None and not any(folder.glob("step-*")):

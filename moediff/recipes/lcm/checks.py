@@ -1,4 +1,4 @@
-"""Teachers and settings from which no student could learn, though the loss would look healthy."""
+"""Refusing teachers and settings from which no student could learn, though the loss would look healthy."""
 
 from typing import Any
 
@@ -37,5 +37,5 @@ def check_settings(config: Any, teacher: StoredModel, has_null: bool) -> None:
             "Remove sample.solver and sample.grid_steps."
         )
     for key, value in teacher.usage.objective:
-        if key != "shift" and getattr(config.objective, key) != value:  # The shift places a flow's grid.
+        if key != "shift" and getattr(config.objective, key) != value:  # The shift only places a flow's grid.
             raise UserError(f"A student keeps its teacher's objective.{key}, which is {value}. Remove it.")

@@ -13,16 +13,18 @@ TARGET_EMA: dict[str, Any] = {"decay": 0.95, "warmup": False}
 
 class LcmSettings(Section):
     guidance: float = 5.5
-    """The teacher's guidance, which ends up in the student's weights. 1 is none; PixArt counts from 0."""
+    """The teacher's classifier-free guidance scale, which is distilled into the student. 1 is no guidance,
+    where PixArt's code counts from 0.
+    """
     grid_steps: Annotated[int, Field(gt=0, le=100_000)] = 50
     """Intervals between noise and data. For DDPM it must divide the number of timesteps."""
     loss: Literal["huber", "l2"] = "huber"
-    """√(d² + c²) − c, or d² with `l2`, where d is the student's guess less the target's."""
+    """√(d² + c²) − c, or d² with `l2`, where d is the student's prediction minus the target's."""
     huber_c: PositiveFloat = 0.001
     """The c of `huber`."""
     null_mask: Literal["caption", "empty"] = "caption"
-    """A PixArt teacher reads the null caption through the real caption's mask, as published, or through the
-    empty prompt's own, as sampling does.
+    """The attention mask with which a PixArt teacher reads the null caption: the real caption's, as in the
+    published code, or the empty prompt's, as in sampling.
     """
 
 

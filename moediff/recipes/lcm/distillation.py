@@ -1,6 +1,6 @@
-"""Consistency distillation (Song et al.; Luo et al.), wherever its teacher and its target come from.
+"""Consistency distillation (Song et al.; Luo et al.). Subclasses supply the teacher and the target.
 
-A student's guess at the clean sample must agree with its target's guess, one guided teacher step later.
+The student's prediction of the clean sample must agree with the target's, one guided teacher step later.
 """
 
 from abc import abstractmethod
@@ -62,7 +62,7 @@ class DistillationRecipe(FromBaseRecipe):
     def changed_defaults(cls, config: Any) -> Sections:
         grid_steps = config.lcm.grid_steps
         sample = {"solver": "lcm", "steps": min(PREVIEW_STEPS, grid_steps), "grid_steps": grid_steps}
-        # The guidance is in the student's weights.
+        # The guidance is distilled into the student, so sampling needs none.
         return {"sample": sample | {"guidance": 1, "shift": None, "eta": 0, "clip": False, "weights": "live"}}
 
     def defines_run(self, key: str) -> bool:
@@ -72,7 +72,7 @@ class DistillationRecipe(FromBaseRecipe):
         return {"interval": np.array(random.integers(self.config.lcm.grid_steps))}
 
     def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
-        """The routers' own losses go on as in pre-training, since the student's tokens change under them."""
+        """The routers' losses stay on as in pre-training, since distillation changes their inputs."""
         guesses = self.guesses(model, self.clean_samples(batch), batch)
         return joined({"consistency": self.distance(guesses).mean()}, guesses.output.losses)
 
@@ -95,7 +95,7 @@ class DistillationRecipe(FromBaseRecipe):
             condition,
             self.null(condition) if self.guidance.guidance != 1 else None,
             self.guidance,
-            # Routers would pool the two halves in a way that depends on the micro-batch.
+            # In one batch, routers would pool the two halves in a way that depends on the micro-batch.
             in_one_batch=self.network.moe is None,
         )
         start, end = consistency.interval(batch["interval"])

@@ -1,4 +1,4 @@
-"""LCM: all of a copy of the teacher is trained, and its EMA is the target."""
+"""LCM: the student is a whole copy of the teacher, and its EMA is the target."""
 
 from dataclasses import replace
 

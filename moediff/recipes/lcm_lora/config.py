@@ -11,5 +11,5 @@ PUBLISHED_LORA: dict[str, Any] = {"rank": 32, "init": "kaiming"}
 
 class LcmLoraConfig(DistillationConfig):
     recipe: Literal["lcm_lora"] = "lcm_lora"
-    """Such a student, as low-rank adapters."""
+    """An LCM student that consists of low-rank adapters on its teacher."""
     lora: Annotated[LoraSettings, section_defaults(PUBLISHED_LORA)] = LoraSettings(**PUBLISHED_LORA)

@@ -1,4 +1,4 @@
-"""LCM-LoRA (Luo et al.): one set of weights is the teacher with its adapters off, and else the student."""
+"""LCM-LoRA (Luo et al.): the same model is the student with its adapters on, and the teacher without."""
 
 from typing import Any
 

@@ -20,7 +20,10 @@ from moediff.recipes.start import Start
 
 
 class WithAdapters(FromBaseRecipe):
-    """Put first among a recipe's bases, it trains the adapters of the `lora` section instead of the model."""
+    """Makes a recipe train the adapters of the `lora` section instead of the model.
+
+    Put it first among the recipe's base classes.
+    """
 
     def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
         super().__init__(start, notes)
@@ -60,5 +63,5 @@ def _write_adapter(checkpoint: Path, weights: WeightsName, folder: Path) -> None
 class LoraRecipe(WithAdapters):
     @classmethod
     def changed_defaults(cls, config: Any) -> Sections:
-        """As the published recipe has it: no variance term, and no average."""
+        """As in the published recipe, there is no variance loss, and sampling uses the live weights."""
         return {"objective": {"variance_loss": False}, "sample": {"weights": "live"}}

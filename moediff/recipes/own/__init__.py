@@ -1,1 +1,1 @@
-"""Users' own recipes: the public base class, and what turns one into a recipe of the engine."""
+"""Running a user's subclass of `moediff.Recipe`: its config, data set, job and snapshots."""

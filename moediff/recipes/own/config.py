@@ -1,4 +1,4 @@
-"""The schema of a run with a user's recipe. It is one for all, so reading a stored run imports nothing."""
+"""The schema of a run with a user's recipe. All recipes share it, so reading a run imports no user code."""
 
 from typing import Annotated, Any, Literal
 
@@ -13,7 +13,7 @@ class OwnDataConfig(BaseDataConfig):
     name: Annotated[str, Field(min_length=1)] | None = None
     """The path of a data set's class, for a recipe that does not write its own `dataset`."""
     arguments: dict[str, Any] = Field(default_factory=dict)
-    """That class's keyword arguments."""
+    """The keyword arguments of the data set's class."""
 
 
 class RecipeKeys(Section):
@@ -32,5 +32,5 @@ class OwnRecipeConfig(RecipeKeys, RunConfig):
     brings its `settings` along.
     """
     init_weights: Literal["ema", "live"] | None = None
-    """Which weights of `init_from`. Default: `ema`."""
+    """Which weights of `init_from` to start from. Default: `ema`."""
     data: OwnDataConfig = OwnDataConfig()

@@ -15,7 +15,7 @@ from moediff.seeding import random_stream
 
 
 class DatasetExamples:
-    """All items of `dataset` but the `validation.samples` that are held out."""
+    """The items of `dataset`, except the `validation.samples` that are held out."""
 
     def __init__(self, dataset: Any, prepare: Callable[[Any], Any], config: RunConfig) -> None:
         self.dataset, self.prepare, length = dataset, prepare, _length(dataset)
@@ -53,10 +53,11 @@ class DatasetExamples:
         seed_globals(random)
         try:
             values = self.prepare(self.dataset[index])
-        except Exception as error:  # It is the user's code. For a UserError, the loop saves before it ends.
+        # The user's code may raise anything. A UserError makes the loop save first.
+        except Exception as error:
             raise UserError(
                 f"Cannot read item {index} of the data set. {summary_with_place(error)}.\n"
-                "Mend the item or the code, and repeat the command to resume."
+                "Fix the item or the code, and repeat the command to resume."
             ) from error
         if not isinstance(values, Mapping) or not values:
             raise UserError(
@@ -80,7 +81,7 @@ def _length(dataset: Any) -> int:
 
 
 def _pick_held_out(buckets: np.ndarray, config: RunConfig) -> np.ndarray:
-    """From the largest bucket, whatever the seed."""
+    """The held-out indices. They come from the largest bucket, and do not depend on the seed."""
     count, batch = config.validation.samples, config.train.global_batch_size
     members = np.flatnonzero(buckets == np.bincount(buckets).argmax())
     if count % batch or count > len(members) // 2:
@@ -92,7 +93,7 @@ def _pick_held_out(buckets: np.ndarray, config: RunConfig) -> np.ndarray:
 
 
 def _as_array(value: Any, place: str) -> np.ndarray:
-    """Floats become fp32, like the weights: Python's and NumPy's default is wider."""
+    """Floats become fp32 like the weights, since Python and NumPy default to fp64."""
     if isinstance(value, torch.Tensor):
         return (value.float() if value.is_floating_point() else value).numpy(force=True)
     try:

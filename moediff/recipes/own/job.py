@@ -1,4 +1,4 @@
-"""Setting a recipe up whose model and data are the user's own."""
+"""Setting up a recipe whose model and data are the user's own."""
 
 from collections.abc import Sequence
 
@@ -24,14 +24,14 @@ def set_up(
     trust_code: bool = False,
     writes_snapshots: bool = True,
 ) -> Recipe:
-    """Only the rank that `writes_snapshots` keeps the frozen weights that they need."""
+    """Only the rank that `writes_snapshots` keeps the frozen weights, which snapshots need."""
     values = config.model_dump(mode="json")
     seed_globals(random_stream(config.seed, "set-up"), on_gpu=uses_gpu())
     recipe = recipe_class._create(values)
     model = require_module(recipe.model())
     seed_globals(random_stream(0, "data set"))  # A random split stays the same under another seed.
     examples = DatasetExamples(recipe.dataset(), recipe.prepare, config)
-    _refuse_idle_keys(config, recipe._used)
+    _refuse_unused_keys(config, recipe._used)
 
     snapshots = SnapshotWriter(model) if config.snapshot.every and writes_snapshots else None
     network = RecipeModel.of_config(values)
@@ -53,7 +53,7 @@ def set_up(
         network=network,
         examples=examples,
         held_out_example=examples.held_out_example,
-        build_model=lambda: model,  # The very one, as the recipe may have kept parts of it.
+        build_model=lambda: model,  # The same instance, as the recipe may have kept parts of it.
         initial_weights=start(config, trust_code, own=network).initial_weights,
         describe=lambda: description,
         defines_run=lambda key: key == "frozen_checksum",
@@ -67,17 +67,17 @@ def set_up(
     return recipe
 
 
-def _refuse_idle_keys(config: OwnRecipeConfig, used: set[str]) -> None:
+def _refuse_unused_keys(config: OwnRecipeConfig, used: set[str]) -> None:
     if (config.data.name or config.data.arguments) and "data" not in used:
         raise UserError(
             f"data.name and data.arguments would have no effect, as {config.recipe} has its own dataset().\n"
             "Remove them, or call super().dataset() there."
         )
     unasked = {name for name in config.pipeline.components if f"pipeline.components.{name}" not in used}
-    known = component_names(config.pipeline) if unasked else []  # Those may yet be asked for in a preview.
-    if idle := unasked.difference(known):
+    known = component_names(config.pipeline) if unasked else []  # A preview may still ask for these.
+    if unused := unasked.difference(known):
         raise UserError(
-            f"pipeline.components.{min(idle)} would have no effect: the pipeline has no such component"
+            f"pipeline.components.{min(unused)} would have no effect: the pipeline has no such component"
             f"{f', only {either(known)}' if known else ''}.\n"
             "Correct the name, or ask for it in the recipe's __init__(), model() or dataset()."
         )

@@ -17,7 +17,7 @@ from moediff.models.modules import first_names, frozen_names
 
 
 class SnapshotWriter:
-    """Made while the model is whole. It keeps the frozen weights that a snapshot needs."""
+    """Create it before the model is sharded, because it keeps the frozen weights that a snapshot needs."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -37,7 +37,7 @@ class SnapshotWriter:
             model.save_config(folder)
         else:
             file = "model.safetensors"
-            if hasattr(getattr(model, "config", None), "save_pretrained"):  # One of transformers'.
+            if hasattr(getattr(model, "config", None), "save_pretrained"):  # A model from transformers.
                 model.config.save_pretrained(folder)
 
         def read(name: str) -> Tensor:

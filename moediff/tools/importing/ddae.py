@@ -18,7 +18,7 @@ from moediff.recipes.denoise.presets import PixelConfig
 from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
 
-# Our prefix → the file's entry, and what stands before the network's own keys in it.
+# For each of our prefixes: the file's entry, and the prefix of the network's keys in that entry.
 PARTS = {
     "weights": ("MODEL", re.compile(r"(module\.|_orig_mod\.)*nn_model\.")),
     "ema": ("EMA", re.compile(r"ema_model\.(module\.|_orig_mod\.)*nn_model\.")),
@@ -75,7 +75,7 @@ def _states(content: Any, file: Path) -> dict[str, dict[str, Any]]:
 
 
 def _step(content: Mapping[str, Any], file: Path) -> int:
-    """Only the EMA counts updates."""
+    """The number of updates, which DDAE records only in its EMA."""
     step = content["EMA"].get("step", 0)
     step = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
     if not (isinstance(step, int | float) and step >= 0 and step % 1 == 0):

@@ -65,7 +65,7 @@ def _config_for(
     values = resolve(PretrainConfig, written, overrides)
     kind = flatten(values).get("objective.kind")
     is_overridden = any(override.startswith(("objective.kind=", "objective=")) for override in overrides)
-    # Weights do not show their objective, and with the wrong one they sample noise.
+    # Weights do not show their objective, and sampling with the wrong one gives noise.
     if kind is None and len(source.objectives) > 1:
         raise UserError(
             f"{file} is {source.origin}, and does not say what it was trained to predict.\n"
@@ -98,7 +98,7 @@ def _require_fit(source: UpstreamCheckpoint, file: Path, name: str, layout: Upst
 
 
 def _pieces(source: UpstreamCheckpoint, layout: UpstreamLayout) -> Iterator[Piece]:
-    """The EMA gets its own position table and thresholds too, since upstream's can differ from the live."""
+    """The EMA gets its own position table and thresholds, since upstream's can differ from the live ones."""
     for prefix, state in zip(("weights", "ema"), source.states.values(), strict=False):
         for name in layout.parts:
             tensor = layout.assemble(name, state)

@@ -22,10 +22,12 @@ from moediff.tools.importing.run_folder import write_run
 def import_checkpoint(
     file: Path, name: str, overrides: Sequence[str], out: Path, trust_code: bool = False
 ) -> list[str]:
-    """`file` serves every adapter of the config that has no `init_from` of its own."""
+    """Every adapter of the config that has no `init_from` of its own is loaded from `file`."""
     stored = adapter_folders(file)
     if not stored:
-        raise UserError(f"{file} is no LoRAdapter checkpoint. Give the folder that holds NAME/{LAYERS_FILE}.")
+        raise UserError(
+            f"{file} is not a LoRAdapter checkpoint. Give the folder that holds NAME/{LAYERS_FILE}."
+        )
     written = read_yaml(name)[1] | as_literal({"output_dir": str(out), "init_from": str(file.resolve())})
     found = start(
         validate(ConditionalLoraConfig, resolve(ConditionalLoraConfig, written, overrides)), trust_code

@@ -67,9 +67,9 @@ def import_checkpoint(
 def _with_null_caption(
     config: PixArtConfig, stored: object, file: Path
 ) -> tuple[PixArtConfig, dict[str, Tensor]]:
-    """The file's null caption tells the caption length. It serves itself only where nothing else can.
+    """Take the caption length from the file's null caption, and use that caption only if there is no other.
 
-    In Sigma's files it is T5's empty prompt. In α's it is random, and the stock pipelines pass over it.
+    In Sigma's files it is T5's empty prompt. In α's it is random, and diffusers' own pipelines ignore it.
     """
     if not (isinstance(stored, Tensor) and stored.shape[1:] == (config.model.caption_channels,)):
         return config, {}

@@ -1,4 +1,4 @@
-"""What a run that is starting takes from its own plan."""
+"""Using the planner when a run starts: to decide `keep_gathered=auto`, and to suggest a faster layout."""
 
 import os
 from dataclasses import replace

@@ -15,7 +15,7 @@ from moediff.tools.plan.workload import Sizes, Workload
 
 STAGE_0_BUCKET = 500_000_000  # The gradients that DeepSpeed copies into one tensor to reduce them.
 USABLE_SHARE = 0.9  # The rest is for CUDA, NCCL, fragmentation and short-lived tensors.
-# `keep_gathered=auto` asks for more room than that, so that an estimate that is too low costs no run.
+# `keep_gathered=auto` leaves a larger margin, so that an underestimate does not crash a run.
 ROOMY_SHARE = 0.75
 
 
@@ -33,7 +33,7 @@ class Setup(NamedTuple):
 
     @property
     def value_bytes(self) -> int:
-        """In matmuls, and on the way between ranks."""
+        """The bytes of one element in matmuls and in communication."""
         return FP32 if self.precision == "fp32" else 2
 
     @property
@@ -46,7 +46,7 @@ class Estimate:
     """Bytes on the fullest rank."""
 
     state: int  # Weights, fp32 masters, optimizer state and EMA on the GPU.
-    offloaded: int  # The part of those that lies in host memory instead.
+    offloaded: int  # The part of that state that is in host memory instead.
     gradients: int  # With ZeRO's buckets and gathered weights.
     activations: int
 
@@ -79,7 +79,7 @@ def estimate(workload: Workload, setup: Setup) -> Estimate:
     sizes, frozen = workload.trained(expert_parallel), workload.frozen(expert_parallel)
     shard, slots = shard_of(sizes), _optimizer_slots(config.optimizer)
     weights = weight_bytes * (shard + shard_of(frozen) if stage == 3 else sizes.whole + frozen.whole)
-    # At stage 3, DeepSpeed steps fp32 weights where they lie, unless it offloads.
+    # At stage 3, DeepSpeed updates fp32 weights in place, unless it offloads.
     shares_masters = stage == 3 and weight_bytes == FP32 and not (offloads_optimizer or offloads_weights)
     masters = 0 if stage == 0 or shares_masters else shard
     average = FP32 * shard * config.ema.enabled
@@ -94,7 +94,8 @@ def estimate(workload: Workload, setup: Setup) -> Estimate:
     else:
         bucket = min(int(zero["reduce_bucket_size"]), sizes.whole) * (2 if zero.get("overlap_comm") else 1)
         gradients += weight_bytes * bucket + (0 if offloads_optimizer else FP32 * shard)
-    is_gathered_flat = stage == 3 and not workload.has_adapters  # Then in 16 bits, and never cast.
+    # Flat weights are gathered in 16 bits, and never cast.
+    is_gathered_flat = stage == 3 and not workload.has_adapters
     if stage == 3:
         live = min(int(zero["stage3_max_live_parameters"]), workload.called(expert_parallel).whole)
         gradients += (setup.value_bytes if is_gathered_flat else weight_bytes) * live
@@ -114,7 +115,10 @@ def checkpoint_bytes(workload: Workload, config: RunConfig) -> int:
 
 
 def _optimizer_slots(config: OptimizerConfig) -> int:
-    """Values for each weight. CAME's statistics are too few to count, and a user's class counts as Adam."""
+    """State values for each weight.
+
+    CAME's factored statistics are negligible; a user's class counts as Adam.
+    """
     return {"sgd": int(config.momentum > 0), "lion": 1, "came": 1}.get(config.name, 2)
 
 

@@ -14,9 +14,9 @@ from moediff.tools.plan.workload import Workload
 
 
 class Workable(NamedTuple):
-    config: RunConfig  # The one that was asked about, or the nearest that the cluster can run.
-    problems: list[str]  # Why training would refuse the one that was asked about.
-    overrides: list[str]  # From that to `config`.
+    config: RunConfig  # The user's config, or the nearest one that the cluster can run.
+    problems: list[str]  # Why training would refuse the user's config.
+    overrides: list[str]  # They turn the user's config into `config`.
 
 
 def changed(config: RunConfig, section: str, **values: Any) -> RunConfig:
@@ -49,8 +49,8 @@ def sequence_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
 
 
 def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: int) -> Workable:
-    """Mend one key at a time, in the order in which training checks them."""
-    read_deepspeed_file(config)  # No other cluster would mend a mistake there.
+    """Fix one key at a time, in the order in which training checks them."""
+    read_deepspeed_file(config)  # A mistake in this file is an error on any cluster.
     check_can_be_sharded(config)
     ranks = nodes * gpus
     problems: list[str] = []
@@ -96,7 +96,7 @@ def nearest_workable(workload: Workload, config: RunConfig, nodes: int, gpus: in
 
 
 def alternatives(workload: Workload, config: RunConfig, ranks: int) -> Iterator[RunConfig]:
-    """Every ZeRO stage with every valid EP size. A DeepSpeed file holds for its own stage alone."""
+    """Every ZeRO stage with every valid EP size. A DeepSpeed file applies only to its own stage."""
     if not can_be_sharded(config.optimizer):
         yield config
         return

@@ -11,7 +11,7 @@ from moediff.tools.plan.timing import Hardware, StepTime, step_time
 from moediff.tools.plan.traffic import Traffic, traffic
 from moediff.tools.plan.workload import Workload
 
-NOISE = 1.05  # Estimates that are closer than this factor say nothing about which is faster.
+NOISE = 1.05  # Estimates that differ by less than this factor count as equal.
 
 
 class Option(NamedTuple):
@@ -62,7 +62,7 @@ def fastest_per_layout(workload: Workload, config: Any, hardware: Hardware) -> I
 
 
 def recommended(own: Option, others: Sequence[Option]) -> Option | None:
-    """The config's `own` unless another is faster. Among equals, the one that needs least memory."""
+    """The config's `own` option unless another is faster. Among equals, the one that needs least memory."""
     fitting = [option for option in (own, *others) if option.fits]
     if not fitting:
         return None

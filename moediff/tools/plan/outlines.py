@@ -26,7 +26,7 @@ from moediff.recipes.setting_up import make_recipe, starting_point
 from moediff.recipes.start import open_start
 from moediff.tools.plan.workload import Workload, caption_tokens
 
-ENCODER_WIDTH = 1024  # A vision encoder is not opened. Its width sizes only its mapper's first layer.
+ENCODER_WIDTH = 1024  # Assumed, as the encoder is not opened. It sizes only the mapper's first layer.
 VAE_DOWNSCALE = 8
 
 
@@ -56,7 +56,7 @@ def outline(config: Any, trust_code: bool = False) -> Workload:
 
 
 def _network(config: Any, trust_code: bool) -> tuple[Family, int | None]:
-    """With the caption length of a stored model that has one."""
+    """The network, and the caption length if a stored model has one."""
     has_base = hasattr(config, "base")
     key, source = ("base.path", config.base.path) if has_base else ("init_from", config.init_from)
     if source and is_hub_name(source) and not config.takes_weights_alone:

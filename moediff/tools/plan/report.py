@@ -47,7 +47,7 @@ def plan_report(
     samples: int | None = None,
     trust_code: bool = False,
 ) -> list[str]:
-    """`samples` is the size of the data. A layout that training would refuse is an answer too."""
+    """`samples` is the size of the data. A layout that training would refuse is reported, not raised."""
     if hardware.ranks > MAX_RANKS:
         raise UserError(
             f"--nodes × --gpus is {hardware.ranks:,}, and a plan takes at most {MAX_RANKS:,} GPUs."
@@ -109,7 +109,7 @@ def _parameters(workload: Workload) -> str:
 
 
 def _disk(workload: Workload, config: Any, steps: int | None) -> str:
-    """A new checkpoint is whole before the oldest is deleted."""
+    """One more checkpoint than `keep` is counted, since the oldest is deleted after a new one is complete."""
     size, saves = checkpoint_bytes(workload, config) / GIB, config.checkpoint
     count = saves.keep + 1 + (steps // saves.keep_every if steps and saves.keep_every else 0)
     line = f"Disk: {size:,.2f} GiB for a checkpoint, and {count * size:,.2f} GiB for {count:,} at once"

@@ -7,8 +7,8 @@ from moediff.tools.plan.workload import Workload, gradient_free_passes
 
 
 class Traffic(NamedTuple):
-    replicated: int  # ZeRO's, for weights that all ranks share.
-    experts: int  # ZeRO's, among the replicas of split experts.
+    replicated: int  # ZeRO's traffic for weights that all ranks share.
+    experts: int  # ZeRO's traffic among the replicas of split experts.
     tokens: int  # The all-to-all for split experts.
     heads: int  # The all-to-all for attention in a sequence group.
 

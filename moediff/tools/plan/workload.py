@@ -1,4 +1,4 @@
-"""The models of a run, as far as their cost goes. They lie on the meta device."""
+"""The models of a run, on the meta device, with what the planner needs to know about their cost."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ class Workload:
         return _sizes([*own, *self.companion_weights], expert_parallel)
 
     def called(self, expert_parallel: int) -> Sizes:
-        """All that a call of the model reads."""
+        """All the weights that a call of the model reads."""
         return _sizes(self.weights, expert_parallel)
 
     def largest_block(self, expert_parallel: int) -> int:
@@ -85,13 +85,13 @@ class Workload:
         return loose + len(blocks) + self.moe_blocks * (2 if expert_parallel > 1 else 1)
 
     def flops(self, config: Any) -> tuple[float, float]:
-        """For one sample: of a forward pass, and of all passes in a step but a recomputation."""
+        """FLOPs for one sample: of a forward pass, and of all passes in a step except recomputation."""
         forward = self.costs.forward_flops()
         backward = 1 if self.has_adapters else 2  # A frozen weight needs no gradient.
         return forward, forward * (1 + backward + gradient_free_passes(config))
 
     def operations(self, expert_parallel: int) -> int:
-        """How many the host dispatches in one forward and backward pass."""
+        """How many operations the host dispatches in one forward and backward pass."""
         adapters = self.has_adapters * ADAPTER_OPERATIONS * sum(each.is_trained for each in self.weights)
         return adapters + self.costs.operations(splits_experts=expert_parallel > 1)
 

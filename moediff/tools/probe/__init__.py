@@ -1,1 +1,1 @@
-"""`moediff probe`: how well a linear layer tells classes from the features of a frozen UNet."""
+"""`moediff probe`: the accuracy of a linear classifier on the features of a frozen UNet."""

@@ -1,4 +1,4 @@
-"""Train the heads, choose one without a look at the test split, and test that one."""
+"""Train the heads, choose one on the validation split, and test only that one."""
 
 import logging
 from dataclasses import dataclass, replace

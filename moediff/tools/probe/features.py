@@ -1,4 +1,4 @@
-"""A UNet as an encoder (Xiang et al.): add a little noise, and average what a decoder block puts out."""
+"""A UNet as an encoder (Xiang et al.): add a little noise, and average-pool a decoder block's output."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -12,11 +12,11 @@ from moediff.diffusion.edm import Edm
 from moediff.diffusion.sampling import make_objective
 from moediff.errors import UserError
 
-EDM_LEVELS = 18  # They count up through the schedule of so many steps.
+EDM_LEVELS = 18  # EDM's noise levels are those of a sampling schedule with this many steps, lowest first.
 
 
 class Tap(NamedTuple):
-    """Both count from 1."""
+    """Where features are taken: a noise level and a decoder block, both counted from 1."""
 
     level: int
     block: int

@@ -1,4 +1,4 @@
-"""One linear layer for each tap. They share forward passes, and nothing else."""
+"""One linear classifier for each tap. They share the UNet's forward passes, but train independently."""
 
 import logging
 import math
@@ -31,7 +31,8 @@ class Heads:
 
     def __init__(self, encoder: Encoder, classes: int, training: Training, cluster: Cluster) -> None:
         self.encoder, self.training, self.cluster = encoder, training, cluster
-        # A row for each feature and one for the bias, tap after tap. The problem is convex, so zeros will do.
+        # Each tap has a row for each feature and one for the bias. The problem is convex, so they start at
+        # zero.
         self.rows = [width + 1 for width in encoder.widths]
         self.weights = torch.zeros(sum(self.rows), classes, device=cluster.device, requires_grad=True)
 

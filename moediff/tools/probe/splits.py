@@ -1,4 +1,4 @@
-"""The images that a probe trains on, chooses on and is tested on."""
+"""The probe's training, validation and test splits."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,7 +17,7 @@ from moediff.errors import UserError
 from moediff.seeding import random_stream
 
 MAX_PADDING = 4  # Images below 32 pixels get an eighth of their size.
-VALIDATION_SHARE = 10  # One in so many.
+VALIDATION_SHARE = 10  # One training image in this many is held out.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Splits(NamedTuple):
 def open_splits(
     data: DataConfig, test_path: str | None, shape: Shape, limit: int | None, must_choose: bool
 ) -> Splits:
-    """`limit` caps the training and validation images together. Which ones they are depends on no seed."""
+    """`limit` caps the training and validation images together. The split does not depend on the seed."""
     source, test = open_source(data, ModelInput(shape)), _test_source(data, test_path, shape)
     if test.num_classes > source.num_classes or test.class_names != source.class_names:
         raise UserError("The test images have other classes than the training images. Give both the same.")
@@ -102,7 +102,7 @@ def _test_source(data: DataConfig, path: str | None, shape: Shape) -> Source:
         raise UserError(
             f"--test-path is for folder and webdataset, not for data.kind={data.kind}. Leave it out."
         )
-    # An image in place of an unreadable one would be counted twice.
+    # Replacing an unreadable test image by another would count that one twice.
     return open_source(data.model_copy(update={"path": path, "max_unreadable": 0.0}), ModelInput(shape))
 
 

@@ -1,4 +1,4 @@
-"""The plots. No text of a user's gets into one: the page holds legends and titles, in the reader's fonts."""
+"""The plots. They hold no user text: legends and titles are in the page, where the reader's fonts apply."""
 
 import io
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class Pen(NamedTuple):
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 PENS = [Pen(colour, dashes) for dashes in ((), (4, 2), (1, 1), (4, 1, 1, 1)) for colour in COLOURS]
 HEAT = "Blues"
-HOTTEST = 3  # The load, in even shares, at which the shade is darkest.
+HOTTEST = 3  # The load at which the shade is darkest, as a multiple of an even share.
 
 
 def loss_chart(curves: Mapping[Pen, Series], is_noisy: bool) -> str:
@@ -61,7 +61,7 @@ def load_chart(load: Series) -> str:
 
 
 def shade(load: float) -> tuple[str, str]:
-    """The background and text colours of a table's cell. `load` is in even shares."""
+    """The background and text colours of a table cell. `load` is a multiple of an even share."""
     heat = min(float(load) / HOTTEST, 1.0)
     return to_hex(colormaps[HEAT](heat)), "#fff" if heat > 0.68 else "#111"
 

@@ -1,4 +1,4 @@
-"""Images that live inside the page."""
+"""Images that are embedded in the page as data URLs."""
 
 import base64
 import io
@@ -41,5 +41,6 @@ def _downscaled(path: Path) -> str | None:
         with Image.open(path) as image:
             image.thumbnail((PREVIEW_PIXELS, PREVIEW_PIXELS))
             return embedded(image if image.mode == "L" else image.convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError):  # Pillow calls a broken chunk bad syntax.
+    # Pillow raises SyntaxError for a broken chunk.
+    except (OSError, SyntaxError, Image.DecompressionBombError):
         return None

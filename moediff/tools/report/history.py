@@ -15,12 +15,14 @@ LOAD_PREFIX = "expert_load/"
 
 
 class Series:
-    """Each point is the mean of `stride` logged steps, and `stride` doubles whenever the points run out."""
+    """A downsampled curve. Each point is the mean of `stride` logged steps, and `stride` doubles whenever
+    there would be more than MAX_POINTS.
+    """
 
     def __init__(self) -> None:
         self.stride, self.not_finite = 1, 0
         self.last: np.ndarray | None = None  # The newest values that were finite, as they were logged.
-        self._sums: list[np.ndarray] = []  # Of 1, the step and the values.
+        self._sums: list[np.ndarray] = []  # For each point, the sums of 1, of the step and of the values.
 
     def add(self, step: int, values: list[float]) -> None:
         row, sums = np.array([1, step, *values], dtype=float), self._sums

@@ -56,7 +56,7 @@ def write_report(
         version=__version__, chapters=chapters, differences=differences(runs), **_loss_charts(chapters)
     )
     with replacing(out) as draft:
-        draft.write_text(page, encoding="utf-8", errors="backslashreplace")  # A path may be no UTF-8.
+        draft.write_text(page, encoding="utf-8", errors="backslashreplace")  # A path may not be valid UTF-8.
 
 
 def _chapter(run: Run, pen: Pen, samples: int, options: OpenOptions) -> Chapter:

@@ -46,7 +46,7 @@ class Run:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
-        """One damaged file is no reason to withhold the rest of a run."""
+        """Turn a `UserError` into a note, so that one damaged file does not hide the rest of the run."""
         try:
             yield
         except UntrustedCodeError:
@@ -56,7 +56,7 @@ class Run:
 
 
 def open_runs(paths: Sequence[Path], trust_code: bool = False) -> list[Run]:
-    """A run goes by its folder's name, or by its path where two share a name."""
+    """Each run is named after its folder, or after its whole path if two folders have the same name."""
     folders = {path.resolve(): path for path in paths}
     names = [folder.name for folder in folders]
     return [
@@ -70,7 +70,7 @@ def _open_run(name: str, folder: Path, trust_code: bool) -> Run:
     with explain_os_errors(f"read {folder}"):
         has_checkpoint = (folder / MANIFEST_FILE).exists() or bool(list_checkpoints(folder))
         if not (has_checkpoint or settings.is_file() or metrics.is_file() or is_export(folder)):
-            problem = "is no run" if folder.exists() else "does not exist"
+            problem = "is not a run" if folder.exists() else "does not exist"
             raise UserError(f"{folder} {problem}. Give the folder of a run, a checkpoint or an export.")
     with run.noting_errors():
         if has_checkpoint:

@@ -1,4 +1,4 @@
-"""The clean samples on which routing is measured: the run's data, or else what its model draws."""
+"""The clean samples on which routing is measured: the run's data, or else samples from its model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

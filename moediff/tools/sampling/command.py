@@ -45,9 +45,9 @@ class Request:
     weights: WeightsName | None
     precision: SamplePrecision
     kernel: KernelName
-    checkpoints: list[int | Literal["all"]]  # Steps. With none, the newest.
-    guidances: list[float]  # With none, the run's own.
-    overrides: dict[str, Any]  # Of the run's `sample` section.
+    checkpoints: list[int | Literal["all"]]  # Steps. If empty, the newest checkpoint.
+    guidances: list[float]  # If empty, the run's own scale.
+    overrides: dict[str, Any]  # Changes to the run's `sample` section.
     options: OpenOptions
     conditions: ConditionRequest
 
@@ -69,7 +69,7 @@ def sample(request: Request, cluster: Cluster) -> None:
         for source in map(Path, sources):
             try:
                 _sample_from(source, request, cluster)
-            except DamagedCheckpointError as error:  # The other checkpoints of a sweep may still serve.
+            except DamagedCheckpointError as error:  # A sweep goes on with its other checkpoints.
                 is_pruned = cluster.gather(not os.path.lexists(source))[0]
                 if is_pruned and "all" in request.checkpoints:
                     logger.warning("%s has been pruned meanwhile, and is left out.", source)
@@ -84,7 +84,7 @@ def _sources(request: Request) -> list[Path]:
         return [request.run if is_export(request.run) else find_checkpoint(request.run)]
     saved = {step_of(folder): folder for folder in list_checkpoints(request.run)}
     if not saved:
-        raise UserError(f"--checkpoints needs a run that has saved some, and {request.run} is none.")
+        raise UserError(f"--checkpoints needs a run with checkpoints, and {request.run} has none.")
     steps = saved.keys() if "all" in request.checkpoints else dict.fromkeys(request.checkpoints)
     if missing := [step for step in steps if step not in saved]:
         raise UserError(
@@ -163,7 +163,11 @@ def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredM
 def _fill(
     folder: SampleFolder, settings: dict[str, Any], maker: ImageMaker, seed: int, cluster: Cluster
 ) -> None:
-    """Batches begin at multiples of their size on any rank count, since DiffMoE pools a batch's tokens."""
+    """Generate the missing images.
+
+    On any number of ranks, batches start at multiples of the batch size, because DiffMoE routes the tokens of
+    a batch together.
+    """
     size, num, starts = maker.settings.batch_size, len(folder.labels), None
     with cluster.together():
         if cluster.is_main:

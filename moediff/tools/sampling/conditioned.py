@@ -1,4 +1,4 @@
-"""`moediff sample --condition`: which sample follows which conditions."""
+"""`moediff sample --condition`: choosing the conditions of each sample."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,7 @@ class ConditionedMaker(ImageMaker):
 
     steered: Steered
     files: Mapping[str, ConditionFiles]
-    classes: Sequence[int]  # With none, all.
+    classes: Sequence[int]  # If empty, all classes.
     withheld_steps: int
 
     @property
@@ -71,12 +71,12 @@ class ConditionedMaker(ImageMaker):
         }
 
     def grid(self, read: Callable[[int], np.ndarray], count: int) -> Image.Image:
-        """A column for each combination. `read` gives any of the `count` samples."""
+        """A grid with a column for each combination. `read` returns any of the `count` samples."""
         shown = range(min(self.combinations, GRID_COLUMNS))
         rows = [
             as_bytes(torch.stack([*map(files.read, indices)]), files.made_by)
             for files, indices in zip(self.files.values(), self._picks(shown).values(), strict=True)
-            if not (files.made_by and files.made_by.width)  # A vector is no image.
+            if not (files.made_by and files.made_by.width)  # A vector cannot be shown as an image.
         ]
         return sheet(
             [
@@ -86,7 +86,7 @@ class ConditionedMaker(ImageMaker):
         )
 
     def _picks(self, numbers: Sequence[int]) -> dict[str, list[int]]:
-        """Each sample's file for each name. The last name's changes fastest."""
+        """For each adapter, the index of each sample's file. The last adapter's index changes fastest."""
         picks, period = {}, self.combinations
         for name, files in self.files.items():
             period //= len(files)
@@ -144,7 +144,7 @@ def _scales(steered: Steered) -> dict[str, float]:
 def _label(run: AdaptedRun, text: str) -> int:
     classes, names = run.stored.network.num_classes, run.stored.class_names or []
     if not classes:
-        raise UserError("The base draws from captions, and has no classes. Use --prompt.")
+        raise UserError("The base is conditioned on captions, and has no classes. Use --prompt.")
     if text in names:
         return names.index(text)
     if not (text.isdecimal() and int(text) < classes):

@@ -39,7 +39,7 @@ class SampleFolder:
     labels: list[int]  # One for each image that it should hold.
 
     def claim(self, settings: dict[str, Any]) -> None:
-        """Refuse a folder whose images were made otherwise, as old and new would be mixed."""
+        """Refuse a folder whose images were made with other settings, as old and new ones would be mixed."""
         record = self.path / "settings.json"
         settings = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))  # Tuples are lists.
         with explain_os_errors(f"use {self.path}"):
@@ -78,7 +78,7 @@ class SampleFolder:
     def write(self, numbers: range, images: np.ndarray) -> None:
         for number, pixels in zip(numbers, images, strict=True):
             notes, channels = PngInfo(), pixels.shape[2]
-            if channels != 3:  # Grey, or latents with no VAE, whose channels go one below the other.
+            if channels != 3:  # Grey images, or latents with no VAE. Channels are stacked vertically.
                 notes.add_text(CHANNELS_KEY, str(channels))
                 pixels = np.concatenate(pixels.transpose(2, 0, 1))
             with replacing(self._image(number)) as draft:

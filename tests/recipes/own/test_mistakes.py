@@ -206,7 +206,7 @@ def test_components_can_be_moved_changed_and_dropped(tmp_path):
     index.write_text(json.dumps(json.loads(index.read_text()) | {"extra": ["their_code", "Model"]}))
     for name, changes, message in [
         ("unet", {}, "has no component unet, only"),
-        ("extra", {}, "no class of diffusers or transformers"),
+        ("extra", {}, "not a class of diffusers or transformers"),
         ("transformer", {"config": {"dropuot": 0.25}}, "has no setting dropuot"),
         ("transformer", {"config": {"num_layers": 2}}, "Its files lack"),
     ]:
