@@ -11,8 +11,8 @@ from demos.digits import RUNS, trained
 from moediff.config.loading import load_config
 from moediff.data.grids import sheet
 from moediff.data.stream import collate
-from moediff.inference.conditional.generation import as_bytes, steered_images
-from moediff.inference.conditional.runs import open_adapted
+from moediff.inference.conditional.generation import as_bytes, conditioned_images
+from moediff.inference.conditional.loading import open_adapted
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.conditional_lora.recipe import ConditionalLoraRecipe
 
@@ -31,20 +31,22 @@ def held_out_digits(run: Path) -> tuple[Tensor, Tensor]:
 def edge_errors(run: Path) -> tuple[float, float]:
     """The edge errors with and without the adapter. This also writes the comparison image."""
     digits, labels = held_out_digits(run)
-    _, _, steered, maker = open_adapted(run, torch.device("cpu"))
-    edges = steered.encode("edges", digits)
+    _, _, conditioned, maker = open_adapted(run, torch.device("cpu"))
+    edges = conditioned.encode("edges", digits)
 
     def edge_error(images: np.ndarray) -> float:
         """The share of pixels in which the samples' edge maps differ from those that were asked for."""
         scaled = torch.from_numpy(images).movedim(-1, 1) / 127.5 - 1
-        return float((steered.encode("edges", scaled) != edges).float().mean())
+        return float((conditioned.encode("edges", scaled) != edges).float().mean())
 
     # Both are conditioned on the true class, and start from the same noise.
     with_adapter, without = (
-        steered_images(maker, steered, {"label": labels}, features, maker.noises(SEED, range(len(labels))))
+        conditioned_images(
+            maker, conditioned, {"label": labels}, features, maker.noises(SEED, range(len(labels)))
+        )
         for features in ({"edges": edges}, {})
     )
-    rows = as_bytes(digits), as_bytes(edges, steered.steering.encoders["edges"]), with_adapter, without
+    rows = as_bytes(digits), as_bytes(edges, conditioned.setup.encoders["edges"]), with_adapter, without
     sheet(list(zip(*rows, strict=True))[:SHOWN]).save(IMAGE)
     return edge_error(with_adapter), edge_error(without)
 

@@ -141,7 +141,7 @@ def step_or_all(text: str) -> int | str:
 
 def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks  # Slow to import.
-    from moediff.inference.conditional.runs import Changes
+    from moediff.inference.conditional.loading import Changes
     from moediff.inference.loading import OpenOptions
     from moediff.tools.sampling.command import Request, sample
     from moediff.tools.sampling.conditioned import ConditionRequest

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from moediff.config.schema import LogConfig, RunConfig
-from moediff.engine.outputs import Preview
+from moediff.engine.recipe_outputs import Preview
 from moediff.errors import UserError
 from moediff.files import replacing
 

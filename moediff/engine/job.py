@@ -13,8 +13,8 @@ from moediff.config.schema import RunConfig
 from moediff.convert.export_notes import write_network
 from moediff.data.stream import Batch, Example, Examples
 from moediff.engine.models import Models
-from moediff.engine.outputs import Preview, as_preview, named_values
 from moediff.engine.recipe import Recipe
+from moediff.engine.recipe_outputs import Preview, as_preview, named_values
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import WeightsName
@@ -82,7 +82,7 @@ class TrainingJob:
     follows_routing_schedule: bool = True
     # Whether the logged total includes losses without a gradient, such as a frozen router's.
     sums_all_losses: bool = False
-    # If so, the engine checks for code that ZeRO cannot handle, and restores buffers after a skipped step.
+    # With users' code, the engine checks what ZeRO cannot handle, and restores buffers after a skipped step.
     runs_users_code: bool = False
 
     _trained_names: Sequence[str] = ()  # The losses that had a gradient in the last step.

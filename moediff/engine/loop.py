@@ -120,8 +120,7 @@ class _Loop:
         progress, request = self.trainer.progress, None
         while progress.step < self.trainer.timetable.steps:
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
-                # What a recipe keeps in its batches cannot be saved, so a run does not stop while it reuses
-                # them.
+                # A run does not stop while it reuses batches: what a recipe keeps in them cannot be saved.
                 batches, request = (self.reused, None) if self.reused else self._next_batches()
                 if request:
                     break
@@ -217,7 +216,7 @@ class _Loop:
                     smoothed = self.trainer.window.summary()
                     metrics = step_metrics(result) | smoothed | held_out | speed
                     self.tracker.record_step(step, metrics, _batch_shape(batch))
-        # Only these lines reset the window. Otherwise the run's length would change the later medians.
+        # Extra lines do not reset the window, or else the run's length would change later medians.
         if step % config.log.every == 0:
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log

@@ -17,9 +17,9 @@ from moediff.distributed.randomness import seed_globals
 from moediff.engine.job import BatchResult, TrainingJob
 from moediff.engine.models import Models
 from moediff.engine.optim.schedule import Schedule
-from moediff.engine.outputs import Preview
 from moediff.engine.plan import RunPlan
 from moediff.engine.recent_values import Window
+from moediff.engine.recipe_outputs import Preview
 from moediff.engine.sharded_model import FrozenModel, ShardedModel
 from moediff.engine.zero.ema import ShardedEma
 from moediff.engine.zero.loss_scale import LossScale

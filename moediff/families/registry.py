@@ -30,7 +30,7 @@ def built_in_families() -> dict[str, type[BuiltInFamily]]:
     return families
 
 
-def family_called(name: str) -> type[Family]:
+def find_family(name: str) -> type[Family]:
     """The family that `model.family` names. A user's class is imported."""
     if is_dotted(name):
         found = import_class("model.family", name, Family)
@@ -44,7 +44,7 @@ def family_called(name: str) -> type[Family]:
 
 
 def family_name(network: Family) -> str:
-    """The reverse of `family_called`."""
+    """The reverse of `find_family`."""
     names = {family: name for name, family in built_in_families().items()}
     return names.get(type(network), network.class_name)  # type: ignore[arg-type]
 
@@ -73,7 +73,7 @@ def stored_network(
         network = recipe_model.RecipeModel(class_name, architecture)
     elif is_dotted(class_name):
         require_trust(origin, [class_name], trust_code, *folders)
-        return family_called(class_name)(class_name, architecture)
+        return find_family(class_name)(class_name, architecture)
     else:
         network = built_in_network(class_name, architecture)
     require_trust(origin, network.own_classes, trust_code, *folders)

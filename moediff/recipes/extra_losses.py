@@ -11,7 +11,7 @@ from moediff.config.dotted import import_class
 from moediff.config.own_settings import settings_schema
 from moediff.config.section import validate
 from moediff.distributed.randomness import seeded_globals
-from moediff.engine.outputs import TAKEN_NAMES
+from moediff.engine.recipe_outputs import TAKEN_NAMES
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.models.extra_losses import PREFIX, Attachment, ExtraLoss, ExtraLosses

@@ -9,7 +9,7 @@ from moediff.config.section import Section, section_schema, validate
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage
-from moediff.families.registry import family_called, family_name
+from moediff.families.registry import family_name, find_family
 
 Sections = Mapping[str, Mapping[str, Any] | None]
 # These keys of `model` are not compared with the stored model's, as they add nothing to the architecture.
@@ -34,7 +34,7 @@ def inherited_network(
     name = given.pop("family", None) or config.family
     if name is None and stored is None:
         raise UserError("model.family is required, unless init_from names a stored model.")
-    family = family_called(str(name)) if name else type(stored.network)  # type: ignore[union-attr]
+    family = find_family(str(name)) if name else type(stored.network)  # type: ignore[union-attr]
 
     def checked(keys: Mapping[str, Any]) -> Any:
         return validate(section_schema("model", family.schema()), {"model": keys}).model

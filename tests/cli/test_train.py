@@ -74,7 +74,7 @@ def test_a_mistake_exits_2_and_writes_nothing(tmp_path, capsys, override, messag
 
 
 @pytest.mark.thorough
-def test_under_the_launcher_a_mistake_is_told_once(tmp_path):
+def test_under_the_launcher_a_mistake_is_reported_once(tmp_path):
     result = run(*on_two_ranks(*command(tmp_path, "train.global_batch_size=7")[1:]))
     assert result.returncode == 2
     assert result.stderr.count("multiples of 14, such as 14 or 28") == 1

@@ -291,5 +291,5 @@ def test_a_published_dit_goes_on_to_samples_and_to_both_pipelines(tmp_path):
 
     assert np.load(tmp_path / "samples" / "samples.npz")["arr_0"].shape == (2, 16, 16, 3)
     assert_gives_upstreams_output(tmp_path / "pipeline", "dit")
-    stock = DiTPipeline.from_pretrained(tmp_path / "dit", low_cpu_mem_usage=False)
-    assert stock([207], num_inference_steps=2).images[0].size == (16, 16)
+    reference = DiTPipeline.from_pretrained(tmp_path / "dit", low_cpu_mem_usage=False)
+    assert reference([207], num_inference_steps=2).images[0].size == (16, 16)

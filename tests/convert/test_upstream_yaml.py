@@ -112,7 +112,7 @@ def test_what_a_file_leaves_out_has_upstreams_default_and_not_ours(tmp_path):
         ("/data/latents", "/data/latents"),
     ],
 )
-def test_latents_lie_beside_the_last_train(tmp_path, images, latents):
+def test_latents_are_beside_the_last_train(tmp_path, images, latents):
     values, _ = translated(tmp_path, use_pre_latents=True, data_path=images)
     assert (values["data.kind"], values["data.path"]) == ("npz", latents)
 

@@ -1,4 +1,4 @@
-"""A LoRA run's exports, in stock peft and diffusers, against the model that was trained."""
+"""A LoRA run's exports, in peft and diffusers themselves, against the model that was trained."""
 
 import json
 import shutil
@@ -113,7 +113,7 @@ def test_exports_give_the_trained_models_output(folder, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", [f"pixart-{kind}" for kind in KINDS])
-def test_the_stock_pipeline_draws_our_images(folder, tmp_path, name):
+def test_diffusers_own_pipeline_generates_our_images(folder, tmp_path, name):
     stored, noise = (
         open_model(folder / name),
         torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0)),
@@ -121,7 +121,7 @@ def test_the_stock_pipeline_draws_our_images(folder, tmp_path, name):
     maker = image_maker_of(stored, trained_model(folder, name), torch.device("cpu"))
     wanted = maker.images(["a red fox"], iter([noise]))
 
-    def drawn(pipeline):
+    def generated(pipeline):
         options = {"use_resolution_binning": False, "clean_caption": False, "max_sequence_length": 12}
         image = pipeline("a red fox", num_inference_steps=2, latents=noise, **options).images[0]
         return np.asarray(image).astype(int)
@@ -129,12 +129,12 @@ def test_the_stock_pipeline_draws_our_images(folder, tmp_path, name):
     adapter = export(folder / name, tmp_path / "peft", "--format", "peft")
     transformer = PeftModel.from_pretrained(stock_base(folder, name), adapter)
     with_peft = PixArtAlphaPipeline.from_pretrained(folder / "pixart", transformer=transformer)
-    assert np.abs(drawn(with_peft) - wanted).max() <= 1
+    assert np.abs(generated(with_peft) - wanted).max() <= 1
     with transformer.disable_adapter():
-        assert np.abs(drawn(with_peft) - wanted).max() > 10
+        assert np.abs(generated(with_peft) - wanted).max() > 10
     if name == "pixart-dora":
         merged = PixArtAlphaPipeline.from_pretrained(export(folder / name, tmp_path / "merged"))
-        assert np.abs(drawn(merged) - wanted).max() <= 1
+        assert np.abs(generated(merged) - wanted).max() <= 1
 
 
 def test_the_average_can_be_asked_for(folder, tmp_path):

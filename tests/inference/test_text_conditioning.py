@@ -22,7 +22,7 @@ PROMPTS = [' A "Red" fox/🦊 ', "", "far too long " * 20]
 def folders(tmp_path_factory):
     home = tmp_path_factory.mktemp("pipelines")
     return {
-        # The stock pipeline gives micro-conditions at this size only.
+        # diffusers' own pipeline gives micro-conditions at this size only.
         "pixart": save_tiny_pixart(home / "pixart", sample_size=128, use_additional_conditions=None),
         "sd": save_tiny_sd(home / "sd"),
         "sdxl": save_tiny_sdxl(home / "sdxl"),
@@ -34,7 +34,7 @@ def pixart(folders):
     return open_model(folders["pixart"])
 
 
-class Told(Exception):
+class Called(Exception):
     pass
 
 
@@ -42,20 +42,22 @@ def first_call(module, run):
     """What `run` first tells the network, beside the sample and the timestep."""
 
     def stop(_module, _arguments, options):
-        raise Told(options)
+        raise Called(options)
 
-    with module.register_forward_pre_hook(stop, with_kwargs=True), pytest.raises(Told) as told:
+    with module.register_forward_pre_hook(stop, with_kwargs=True), pytest.raises(Called) as called:
         run()
     names = ("encoder_hidden_states", "encoder_attention_mask", "added_cond_kwargs")
-    return {name: value for name, value in told.value.args[0].items() if name in names and value is not None}
+    return {
+        name: value for name, value in called.value.args[0].items() if name in names and value is not None
+    }
 
 
 @pytest.mark.parametrize("family", ["pixart", "sd", "sdxl"])
-def test_networks_are_told_what_the_stock_pipelines_tell_them(folders, family):
-    stock = diffusers.DiffusionPipeline.from_pretrained(folders[family], low_cpu_mem_usage=False)
-    network = stock.transformer if family == "pixart" else stock.unet
+def test_networks_get_the_same_conditions_as_in_diffusers_own_pipelines(folders, family):
+    reference = diffusers.DiffusionPipeline.from_pretrained(folders[family], low_cpu_mem_usage=False)
+    network = reference.transformer if family == "pixart" else reference.unet
     options = {"clean_caption": False, "use_resolution_binning": False} if family == "pixart" else {}
-    wanted = first_call(network, lambda: stock(PROMPTS, height=16, width=24, guidance_scale=3, **options))
+    wanted = first_call(network, lambda: reference(PROMPTS, height=16, width=24, guidance_scale=3, **options))
 
     maker = replace(image_maker_of(open_model(folders[family]), network, CPU), shape=(4, 8, 12))
     condition = maker.conditioning.encode(PROMPTS, maker.shape, CPU)

@@ -1,4 +1,4 @@
-"""Exports of text-to-image models, as stock diffusers loads and runs them."""
+"""Exports of text-to-image models, as diffusers itself loads and runs them."""
 
 import logging
 from dataclasses import replace

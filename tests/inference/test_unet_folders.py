@@ -17,7 +17,7 @@ from moediff.inference.generation import with_overrides
 from moediff.inference.loading import open_model
 from moediff.recipes.denoise.pixel import PixelRecipe
 from tests.support.hub import require_model
-from tests.support.pixel import STOCK, pixel_config, save_untrained
+from tests.support.pixel import PLAIN_UNET, pixel_config, save_untrained
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import run_recipe
@@ -100,8 +100,8 @@ def test_the_real_model_fine_tunes_at_zero_3(google, tmp_path):
         ),
     ],
 )
-def test_a_stock_export_samples_the_same_in_diffusers(tmp_path, overrides, options):
-    stored, folder = exported(tmp_path, *STOCK, "sample.steps=5", *overrides)
+def test_a_plain_unet_export_samples_the_same_in_diffusers(tmp_path, overrides, options):
+    stored, folder = exported(tmp_path, *PLAIN_UNET, "sample.steps=5", *overrides)
     assert "moediff" not in (folder / "model_index.json").read_text()
     pipeline = DiffusionPipeline.from_pretrained(folder, **LOADING)
     assert type(pipeline.unet) is UNet2DModel
@@ -112,8 +112,8 @@ def test_a_stock_export_samples_the_same_in_diffusers(tmp_path, overrides, optio
     "overrides",
     [
         ["augment_probability=0.1"],
-        [*STOCK, "objective.time_input=fraction"],
-        [*STOCK, "model.output_norm_groups=1"],
+        [*PLAIN_UNET, "objective.time_input=fraction"],
+        [*PLAIN_UNET, "model.output_norm_groups=1"],
     ],
 )
 def test_diffusers_cannot_load_what_it_would_get_wrong(tmp_path, overrides):
@@ -142,13 +142,13 @@ def stock_unet(**changes):
         ({"variance_type": "learned_range"}, 2),
     ],
 )
-def test_a_stock_folder_samples_as_its_scheduler_says(tmp_path, settings, channels):
+def test_a_diffusers_folder_samples_as_its_scheduler_says(tmp_path, settings, channels):
     pipeline = DDPMPipeline(stock_unet(out_channels=channels), DDPMScheduler(10, beta_end=0.3, **settings))
     pipeline.save_pretrained(tmp_path)
     np.testing.assert_allclose(ours(open_model(tmp_path)), theirs(pipeline, 10), rtol=0, atol=1e-4)
 
 
-def test_what_a_stock_folder_has_and_we_lack_is_named(tmp_path, capsys):
+def test_what_a_diffusers_folder_has_and_we_lack_is_named(tmp_path, capsys):
     DDIMPipeline(stock_unet(), DDIMScheduler(thresholding=True)).save_pretrained(tmp_path / "odd")
     assert (
         main(["sample", str(tmp_path / "odd"), "--out", str(tmp_path / "out"), "--num", "1", "--steps", "2"])

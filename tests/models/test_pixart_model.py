@@ -33,7 +33,7 @@ def test_initial_weights_follow_the_paper_and_any_range_can_be_made_alone():
     model = built_in_network(CLASS_NAME, SMALL.architecture()).build()
     read = PixArtInitialWeights(model, seed=1)
     state = filled(model, read).state_dict()
-    deviations = {
+    stds = {
         "proj_out.weight": 0,
         "transformer_blocks.0.attn2.to_out.0.weight": 0,
         "transformer_blocks.0.ff.net.2.bias": 0,
@@ -45,7 +45,7 @@ def test_initial_weights_follow_the_paper_and_any_range_can_be_made_alone():
         "transformer_blocks.0.attn2.to_k.weight": math.sqrt(2 / (3 * 96)),
         "transformer_blocks.0.attn2.to_q.weight": math.sqrt(2 / (2 * 96)),
     }
-    assert {name: float(state[name].std()) for name in deviations} == pytest.approx(deviations, rel=0.08)
+    assert {name: float(state[name].std()) for name in stds} == pytest.approx(stds, rel=0.08)
     for name, values in state.items():
         assert values.dtype == torch.float32
         assert torch.equal(read(name, 3, 11), values.flatten()[3:11])

@@ -10,7 +10,7 @@ from moediff.families.unet.family import UNetFamily
 from moediff.models.dropout import SeededDropout
 from moediff.models.unet import PixelUNet
 from moediff.tools.probe.features import decoder_blocks
-from tests.support.pixel import STOCK, new_model, pixel_recipe
+from tests.support.pixel import PLAIN_UNET, new_model, pixel_recipe
 from tests.support.plain import filled
 
 X, T = torch.randn(4, 1, 8, 8, generator=torch.Generator().manual_seed(0)), torch.tensor([0.1, 0.2, 0.5, 0.9])
@@ -30,21 +30,22 @@ def test_presets_have_the_published_sizes(preset, label_size, count, blocks):
     assert (len(widths), widths[5:7]) == (blocks, [256, 256])
 
 
-def test_any_stock_unet_becomes_one_that_computes_the_same():
-    stock = UNet2DModel(
+def test_any_diffusers_unet_becomes_one_that_computes_the_same():
+    reference = UNet2DModel(
         8, 1, 2, center_input_sample=True, block_out_channels=(4, 8), layers_per_block=1, norm_num_groups=2,
         down_block_types=("AttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "AttnUpBlock2D"),
         attention_head_dim=2, downsample_padding=0, norm_eps=0.1, resnet_time_scale_shift="scale_shift",
         dropout=0.5,
     ).eval()  # fmt: skip
-    ours = UNetFamily.of(stock).as_pixel_unet().build().eval()
-    ours.load_state_dict(stock.state_dict(), assign=True)
-    assert torch.equal(ours(X, T).sample, stock(X, T).sample)
-    assert torch.equal(ours(X, 0.5).sample, stock(X, torch.tensor(0.5)).sample)  # Stock would round a float.
+    ours = UNetFamily.of(reference).as_pixel_unet().build().eval()
+    ours.load_state_dict(reference.state_dict(), assign=True)
+    assert torch.equal(ours(X, T).sample, reference(X, T).sample)
+    # diffusers would round a float.
+    assert torch.equal(ours(X, 0.5).sample, reference(X, torch.tensor(0.5)).sample)
 
 
-def test_the_stock_class_cannot_load_our_files(tmp_path):
-    model = new_model(pixel_recipe("unused", *STOCK, "model.output_norm_groups=1")).eval()
+def test_diffusers_own_class_cannot_load_our_files(tmp_path):
+    model = new_model(pixel_recipe("unused", *PLAIN_UNET, "model.output_norm_groups=1")).eval()
     model.save_pretrained(tmp_path)
     assert torch.equal(
         PixelUNet.from_pretrained(tmp_path, low_cpu_mem_usage=False)(X, T).sample, model(X, T).sample

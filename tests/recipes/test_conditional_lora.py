@@ -44,7 +44,7 @@ def sd(tmp_path_factory):
 
 def models_of(recipe):
     model = filled(recipe.build_model(), recipe.initial_weights())
-    return Models(model, model, recipe.steering.helpers)
+    return Models(model, model, recipe.setup.helpers)
 
 
 def test_new_adapters_change_nothing_and_adapt_only_keys_and_values(dit):
@@ -98,7 +98,7 @@ def test_an_adapters_own_source_wins_and_a_changed_frozen_one_is_noticed(dit, tm
     assert not recipe.defines_run("adapters.b.init_from")
     with pytest.raises(UserError, match="other weights"):
         recipe_of(dit, *settings, f"adapters.b.checksum={recipe.config.adapters['b'].checksum}")
-    assert list(recipe_of(dit, "adapters.b.enable=false").steering.adapters) == ["a"]
+    assert list(recipe_of(dit, "adapters.b.enable=false").setup.adapters) == ["a"]
 
 
 def test_another_encoder_is_refused_for_a_frozen_adapter_and_noted_for_a_trained_one(
@@ -157,7 +157,7 @@ def test_dinov2_as_the_style_encoder_and_a_tiny_vae(sd, tmp_path):
 
     pixels, encoder = (
         np.random.default_rng(0).integers(256, size=(224, 224, 3), dtype=np.uint8),
-        recipe.steering.encoders["style"],
+        recipe.setup.encoders["style"],
     )
     wanted = encoder.network(**encoder.processor(pixels, do_resize=False, return_tensors="pt")).pooler_output
     got = encoder(torch.from_numpy(pixels).movedim(-1, 0)[None] / 127.5 - 1)

@@ -35,17 +35,17 @@ def first_batch(recipe, size):
     return ExampleStream(recipe.examples, 0).batch(range(size))
 
 
-def test_the_first_loss_is_the_stock_models_with_empty_prompts_and_no_variance_term(folder):
+def test_the_first_loss_is_that_of_diffusers_model_with_empty_prompts_and_no_variance_term(folder):
     recipe = pixart_recipe(folder, "prompt_dropout=0.5")
     batch, model = first_batch(recipe, 8), filled(recipe.build_model(), recipe.initial_weights())
     losses = job_of(recipe).losses(Models(model, model), batch, RoutingContext()).losses
 
-    stock, time = PixArtAlphaPipeline.from_pretrained(folder / "pixart"), batch["time"].long()
+    reference, time = PixArtAlphaPipeline.from_pretrained(folder / "pixart"), batch["time"].long()
     prompts = ["" if dropped else "a fox" for dropped in batch["dropped"]]
     assert set(prompts) == {"", "a fox"}
-    captions, mask, *_ = stock.encode_prompt(prompts, False, max_sequence_length=12)
+    captions, mask, *_ = reference.encode_prompt(prompts, False, max_sequence_length=12)
     noised = DDPMScheduler().add_noise(recipe.data.clean_samples(batch), batch["noise"], time)
-    output = stock.transformer(noised, captions, time, encoder_attention_mask=mask).sample
+    output = reference.transformer(noised, captions, time, encoder_attention_mask=mask).sample
     torch.testing.assert_close(losses, {"mse": F.mse_loss(output[:, :4], batch["noise"])})
 
     recipe = pixart_recipe(folder, "objective.variance_loss=true")

@@ -99,7 +99,7 @@ def test_previews_show_each_prompt_under_its_caption(home, run, monkeypatch):
     assert large.grid.width == 2 * large.captioned[0][1].width - 2
 
 
-def test_what_the_network_is_told_in_training(home):
+def test_what_the_network_is_conditioned_on_in_training(home):
     data = pixart_recipe(*settings(home), "data.posterior=mode").data
     random = np.random.default_rng(0)
     batch = collate([data.read(1, None, 0), data.read(3, random, 1)])
@@ -141,7 +141,7 @@ def test_a_later_stage_may_grow_the_images_and_add_micro_conditions(home, tmp_pa
 def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path, monkeypatch):
     online = pixart_recipe(*settings(home), "data.buckets=false", "data.flip=false").data
     batch = collate([online.read(0, None, 0)])
-    wanted, (mean, deviation) = online.condition(batch), online.vae.moments(batch["data"])
+    wanted, (mean, std) = online.condition(batch), online.vae.moments(batch["data"])
     (tmp_path / "data_info.json").write_text('[{"path": "0.png", "prompt": "", "height": 16, "width": 16}]')
     latents = tmp_path / "img_vae_features_16resolution/noflip"
     for folder in (tmp_path / "caption_features_new", latents):
@@ -149,7 +149,7 @@ def test_pixarts_stored_features_train_with_no_text_encoder(home, tmp_path, monk
     np.savez(
         tmp_path / "caption_features_new/0", caption_feature=wanted["caption"], attention_mask=wanted["mask"]
     )
-    np.save(latents / "0", torch.cat([mean[0], deviation[0]]))
+    np.save(latents / "0", torch.cat([mean[0], std[0]]))
 
     data = f"data={{kind: pixart, path: {tmp_path}, stored_latents: true, stored_captions: true}}"
     keys = [*settings(home), data, "data.buckets=false", "data.flip=false", f"output_dir={tmp_path}/run"]
@@ -207,16 +207,16 @@ def test_a_real_checkpoint_has_the_constants_for_a_resume(home, run, tmp_path):
     torch.testing.assert_close(resumed.constants, open_model(run).constants, rtol=0, atol=0)
 
 
-def test_a_mended_image_leaves_the_data_and_the_held_out_samples_the_same(home, tmp_path):
+def test_a_fixed_image_leaves_the_data_and_the_held_out_samples_the_same(home, tmp_path):
     images = shutil.copytree(home / "images", tmp_path / "images")
     (images / "5.png").write_bytes(b"")  # Its bucket is left out, but that of squares is not.
-    broken, mended = (
+    broken, fixed = (
         pixart_recipe(*settings(home), f"data.path={folder}", "data.min_bucket_size=4").data
         for folder in (images, home / "images")
     )
-    assert (len(broken), len(mended)) == (19, 18)
-    assert broken.fingerprint == mended.fingerprint != pixart_recipe(*settings(home)).data.fingerprint
-    before, after = (set(data.kept[data.pick_held_out(6)].tolist()) for data in (broken, mended))
+    assert (len(broken), len(fixed)) == (19, 18)
+    assert broken.fingerprint == fixed.fingerprint != pixart_recipe(*settings(home)).data.fingerprint
+    before, after = (set(data.kept[data.pick_held_out(6)].tolist()) for data in (broken, fixed))
     assert before - after <= {5}
 
 

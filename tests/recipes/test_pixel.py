@@ -21,7 +21,7 @@ from moediff.inference.loading import open_model
 from moediff.recipes.denoise.pixel import PixelRecipe
 from moediff.recipes.setting_up import starting_point
 from moediff.seeding import random_stream
-from tests.support.pixel import STOCK, pixel_config, pixel_recipe, save_shades, save_untrained
+from tests.support.pixel import PLAIN_UNET, pixel_config, pixel_recipe, save_shades, save_untrained
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import RandomWeightsRecipe, logged_metrics, run_recipe, tiny_config
@@ -165,7 +165,7 @@ def test_the_power_warm_up_is_ema_pytorchs():
 
 
 def test_init_from_brings_its_network_and_conventions(tmp_path):
-    source = save_untrained(tmp_path / "source", *STOCK, "seed=4", "sample.eta=0.5")
+    source = save_untrained(tmp_path / "source", *PLAIN_UNET, "seed=4", "sample.eta=0.5")
     (bare := tmp_path / "bare.yaml").write_text("recipe: pixel\ndata: {kind: digits}\ntrain: {steps: 1}\n")
     recipe = PixelRecipe.from_config(
         pixel_config(tmp_path / "run", f"init_from={source}", "model.dropout=0.5", name=bare)

@@ -14,7 +14,7 @@ from tests.support.plain import filled
 
 TINY_PIXEL = Path(__file__).with_name("pixel.yaml")
 # What diffusers' own classes can compute.
-STOCK = [
+PLAIN_UNET = [
     "model.stem_width=6",
     "model.output_norm_groups=2",
     "objective.kind=ddpm",

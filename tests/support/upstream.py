@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from moediff import build_model
 from moediff.config.section import validate
 from moediff.convert.upstream.arguments import ARGUMENTS
-from moediff.convert.upstream.layout import UpstreamLayout
+from moediff.convert.upstream.dit_layout import UpstreamLayout
 from moediff.convert.upstream.translation import without_ignored
 
 VECTORS = Path(__file__).parents[1] / "parity"

@@ -12,8 +12,8 @@ from PIL import Image
 
 from moediff.adapters.conditional.model import owner_of
 from moediff.cli.main import main
-from moediff.inference.conditional.generation import steered_images
-from moediff.inference.conditional.runs import open_adapted
+from moediff.inference.conditional.generation import conditioned_images
+from moediff.inference.conditional.loading import open_adapted
 from tests.support.conditional import (
     EDGES,
     recipe_of,
@@ -174,10 +174,10 @@ def test_scale_0_gives_the_base(place, tmp_path):
 
 
 def test_encoded_conditions_give_the_same_samples(place, tmp_path):
-    steered = open_adapted(place / "run", CPU).steered
+    conditioned = open_adapted(place / "run", CPU).conditioned
     image = torch.from_numpy(np.array(Image.open(place / "three/0.png"))).movedim(-1, 0)[None] / 127.5 - 1
-    np.save(tmp_path / "style.npy", steered.encode("style", image))
-    Image.fromarray(steered.encode("struct", image)[0, 0].bool().numpy()).save(tmp_path / "edges.png")
+    np.save(tmp_path / "style.npy", conditioned.encode("style", image))
+    Image.fromarray(conditioned.encode("struct", image)[0, 0].bool().numpy()).save(tmp_path / "edges.png")
 
     files = f"--encoded=style={tmp_path / 'style.npy'}", f"--encoded=struct={tmp_path / 'edges.png'}"
     wanted = sample(place, tmp_path / "images", *both(place, style="three/0.png"))
@@ -185,15 +185,15 @@ def test_encoded_conditions_give_the_same_samples(place, tmp_path):
 
 
 def test_guidance_follows_cfg_and_the_prompt_can_be_withheld(place):
-    _, model, steered, maker = open_adapted(place / "run", CPU)
+    _, model, conditioned, maker = open_adapted(place / "run", CPU)
     calls, image = [], torch.rand(1, 3, 16, 16)
     model.register_forward_pre_hook(lambda _, __, options: calls.append(options), with_kwargs=True)
-    features = {name: steered.encode(name, image) for name in ("struct", "style")}
+    features = {name: conditioned.encode(name, image) for name in ("struct", "style")}
     condition = maker.conditioning.encode(["snow"], maker.shape, CPU)
 
-    steered_images(maker, steered, condition, features, maker.noises(0, [0]), withheld_steps=1)
+    conditioned_images(maker, conditioned, condition, features, maker.noises(0, [0]), withheld_steps=1)
 
-    grey, null = steered.encode("style", 0 * image), maker.conditioning.null(condition)["caption"]
+    grey, null = conditioned.encode("style", 0 * image), maker.conditioning.null(condition)["caption"]
     for call, caption in zip(calls, (null, condition["caption"]), strict=True):
         assert torch.equal(call["features"]["style"], torch.cat([features["style"], grey]))
         assert torch.equal(call["features"]["struct"], torch.cat([features["struct"]] * 2))
@@ -201,9 +201,11 @@ def test_guidance_follows_cfg_and_the_prompt_can_be_withheld(place):
 
 
 def test_a_controlnet_acts_as_in_diffusers_pipeline(place, tmp_path):
-    stock = diffusers.StableDiffusionPipeline.from_pretrained(place / "base")
+    reference = diffusers.StableDiffusionPipeline.from_pretrained(place / "base")
     torch.manual_seed(0)
-    controlnet = diffusers.ControlNetModel.from_unet(stock.unet, conditioning_embedding_out_channels=(4, 4))
+    controlnet = diffusers.ControlNetModel.from_unet(
+        reference.unet, conditioning_embedding_out_channels=(4, 4)
+    )
     for parameter in controlnet.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     controlnet.save_pretrained(tmp_path / "net")
@@ -215,12 +217,12 @@ def test_a_controlnet_acts_as_in_diffusers_pipeline(place, tmp_path):
         )
         == 0
     )
-    _, model, steered, _ = open_adapted(tmp_path / "run", CPU)
-    edges = steered.encode("controlnet", torch.rand(1, 3, 16, 16) * 2 - 1)
+    _, model, conditioned, _ = open_adapted(tmp_path / "run", CPU)
+    edges = conditioned.encode("controlnet", torch.rand(1, 3, 16, 16) * 2 - 1)
     x, text, first = torch.randn(1, 4, 8, 8), torch.randn(1, 12, 16), []
 
     pipeline = diffusers.StableDiffusionControlNetPipeline(
-        **stock.components, controlnet=controlnet, requires_safety_checker=False
+        **reference.components, controlnet=controlnet, requires_safety_checker=False
     )
     pipeline.unet.register_forward_hook(lambda _, inputs, output: first.append((inputs[1], output[0])))
     pipeline(
@@ -234,7 +236,7 @@ def test_a_controlnet_acts_as_in_diffusers_pipeline(place, tmp_path):
 
     t, wanted = first[0]
     torch.testing.assert_close(
-        steered.given({"controlnet": edges})(x, timestep=t, encoder_hidden_states=text).sample, wanted
+        conditioned.given({"controlnet": edges})(x, timestep=t, encoder_hidden_states=text).sample, wanted
     )
     assert not torch.allclose(model.base(x, t, text).sample, wanted, atol=1e-2)
 

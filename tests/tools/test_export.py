@@ -102,13 +102,13 @@ def test_a_moved_vae_is_accepted_and_another_is_not(run, tmp_path, capsys):
     assert "is not empty" in capsys.readouterr().err
 
 
-def test_stock_format_names_what_does_not_fit(run, tmp_path, capsys):
+def test_the_dit_format_names_what_does_not_fit(run, tmp_path, capsys):
     assert main(["export", str(run), "--out", str(tmp_path / "out"), "--format", "dit"]) == 2
     assert "it has experts; its objective is not ddpm" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
-def test_a_dense_ddpm_model_runs_in_the_stock_pipeline(tmp_path):
+def test_a_dense_ddpm_model_runs_in_diffusers_own_pipeline(tmp_path):
     """With 10 timesteps and 32 units, the fit of the timestep embedding is all but exact."""
     vae = AutoencoderKL.from_pretrained(save_small_vae(tmp_path / "vae"), low_cpu_mem_usage=False)
     model = build_model("dit_s", depth=2, hidden_size=32, num_heads=2, input_size=8, num_classes=2).eval()
@@ -119,17 +119,17 @@ def test_a_dense_ddpm_model_runs_in_the_stock_pipeline(tmp_path):
     ours = MoEDiffPipeline(model, vae, objective, {"solver": "ddim", "steps": 10}, {"0": "cat", "1": "dog"})
     ours.save_pretrained(tmp_path / "ours")
 
-    assert main(["export", str(tmp_path / "ours"), "--out", str(tmp_path / "stock"), "--format", "dit"]) == 0
+    assert main(["export", str(tmp_path / "ours"), "--out", str(tmp_path / "dit"), "--format", "dit"]) == 0
 
-    stock = DiTPipeline.from_pretrained(tmp_path / "stock", low_cpu_mem_usage=False)
+    reference = DiTPipeline.from_pretrained(tmp_path / "dit", low_cpu_mem_usage=False)
     x, t = torch.randn(3, 4, 8, 8), torch.tensor([0, 4, 9])
-    got = stock.transformer(x, t, torch.tensor([0, 1, 1000])).sample
+    got = reference.transformer(x, t, torch.tensor([0, 1, 1000])).sample
     torch.testing.assert_close(got, model(x, t, torch.tensor([0, 1, 2])).sample, rtol=0, atol=1e-3)
 
     options = {"guidance_scale": 2, "num_inference_steps": 10, "output_type": "np"}
     want = ours(["dog", "cat"], generator=torch.Generator().manual_seed(0), **options).images
-    images = stock(
-        stock.get_label_ids(["dog", "cat"]), generator=torch.Generator().manual_seed(0), **options
+    images = reference(
+        reference.get_label_ids(["dog", "cat"]), generator=torch.Generator().manual_seed(0), **options
     ).images
     assert np.abs(images - want).max() < 1 / 255 < want.std() / 10
 
@@ -140,7 +140,7 @@ def test_an_inexact_fit_of_the_timestep_embedding_is_a_warning(tmp_path, capsys,
     model = build_model("dit_s", depth=1, hidden_size=32, num_heads=2, input_size=8, num_classes=2)
     objective = {"kind": "ddpm", "num_train_timesteps": timesteps}
     MoEDiffPipeline(model, vae, objective, {"steps": 2}).save_pretrained(tmp_path / "ours")
-    assert main(["export", str(tmp_path / "ours"), "--out", str(tmp_path / "stock"), "--format", "dit"]) == 0
+    assert main(["export", str(tmp_path / "ours"), "--out", str(tmp_path / "dit"), "--format", "dit"]) == 0
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "was fitted to within" in line)
     assert line.startswith("Warning: ") == warns
 

@@ -187,7 +187,7 @@ def test_promoe_xl_on_64_nodes_names_what_would_work_and_allocates_nothing(capsy
 def test_the_layouts_shown_are_those_that_training_accepts(nodes, gpus):
     asked = ["parallel.expert_parallel=4", "train.micro_batch_size=16"]
     lines = plan_report("promoe_s", asked, nodes, gpus, 80)
-    mended = [word for line in lines if line.startswith("The rest") for word in line.split() if "=" in word]
+    fixed = [word for line in lines if line.startswith("The rest") for word in line.split() if "=" in word]
 
     def is_accepted(*overrides):
         config = load_config(PretrainConfig, "promoe_s", [*asked, *overrides])
@@ -196,13 +196,13 @@ def test_the_layouts_shown_are_those_that_training_accepts(nodes, gpus):
         except UserError:
             return False
 
-    assert is_accepted() == (not mended)
-    assert is_accepted(*mended)
-    sizes = {size for size in range(1, 13) if is_accepted(*mended, f"parallel.expert_parallel={size}")}
+    assert is_accepted() == (not fixed)
+    assert is_accepted(*fixed)
+    sizes = {size for size in range(1, 13) if is_accepted(*fixed, f"parallel.expert_parallel={size}")}
     assert {size for _, size in table(lines)} == sizes
 
 
-def test_a_sequence_group_shares_activations_and_a_size_that_cannot_work_is_mended():
+def test_a_sequence_group_shares_activations_and_a_size_that_cannot_work_is_fixed():
     lines = plan_report("dit_s", ["parallel.sequence_parallel=8"], 1, 8, 80)
     assert "The rest of this plan is for parallel.sequence_parallel=4" in lines  # It has 6 heads.
     assert "Batch: 256 = 2 sequence group(s) of 4 ranks × 64 samples × 2 accumulated" in lines

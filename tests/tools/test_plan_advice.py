@@ -19,8 +19,8 @@ from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import saved_bytes
 from moediff.tools.plan import advice
 from moediff.tools.plan.estimate import checkpoint_bytes
+from moediff.tools.plan.from_config import read_config, workload_from_config
 from moediff.tools.plan.options import option_for
-from moediff.tools.plan.outlines import outline, read_config
 from moediff.tools.plan.report import plan_report
 from moediff.tools.plan.timing import Hardware
 from tests.support.lcm import lcm_recipe
@@ -41,7 +41,7 @@ def cluster_of(card="h100", nodes=1, gpus=8, **more):
 
 def planned(name, *overrides, on=None):
     config = read_config(name, overrides)
-    return option_for(outline(config), config, on or cluster_of())
+    return option_for(workload_from_config(config), config, on or cluster_of())
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,10 @@ def test_the_recommendation_fits_trains_and_is_as_fast_as_it_says(name, monkeypa
     assert f"about {1000 * option.time.step:,.0f} ms a step" in heading
     assert option.time.step <= own.time.step or not own.fits
     config = option.setup.config
-    assert plan_run(config, outline(config).network.moe, hardware.ranks).layout == option.setup.layout
+    assert (
+        plan_run(config, workload_from_config(config).network.moe, hardware.ranks).layout
+        == option.setup.layout
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,9 @@ def test_an_unknown_card_and_an_unknown_recipe_are_refused_by_name(capsys):
 @pytest.mark.parametrize("name", ["pixart", "pixel"])
 def test_a_trace_counts_the_bytes_that_a_real_pass_saves_and_its_flops(name):
     overrides = ["model.input_size=32", "data.path=unread"] if name == "pixart" else ["output_dir=unused"]
-    network = outline(read_config(str(TINY_PIXART if name == "pixart" else TINY_PIXEL), overrides)).network
+    network = workload_from_config(
+        read_config(str(TINY_PIXART if name == "pixart" else TINY_PIXEL), overrides)
+    ).network
     model = network.build().to_empty(device="cpu")
     conditioning, condition = network.conditioning(), {}
     if name == "pixart":
@@ -147,7 +152,7 @@ def on_two_ranks(cluster, folder):
             trainer.step(trainer.batches())
             run.mkdir(exist_ok=True)
             save_now(trainer, run)
-            workload = outline(recipe.config)
+            workload = workload_from_config(recipe.config)
             state = option_for(workload, recipe.config, cluster_of(gpus=2)).memory.state
             results[f"state of {run.name}"] = state, max(cluster.gather(state_bytes(trainer)))
             stored = sum(map(tensor_bytes, run.rglob("*.safetensors")))
@@ -207,7 +212,7 @@ def test_auto_keeps_gathered_weights_only_where_every_rank_has_room(two_ranks):
 
 
 @pytest.mark.thorough
-def test_a_run_on_a_known_card_is_told_of_a_clearly_faster_layout(two_ranks):
+def test_a_run_on_a_known_card_is_advised_of_a_clearly_faster_layout(two_ranks):
     (slow,), fast, unknown_card = two_ranks["notes"]
     assert re.fullmatch(r"`moediff plan` estimates .* ms with parallel.zero_stage=[012] .*", slow)
     assert fast == unknown_card == []

@@ -17,7 +17,7 @@ from moediff.console import progress_bar
 from moediff.engine.dashboards import Dashboard, openers
 from moediff.engine.monitor.log import never_fatal
 from moediff.engine.monitor.metrics import Metrics
-from moediff.engine.outputs import Preview
+from moediff.engine.recipe_outputs import Preview
 from moediff.errors import explain_os_errors
 from moediff.files import replacing
 

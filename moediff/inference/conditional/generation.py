@@ -14,34 +14,38 @@ from moediff.data.shapes import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
 from moediff.families.base.conditioning import Forward, Prediction
-from moediff.inference.conditional.steering import Steered
+from moediff.inference.conditional.adapter_setup import ConditionedModel
 from moediff.inference.generation import ImageMaker
 
 PREFIX = "adapter/"
 
 
-def steered_images(
+def conditioned_images(
     maker: ImageMaker,
-    steered: Steered,
+    conditioned: ConditionedModel,
     condition: Condition,
     features: Mapping[str, Tensor],
     noises: Iterator[Tensor],
     withheld_steps: int = 0,
 ) -> np.ndarray:
     """Returns uint8 [N, H, W, C]. `maker` and `condition` are those of the base model."""
-    conditioning = _SteeredConditioning(maker, steered, withheld_steps)
+    conditioning = _AdapterConditioning(maker, conditioned, withheld_steps)
     joined = condition | {PREFIX + name: values for name, values in features.items()}
     return replace(maker, conditioning=conditioning).images_for(joined, noises)
 
 
-class _SteeredConditioning:
+class _AdapterConditioning:
     """Adds the adapters' features to the base's conditioning.
 
     It counts steps, so it serves one solver run.
     """
 
-    def __init__(self, maker: ImageMaker, steered: Steered, withheld_steps: int) -> None:
-        self.base, self.steered, self.has_null = maker.conditioning, steered, maker.conditioning.has_null
+    def __init__(self, maker: ImageMaker, conditioned: ConditionedModel, withheld_steps: int) -> None:
+        self.base, self.conditioned, self.has_null = (
+            maker.conditioning,
+            conditioned,
+            maker.conditioning.has_null,
+        )
         self.image_shape = maker.vae.image_shape(maker.shape) if maker.vae else maker.shape
         self.withheld_steps, self.times = withheld_steps, set[float]()
 
@@ -54,11 +58,11 @@ class _SteeredConditioning:
     def null(self, condition: Condition) -> Condition:
         """An adapter with `cfg` gets a grey image here, as it did when its image was dropped in training."""
         own, features = _split(condition)
-        null, steering = dict(self.base.null(own)), self.steered.steering
+        null, setup = dict(self.base.null(own)), self.conditioned.setup
         for name, values in features.items():
-            if name in steering.adapters and steering.adapters[name].cfg:
+            if name in setup.adapters and setup.adapters[name].cfg:
                 grey = values.new_zeros(1, *self.image_shape)
-                values = self.steered.encode(name, grey).expand_as(values)
+                values = self.conditioned.encode(name, grey).expand_as(values)
             null[PREFIX + name] = values
         return null
 
@@ -69,7 +73,7 @@ class _SteeredConditioning:
             self.times.add(float(t[0]))
             if len(self.times) <= self.withheld_steps:
                 own = self.base.null(own)
-        return self.base.predict(self.steered.given(features), x, t, own)
+        return self.base.predict(self.conditioned.given(features), x, t, own)
 
 
 def _split(condition: Condition) -> tuple[Condition, dict[str, Tensor]]:

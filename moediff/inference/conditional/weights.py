@@ -14,8 +14,8 @@ from moediff.convert.upstream.loradapter import LAYERS_FILE, adapter_folders, re
 from moediff.errors import UserError, either
 from moediff.families.base.stored import WeightsName
 from moediff.files import user_path
-from moediff.inference.conditional.fitting import check_encoder, require_fit
-from moediff.inference.conditional.steering import Steering
+from moediff.inference.conditional.adapter_setup import AdapterSetup
+from moediff.inference.conditional.config_check import check_encoder, require_fit
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 
@@ -60,9 +60,9 @@ def adapters_at(location: str) -> dict[str, Source]:
     return stored_adapters(checkpoint, checkpoint.run.config["sample"]["weights"])
 
 
-def find_source(steering: Steering, name: str, shared: str | None, required: bool) -> Source | None:
+def find_source(setup: AdapterSetup, name: str, shared: str | None, required: bool) -> Source | None:
     """An adapter's own `init_from` wins over the `shared` one, which need not hold all of them."""
-    adapter = steering.adapters[name]
+    adapter = setup.adapters[name]
     location, wanted = adapter.init_from or shared, adapter.init_name or name
     if location is None:
         if required or adapter.init_name:
@@ -73,7 +73,7 @@ def find_source(steering: Steering, name: str, shared: str | None, required: boo
         return None
     found = adapters_at(location)
     # A shared folder that holds none of the adapters is a mistake too.
-    is_of_use = any((each.init_name or key) in found for key, each in steering.adapters.items())
+    is_of_use = any((each.init_name or key) in found for key, each in setup.adapters.items())
     if wanted not in found and (required or adapter.init_from or adapter.init_name or not is_of_use):
         raise UserError(
             f"{location} has no adapter called {wanted}. Set adapters.{name}.init_name to {either(found)}."
@@ -82,18 +82,18 @@ def find_source(steering: Steering, name: str, shared: str | None, required: boo
 
 
 def adapter_tensors(
-    steering: Steering, model: AdaptedModel, name: str, source: Source | None, seed: int
+    setup: AdapterSetup, model: AdaptedModel, name: str, source: Source | None, seed: int
 ) -> dict[str, Tensor]:
     """All the tensors of the adapter `name`, under their names in `model`."""
     state = model.state_dict()
     names = {owner[1]: full for full in state if (owner := owner_of(full)) and owner[0] == name}
     shapes = {own: tuple(state[full].shape) for own, full in names.items()}
-    known: Mapping[str, Tensor] = steering.encoders[name].state_dict(prefix="encoder.")
+    known: Mapping[str, Tensor] = setup.encoders[name].state_dict(prefix="encoder.")
     if source is not None:
         found = source.read()
-        require_fit(name, steering.adapters[name], model.base, shapes, found, source.origin)
+        require_fit(name, setup.adapters[name], model.base, shapes, found, source.origin)
         if source.encoder:
-            check_encoder(name, steering.adapters[name], source.encoder, source.origin)
+            check_encoder(name, setup.adapters[name], source.encoder, source.origin)
         known = {**known, **found}
     return {
         full: known[own] if own in known else initial_tensor(full, shapes[own], seed)

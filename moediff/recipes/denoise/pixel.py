@@ -11,7 +11,7 @@ from moediff.data.stream import Batch, Example
 from moediff.diffusion.augmentation import Augmentation
 from moediff.diffusion.objective import Condition
 from moediff.engine.models import Models
-from moediff.engine.outputs import Preview
+from moediff.engine.recipe_outputs import Preview
 from moediff.errors import UserError
 from moediff.recipes.denoise.presets import PixelConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe

@@ -20,8 +20,8 @@ from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import make_objective
 from moediff.engine.job import TrainingJob
-from moediff.engine.outputs import Preview
 from moediff.engine.recipe import Recipe
+from moediff.engine.recipe_outputs import Preview
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Forward, Prediction
 from moediff.families.base.recipe_model import RecipeModel
@@ -126,7 +126,7 @@ class DenoisingRecipe(Recipe):
             seen = batch | condition | {"clean": clean, "noisy": x, "timestep": t}
             collecting = model.extra_losses.collecting(seen)
         with collecting as extra:
-            output = self.data.conditioning.predict(self.steered(model, batch), x, t, condition)
+            output = self.data.conditioning.predict(self.conditioned(model, batch), x, t, condition)
         return Prediction(output.sample, joined(output.losses, extra))
 
     def preview(self, model: Any) -> Preview | None:
@@ -262,7 +262,7 @@ class DenoisingRecipe(Recipe):
         drawn = {name: batch[name] for name in self.network.drawn_inputs if name in batch}
         return self.data.condition(batch) | drawn
 
-    def steered(self, model: Any, batch: Batch) -> Forward:
+    def conditioned(self, model: Any, batch: Batch) -> Forward:
         """A function that is called like the family's model. Conditional adapters add their inputs here."""
         return model
 
@@ -271,7 +271,7 @@ class DenoisingRecipe(Recipe):
 
     def held_out_losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
         clean, noise, condition = self.clean_samples(batch), batch["noise"], self.condition(batch)
-        forward, losses = self.steered(model, batch), {}
+        forward, losses = self.conditioned(model, batch), {}
         for level in HELD_OUT_LEVELS:
             time = torch.full_like(batch["time"], self.objective.time_at(level))
             x, t = self.objective.model_inputs(clean, noise, time)

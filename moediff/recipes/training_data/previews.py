@@ -3,7 +3,7 @@
 import numpy as np
 
 from moediff.data.grids import make_grid
-from moediff.engine.outputs import Preview
+from moediff.engine.recipe_outputs import Preview
 from moediff.inference.generation import ImageMaker
 from moediff.recipes.training_data.data import TrainingData
 

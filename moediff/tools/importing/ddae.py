@@ -15,8 +15,8 @@ from moediff.convert.upstream.ddae_layout import DdaeLayout
 from moediff.errors import UserError
 from moediff.recipes.denoise.pixel import PixelRecipe
 from moediff.recipes.denoise.presets import PixelConfig
-from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
+from moediff.tools.importing.shape_check import require_fit
 
 # For each of our prefixes: the file's entry, and the prefix of the network's keys in that entry.
 PARTS = {

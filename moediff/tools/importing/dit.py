@@ -11,7 +11,7 @@ from moediff.convert.upstream.checkpoint_file import (
     UpstreamCheckpoint,
     read_upstream_checkpoint,
 )
-from moediff.convert.upstream.layout import UpstreamLayout
+from moediff.convert.upstream.dit_layout import UpstreamLayout
 from moediff.convert.upstream.null_routing import upstream_null_routing
 from moediff.convert.upstream.translation import merged, published_settings
 from moediff.errors import UserError, either
@@ -21,8 +21,8 @@ from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import Settings, read_settings
 from moediff.recipes.registry import with_own_classes
 from moediff.recipes.start import start
-from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
+from moediff.tools.importing.shape_check import require_fit
 
 UPSTREAM_GUIDED_CHANNELS = 3
 

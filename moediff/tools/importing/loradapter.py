@@ -12,7 +12,7 @@ from moediff.config.section import validate
 from moediff.convert.upstream.loradapter import LAYERS_FILE, adapter_folders
 from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
-from moediff.inference.conditional.steering import Steering
+from moediff.inference.conditional.adapter_setup import AdapterSetup
 from moediff.inference.conditional.weights import adapter_tensors, find_source
 from moediff.recipes.conditional_lora.config import ConditionalLoraConfig
 from moediff.recipes.start import start
@@ -34,20 +34,20 @@ def import_checkpoint(
     )
     config, network = found.config, found.network
     vae, vae_config = load_vae(config.vae) if config.vae else (None, None)
-    steering = Steering(config.controls, network, vae)
-    model, lines, pieces = steering.build_model(), [], list[Piece]()
+    setup = AdapterSetup(config.controls, network, vae)
+    model, lines, pieces = setup.build_model(), [], list[Piece]()
 
-    for adapter_name, adapter in steering.adapters.items():
-        source = find_source(steering, adapter_name, config.init_from, required=True)
+    for adapter_name, adapter in setup.adapters.items():
+        source = find_source(setup, adapter_name, config.init_from, required=True)
         assert source is not None
-        tensors = adapter_tensors(steering, model, adapter_name, source, config.seed)
+        tensors = adapter_tensors(setup, model, adapter_name, source, config.seed)
         pieces += (Piece(f"weights/{key}", value.shape, 0, value.clone()) for key, value in tensors.items())
         lines.append(
             f"Adapter {adapter_name}: {adapter.mode}, rank {adapter.rank}, c_dim {adapter.c_dim}, "
             f"{adapter.mapper} mapper, {sum(map(Tensor.numel, tensors.values())):,} parameters, "
             f"from {source.origin}"
         )
-    used = {each.init_name or key for key, each in steering.adapters.items() if not each.init_from}
+    used = {each.init_name or key for key, each in setup.adapters.items() if not each.init_from}
     lines += (
         f"Left out: {other}, which the config does not load from {file}"
         for other in stored
@@ -57,7 +57,7 @@ def import_checkpoint(
     step = int(number[1]) if (number := re.fullmatch(r"checkpoint-([0-9]{1,8})", file.resolve().name)) else 0
     write_run(
         out,
-        config.model_copy(update={"vae": vae_config, **dict(steering.controls)}),
+        config.model_copy(update={"vae": vae_config, **dict(setup.controls)}),
         network,
         step,
         pieces,

@@ -23,8 +23,8 @@ from moediff.convert.upstream.pixart_layout import (
 from moediff.errors import UserError
 from moediff.recipes.denoise.presets import PixArtConfig
 from moediff.recipes.start import start
-from moediff.tools.importing.fit import require_fit
 from moediff.tools.importing.run_folder import write_run
+from moediff.tools.importing.shape_check import require_fit
 
 
 def import_checkpoint(

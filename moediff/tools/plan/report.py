@@ -7,9 +7,9 @@ from moediff.config.timetable import Timetable
 from moediff.console import markdown_table
 from moediff.errors import UserError
 from moediff.tools.plan.estimate import USABLE_SHARE, checkpoint_bytes
+from moediff.tools.plan.from_config import read_config, workload_from_config
 from moediff.tools.plan.layouts import alternatives, changed, nearest_workable
 from moediff.tools.plan.options import Option, fastest_per_layout, option_for, recommended
-from moediff.tools.plan.outlines import outline, read_config
 from moediff.tools.plan.timing import Hardware
 from moediff.tools.plan.workload import Workload
 
@@ -53,7 +53,7 @@ def plan_report(
             f"--nodes × --gpus is {hardware.ranks:,}, and a plan takes at most {MAX_RANKS:,} GPUs."
         )
     asked = read_config(name, overrides, trust_code)
-    workload = outline(asked, trust_code)
+    workload = workload_from_config(asked, trust_code)
     config, problems, changes = nearest_workable(workload, asked, hardware.nodes, hardware.gpus)
     own = option_for(workload, config, hardware)
     others = list(fastest_per_layout(workload, config, hardware))

@@ -67,7 +67,7 @@ def step_time(workload: Workload, setup: Setup, sent: Traffic, hardware: Hardwar
 
 def _traffic_seconds(setup: Setup, sent: Traffic, hardware: Hardware) -> float:
     gpus, split = hardware.gpus, setup.config.parallel.expert_parallel
-    # A ring all-reduce leaves each node once, and each set of replicas has a ring of its own.
+    # A collective's ring leaves each node once, and each set of replicas has a ring of its own.
     leaving = sent.replicated + min(split, gpus) * sent.experts
     for size, exchanged in (split, sent.tokens), (setup.layout.sequence, sent.heads):
         if gpus % size:

@@ -31,8 +31,7 @@ class Heads:
 
     def __init__(self, encoder: Encoder, classes: int, training: Training, cluster: Cluster) -> None:
         self.encoder, self.training, self.cluster = encoder, training, cluster
-        # Each tap has a row for each feature and one for the bias. The problem is convex, so they start at
-        # zero.
+        # Each tap has a row for each feature and a bias row. The problem is convex, so all start at zero.
         self.rows = [width + 1 for width in encoder.widths]
         self.weights = torch.zeros(sum(self.rows), classes, device=cluster.device, requires_grad=True)
 

@@ -21,13 +21,13 @@ from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, WeightsName
-from moediff.inference.conditional.runs import open_adapted
+from moediff.inference.conditional.loading import open_adapted
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
 from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import KernelModule, use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
-from moediff.tools.sampling.previewed import PreviewMaker
+from moediff.tools.sampling.from_preview import PreviewMaker
 from moediff.tools.sampling.sample_folder import OWN_FILES, SampleFolder
 
 logger = logging.getLogger(__name__)

@@ -14,10 +14,10 @@ from torch import Tensor
 from moediff.adapters.conditional.config import CONTROLNET
 from moediff.data.grids import sheet
 from moediff.errors import UserError, either
-from moediff.inference.conditional.generation import as_bytes, steered_images
-from moediff.inference.conditional.inputs import ConditionFiles
-from moediff.inference.conditional.runs import AdaptedRun, Changes
-from moediff.inference.conditional.steering import Steered
+from moediff.inference.conditional.adapter_setup import ConditionedModel
+from moediff.inference.conditional.condition_files import ConditionFiles
+from moediff.inference.conditional.generation import as_bytes, conditioned_images
+from moediff.inference.conditional.loading import AdaptedRun, Changes
 from moediff.inference.generation import ImageMaker
 
 GRID_COLUMNS, GRID_SAMPLES = 20, 10
@@ -36,7 +36,7 @@ class ConditionRequest:
 class ConditionedMaker(ImageMaker):
     """Samples go through every combination of conditions, and then on to the next prompt."""
 
-    steered: Steered
+    conditioned: ConditionedModel
     files: Mapping[str, ConditionFiles]
     classes: Sequence[int]  # If empty, all classes.
     withheld_steps: int
@@ -55,16 +55,16 @@ class ConditionedMaker(ImageMaker):
         prompts = [self.prompts[label] for label in self.labels(seed, numbers)]
         condition = self.conditioning.encode(prompts, self.shape, self.device)
         features = {name: self._features(name, indices) for name, indices in self._picks(numbers).items()}
-        return steered_images(
-            self, self.steered, condition, features, self.noises(seed, numbers), self.withheld_steps
+        return conditioned_images(
+            self, self.conditioned, condition, features, self.noises(seed, numbers), self.withheld_steps
         )
 
     def record(self) -> dict[str, Any]:
         """What the samples depend on, beyond the model and the `sample` section."""
-        controls = self.steered.steering.controls
+        controls = self.conditioned.setup.controls
         return {
             "conditions": {name: files.digest() for name, files in self.files.items()},
-            "scales": _scales(self.steered),
+            "scales": _scales(self.conditioned),
             "cfg": {name: adapter.cfg for name, adapter in controls.enabled.items()},
             "classes": self.classes,
             "withheld_steps": self.withheld_steps,
@@ -97,25 +97,25 @@ class ConditionedMaker(ImageMaker):
         """An image that serves several samples is encoded once."""
         files, distinct = self.files[name], sorted(set(indices))
         values = torch.stack([*map(files.read, distinct)]).to(self.device)
-        values = values if files.made_by else self.steered.encode(name, values)
+        values = values if files.made_by else self.conditioned.encode(name, values)
         return values[[distinct.index(index) for index in indices]]
 
 
 def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> ConditionedMaker:
-    steering, given = run.steered.steering, [*request.images, *request.encoded]
+    setup, given = run.conditioned.setup, [*request.images, *request.encoded]
     for name in given:
-        if name not in steering.encoders:
-            raise UserError(f"The run has no adapter called {name}. Name {either(steering.encoders)}.")
+        if name not in setup.encoders:
+            raise UserError(f"The run has no adapter called {name}. Name {either(setup.encoders)}.")
         if given.count(name) > 1:
             raise UserError(f"{name} has both --condition and --encoded. Give one of them.")
     files = {}
-    for name, scale in _scales(run.steered).items():
+    for name, scale in _scales(run.conditioned).items():
         if name in request.images:
-            files[name] = ConditionFiles(request.images[name], steering)
+            files[name] = ConditionFiles(request.images[name], setup)
         elif name in request.encoded:
-            if steering.holds_encoder(name):
+            if setup.holds_encoder(name):
                 raise UserError(f"{name} has a tuned encoder, and takes only images. Use --condition.")
-            files[name] = ConditionFiles(request.encoded[name], steering, steering.encoders[name])
+            files[name] = ConditionFiles(request.encoded[name], setup, setup.encoders[name])
         elif scale:
             raise UserError(
                 f"{name} has no condition. Give --condition {name}=FILE_OR_FOLDER, "
@@ -128,15 +128,15 @@ def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> Conditioned
     classes = [_label(run, text) for text in request.classes]
     return ConditionedMaker(
         **vars(run.maker),
-        steered=run.steered,
+        conditioned=run.conditioned,
         files=files,
         classes=classes,
         withheld_steps=request.withheld_steps,
     )
 
 
-def _scales(steered: Steered) -> dict[str, float]:
-    controls = steered.steering.controls
+def _scales(conditioned: ConditionedModel) -> dict[str, float]:
+    controls = conditioned.setup.controls
     scales = {name: adapter.lora_scale for name, adapter in controls.enabled.items()}
     return scales | ({CONTROLNET: controls.controlnet.scale} if controls.controlnet else {})
 

@@ -12,7 +12,7 @@ from torch import nn
 from moediff.config.loading import dump_config
 from moediff.config.pipeline import PipelineConfig
 from moediff.data.stream import ExampleStream
-from moediff.engine.outputs import named_values
+from moediff.engine.recipe_outputs import named_values
 from moediff.engine.zero.placement import Placer
 from moediff.engine.zero.user_models import watch_outputs
 from moediff.errors import UserError

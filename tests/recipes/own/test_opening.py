@@ -109,6 +109,6 @@ def test_the_first_releases_example_resumes_and_is_sampled(tmp_path):
     assert logged_metrics(release / "resumed") == [
         pytest.approx(row, rel=1e-5) for row in logged_metrics(release / "run")
     ]
-    # That release did not record where the module lies.
+    # That release did not record the module's folder.
     command_line(release / "examples/own_recipe", f"sample ../../run --num 2 --out samples {TRUST}")
     assert samples(release / "examples/own_recipe/samples").shape == (2, 8, 8, 1)

@@ -9,7 +9,7 @@ import torch
 
 from moediff.diffusion.config import SampleConfig, SamplePrecision
 from moediff.distributed.randomness import seed_globals
-from moediff.engine.outputs import preview_images
+from moediff.engine.recipe_outputs import preview_images
 from moediff.errors import UserError
 from moediff.inference.generation import computing_in
 from moediff.seeding import random_stream

@@ -22,7 +22,7 @@ from moediff.data.images import (
 )
 from moediff.data.shapes import Shape
 from moediff.errors import UserError, explain_os_errors
-from moediff.inference.conditional.steering import Steering
+from moediff.inference.conditional.adapter_setup import AdapterSetup
 
 ARRAY_SUFFIX = ".npy"
 
@@ -30,9 +30,9 @@ ARRAY_SUFFIX = ".npy"
 class ConditionFiles:
     """One file, or the files of a folder in natural order, so that 2.png comes before 10.png."""
 
-    def __init__(self, path: Path, steering: Steering, made_by: Encoder | None = None) -> None:
+    def __init__(self, path: Path, setup: AdapterSetup, made_by: Encoder | None = None) -> None:
         """With `made_by`, the files hold that encoder's output, as arrays or as images of maps."""
-        self.steering, self.made_by = steering, made_by
+        self.setup, self.made_by = setup, made_by
         suffixes = image_formats().suffixes + ((ARRAY_SUFFIX,) if made_by else ())
         with explain_os_errors(f"read {path}"):
             if not path.exists():
@@ -65,8 +65,8 @@ class ConditionFiles:
         check_file_size(file, file.stat().st_size)
         encoder = self.made_by
         if encoder is None:
-            return self._image(file, self.steering.image_shape)
-        height, width = encoder.map_size(self.steering.image_shape)
+            return self._image(file, self.setup.image_shape)
+        height, width = encoder.map_size(self.setup.image_shape)
         shape = (encoder.width,) if encoder.width else (3, height, width)
         if file.suffix.lower() == ARRAY_SUFFIX:
             values = np.load(file, mmap_mode="r", allow_pickle=False)
@@ -81,7 +81,7 @@ class ConditionFiles:
 
     def _image(self, file: Path, shape: Shape) -> np.ndarray:
         """The image, cropped and resized as the base's training images are."""
-        if self.steering.network.condition == "label":  # Labelled images get the crop of ADM.
+        if self.setup.network.condition == "label":  # Labelled images get the crop of ADM.
             return decode_image(file.read_bytes(), shape, mirrored=False)
         with open_image(file) as image:
             cropped = cover_crop(upright(image, shape[0]), shape[1:], Image.Resampling.BILINEAR)

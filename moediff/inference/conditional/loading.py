@@ -14,7 +14,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.config.section import validate
 from moediff.errors import UserError, either
 from moediff.families.base.stored import StoredModel, WeightsName
-from moediff.inference.conditional.steering import Steered, Steering
+from moediff.inference.conditional.adapter_setup import AdapterSetup, ConditionedModel
 from moediff.inference.conditional.weights import adapter_tensors, stored_adapters
 from moediff.inference.generation import ImageMaker, image_maker_of
 from moediff.inference.loading import (
@@ -38,7 +38,7 @@ class Changes:
 class AdaptedRun(NamedTuple):
     stored: StoredModel  # The base, with the run's settings, step and kind of weights.
     model: AdaptedModel
-    steered: Steered
+    conditioned: ConditionedModel
     maker: ImageMaker  # On its own, it generates the base model's images.
 
 
@@ -56,15 +56,17 @@ def open_adapted(
     stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), options)
     maker = image_maker_of(stored, base.network.build(), device)  # It gets the loaded model below.
 
-    steering = Steering(controls, base.network, maker.vae)
-    model, sources = steering.build_model(), stored_adapters(checkpoint, stored.weights)
+    setup = AdapterSetup(controls, base.network, maker.vae)
+    model, sources = setup.build_model(), stored_adapters(checkpoint, stored.weights)
     state = {f"base.{name}": base.tensor(name) for name in base.shapes}
-    for name in steering.adapters:
-        state |= adapter_tensors(steering, model, name, sources[name], seed=0)
+    for name in setup.adapters:
+        state |= adapter_tensors(setup, model, name, sources[name], seed=0)
     model.load_state_dict(state, assign=True)
     model.requires_grad_(False).eval().to(device)
-    helpers = {name: module.to(device) for name, module in steering.helpers.items()}
-    return AdaptedRun(stored, model, Steered(steering, model, helpers), replace(maker, model=model.base))
+    helpers = {name: module.to(device) for name, module in setup.helpers.items()}
+    return AdaptedRun(
+        stored, model, ConditionedModel(setup, model, helpers), replace(maker, model=model.base)
+    )
 
 
 def _controls(config: dict[str, Any], changes: Changes) -> Controls:

@@ -21,7 +21,7 @@ from moediff.files import located
 from moediff.inference.conditional.pretrained import checked_sum, emptied, load_controlnet, load_encoder
 
 
-class Steering:
+class AdapterSetup:
     """The adapters of one base, with their encoders loaded. A ControlNet counts as one more condition."""
 
     def __init__(self, controls: Controls, network: Family, vae: Vae | None) -> None:
@@ -90,30 +90,30 @@ def _pyramid(network: Family, downscale: int, mapper: str) -> tuple[int, float]:
 
 
 @dataclass(frozen=True)
-class Steered:
-    """A `Steering` with weights: sharded ones in training, whole ones in sampling."""
+class ConditionedModel:
+    """An `AdapterSetup` with weights: sharded ones in training, whole ones in sampling."""
 
-    steering: Steering
+    setup: AdapterSetup
     model: Forward  # An `AdaptedModel`.
     helpers: Mapping[str, Forward]
 
     @torch.no_grad()
     def encode(self, name: str, images: Tensor) -> Tensor:
-        if self.steering.holds_encoder(name):
+        if self.setup.holds_encoder(name):
             return images
-        return self.helpers.get(f"encoder_{name}", self.steering.encoders[name])(images)
+        return self.helpers.get(f"encoder_{name}", self.setup.encoders[name])(images)
 
     def given(self, features: Mapping[str, Tensor]) -> Forward:
         """A function with the base model's signature that is conditioned on `features`."""
 
         def forward(*arguments: Any, **options: Any) -> Any:
             if CONTROLNET in features:
-                assert self.steering.controls.controlnet
+                assert self.setup.controls.controlnet
                 down, middle = self.helpers[CONTROLNET](
                     *arguments,
                     **{key: value for key, value in options.items() if key != "return_dict"},
                     controlnet_cond=features[CONTROLNET],
-                    conditioning_scale=self.steering.controls.controlnet.scale,
+                    conditioning_scale=self.setup.controls.controlnet.scale,
                     return_dict=False,
                 )
                 options |= {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}

@@ -15,7 +15,7 @@ from moediff.engine.job import job_of
 from moediff.errors import UserError
 from moediff.families.base.costs import TracedCosts
 from moediff.families.base.family import Family
-from moediff.inference.conditional.steering import adapted_model
+from moediff.inference.conditional.adapter_setup import adapted_model
 from moediff.inference.loading import is_hub_name
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import read_settings
@@ -37,7 +37,7 @@ def read_config(name: str, overrides: Sequence[str], trust_code: bool = False) -
     return with_own_classes(validate(PretrainConfig, values), read_yaml(name)[0], trust_code)
 
 
-def outline(config: Any, trust_code: bool = False) -> Workload:
+def workload_from_config(config: Any, trust_code: bool = False) -> Workload:
     if isinstance(config, OwnRecipeConfig):
         return _own_workload(config, trust_code)
     network, length = _network(config, trust_code)
