@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import math
 from collections.abc import Callable
 
 from moediff.config.limits import MAX_BATCH
@@ -16,6 +17,12 @@ def at_least(minimum: int, maximum: int = MAX_BATCH) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
+    return float(text)
 
 
 def add_local_rank(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,8 @@
 """Estimate a run's memory, disk and hours on a cluster, and recommend a layout."""
 
 import argparse
-import math
 
-from moediff.cli.arguments import add_trust_code, at_least
+from moediff.cli.arguments import add_trust_code, at_least, positive
 from moediff.console import console
 from moediff.distributed.cards import CARDS
 
@@ -29,12 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the number of training samples, needed if the run's length is in train.epochs",
     )
     add_trust_code(parser, "the config or its stored model")
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
-    return float(text)
 
 
 def gibibytes(text: str) -> float:

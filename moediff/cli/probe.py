@@ -1,9 +1,8 @@
 """Train a linear classifier on the features of a frozen pixel UNet, and report its test accuracy."""
 
 import argparse
-import math
 
-from moediff.cli.arguments import add_local_rank, at_least
+from moediff.cli.arguments import add_local_rank, at_least, positive
 from moediff.config.limits import MAX_INTEGER
 from moediff.files import user_path
 
@@ -50,14 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     training = parser.add_argument_group("training")
     training.add_argument("--epochs", type=at_least(1), default=15, help="default: 15")
     training.add_argument("--batch-size", type=at_least(1), default=512, help="over all ranks; default: 512")
-    training.add_argument("--lr", type=rate, help="default: 0.001 × batch size / 128")
+    training.add_argument("--lr", type=positive, help="default: 0.001 × batch size / 128")
     training.add_argument("--seed", type=at_least(0, MAX_INTEGER), default=0, help="default: 0")
-
-
-def rate(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
-    return float(text)
 
 
 def run(arguments: argparse.Namespace) -> None:

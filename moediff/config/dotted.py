@@ -41,10 +41,6 @@ def search_in(*folders: Path) -> None:
             sys.path.append(folder)
 
 
-def search_beside(config: Path) -> None:
-    search_in(Path.cwd(), config.resolve().parent)
-
-
 def require_trust(
     origin: object, classes: Sequence[str], trust_code: bool, *folders: Path | str | None
 ) -> None:

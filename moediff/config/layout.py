@@ -53,7 +53,7 @@ def plan_layout(config: RunConfig, ranks: int, *, routed_experts: int, uses_rout
     if ranks % sequence:
         raise UserError(
             f"parallel.sequence_parallel is {sequence}, but it must divide the number of ranks ({ranks}).\n"
-            f"Values that work: {either(_divisors(ranks))}."
+            f"Values that work: {either(divisors(ranks))}."
         )
     data_ranks, takers = ranks // sequence, "ranks" if sequence == 1 else "sequence groups"
     # A model without statistics across samples can be split anywhere.
@@ -68,7 +68,7 @@ def plan_layout(config: RunConfig, ranks: int, *, routed_experts: int, uses_rout
     return Layout(ranks, micro_batch, share // micro_batch, group, sequence)
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
     return sorted({*small, *(number // divisor for divisor in small)})
 
@@ -76,7 +76,7 @@ def _divisors(number: int) -> list[int]:
 def check_expert_parallel(key: str, size: int, ranks: int, routed_experts: int) -> None:
     if routed_experts == 0 and size > 1:
         raise UserError(f"{key} is {size}, but the model has no experts. Set it to 1.")
-    valid = _divisors(math.gcd(ranks, routed_experts))
+    valid = divisors(math.gcd(ranks, routed_experts))
     if size not in valid:
         raise UserError(
             f"{key} is {size}, but it must divide both the number of ranks ({ranks}) "
@@ -88,7 +88,7 @@ def check_sequence_parallel(size: int, *, tokens: int | None = None, heads: int 
     if tokens is not None and tokens % size:
         raise UserError(
             f"parallel.sequence_parallel is {size}, but it must divide a sample's {tokens} tokens.\n"
-            f"Values that do: {either(_divisors(tokens))}."
+            f"Values that do: {either(divisors(tokens))}."
         )
     if heads is not None and heads < size:
         raise UserError(
@@ -107,7 +107,7 @@ def _check_global_batch(batch: int, ranks: int, group: int, takers: str) -> None
         cause, other_cure = f"the number of {takers} ({ranks})", ""
     else:
         cause = f"train.routing_group_size ({group})"
-        other_cure = f" Or set train.routing_group_size to {either(_divisors(batch))}."
+        other_cure = f" Or set train.routing_group_size to {either(divisors(batch))}."
     raise UserError(
         f"train.global_batch_size is {batch}, which {cause} does not divide.\n"
         f"Batches that work are the multiples of {unit}, such as {nearest}.{other_cure}"
@@ -118,7 +118,7 @@ def micro_batch_sizes(share: int, ranks: int, group: int) -> list[int]:
     """The valid micro-batch sizes in ascending order, if each of `ranks` ranks has `share` samples."""
     return [
         size
-        for size in _divisors(share)
+        for size in divisors(share)
         if size % group == 0 or (group % size == 0 and ranks % (group // size) == 0)
     ]
 

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.dotted import import_class
-from moediff.config.own_settings import settings_schema
-from moediff.config.section import validate
+from moediff.config.own_settings import checked_settings
 from moediff.distributed.randomness import seeded_globals
 from moediff.engine.recipe_outputs import TAKEN_NAMES
 from moediff.errors import UserError
@@ -31,10 +30,7 @@ class ConfiguredLosses:
             if name in ("loss", *TAKEN_NAMES) or hasattr(ExtraLosses, name):
                 raise UserError(f"extra_losses.{name} has a name that is taken. Rename it.")
             found = import_class(f"extra_losses.{name}.name", section.name, ExtraLoss)
-            try:
-                settings = validate(settings_schema(found), section.settings)
-            except UserError as error:
-                raise UserError(f"In extra_losses.{name}.settings: {error}") from None
+            settings = checked_settings(f"extra_losses.{name}.settings", found, section.settings)
             with seeded_globals(random_stream(seed, "extra loss", name)):
                 loss = found(network.hidden_size, settings)
             self._weights |= {f"{PREFIX}{name}.{key}": values for key, values in take_weights(loss).items()}

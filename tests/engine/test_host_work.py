@@ -25,7 +25,7 @@ def count(folder, preset, ranks, overrides):
         for _ in range(3):  # ZeRO-3 prefetches from its third step on.
             step()
         counts = vars(count_step(step))
-    config, workload = trainer.config, workload_of(trainer.job.recipe)
+    config, workload = trainer.config, workload_of(trainer.job)
     setup = Setup(config, trainer.layout, read_deepspeed_file(config), trainer.model.keeps_gathered)
     counts["planned operations"] = workload.operations(config.parallel.expert_parallel)
     counts["planned bytes"] = traffic(workload, setup).zero

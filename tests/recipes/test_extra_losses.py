@@ -83,7 +83,7 @@ def test_it_gets_the_outputs_of_its_blocks(tmp_path):
     ("override", "message"),
     [
         ("extra_losses.mean.blocks=[2]", "blocks has 2, but the model has 2 block"),
-        ("extra_losses.mean.settings.widht=2", "Unknown key widht. Did you mean width"),
+        ("extra_losses.mean.settings.widht=2", "Unknown key extra_losses.mean.settings.widht. Did you mean"),
         ("extra_losses.mean.name=torch.nn.MSELoss", "not a subclass of moediff's ExtraLoss"),
         (f"extra_losses.lr={json.dumps(LOSS)}", "has a name that is taken"),
     ],

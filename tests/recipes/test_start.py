@@ -1,6 +1,7 @@
 """In every recipe, `init_from` without a `model` brings the architecture, the VAE and the objective along."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -92,6 +93,12 @@ def test_a_run_of_conditional_adapters_brings_its_base_and_its_adapters(home, tm
     assert (new.config.base, new.config.adapters) == (first.config.base, first.config.adapters)
     name = next(name for name in new.outline.state_dict() if name.endswith(".B.weight"))
     assert torch.equal(new.initial_weights()(name, 0, 9), first.initial_weights()(name, 0, 9))
+
+
+def test_clipping_inherited_latents_gets_a_warning(home):
+    with patch("moediff.recipes.denoise.recipe.logger") as logger:
+        started(home, home / "dit", "sample.clip=true")
+    assert "latents off at ±1" in logger.warning.call_args.args[0]
 
 
 def test_a_base_is_named_once(home):

@@ -3,6 +3,7 @@
 LCM and the adapters are subclasses of it, and so may a user's recipe be.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -30,6 +31,8 @@ from moediff.recipes.extra_losses import ConfiguredLosses
 from moediff.recipes.start import Start, start
 from moediff.recipes.training_data.examples import NoisedExamples
 from moediff.recipes.training_data.previews import sample_preview
+
+logger = logging.getLogger(__name__)
 
 HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
 # Paths and kernel choices may change on resume. Checksums make sure that the contents have not.
@@ -175,6 +178,10 @@ class DenoisingRecipe(Recipe):
         if getattr(config, "prompt_dropout", None) and not has_null:
             origin = self.start.stored.origin if self.start.stored else "The model"
             raise UserError(f"{origin} has no null condition, so prompt_dropout must be 0.")
+        if config.sample.clip and getattr(config, "vae", None):
+            logger.warning(
+                "sample.clip cuts the VAE's latents off at ±1, which spoils the samples. Remove it."
+            )
         config.sample.require_fit(config.objective, self.network.sample_shape[0], has_null)
 
     def _dropout(self) -> float:

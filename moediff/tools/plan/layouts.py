@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from moediff.config.layout import Layout, plan_layout
+from moediff.config.layout import Layout, divisors, plan_layout
 from moediff.config.schema import RunConfig
 from moediff.engine.optim.optimizer_trial import can_be_sharded, check_can_be_sharded
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
@@ -35,13 +35,12 @@ def layout_of(workload: Workload, config: RunConfig, ranks: int) -> Layout:
 
 
 def expert_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
-    common = math.gcd(ranks, moe.num_experts) if (moe := workload.network.moe) else 1
-    return [size for size in range(1, common + 1) if common % size == 0]
+    return divisors(math.gcd(ranks, moe.num_experts)) if (moe := workload.network.moe) else [1]
 
 
 def sequence_parallel_sizes(workload: Workload, ranks: int) -> list[int]:
     sizes = []
-    for size in (size for size in range(1, ranks + 1) if ranks % size == 0):
+    for size in divisors(ranks):
         with suppress(UserError):
             workload.costs.check_sequence_parallel(size)
             sizes.append(size)
@@ -107,8 +106,4 @@ def alternatives(workload: Workload, config: RunConfig, ranks: int) -> Iterator[
 
 
 def _node_counts(batch: int, gpus: int) -> list[int]:
-    if batch % gpus:
-        return []
-    share = batch // gpus
-    small = [count for count in range(1, math.isqrt(share) + 1) if share % count == 0]
-    return sorted({*small, *(share // count for count in small)})
+    return [] if batch % gpus else divisors(batch // gpus)

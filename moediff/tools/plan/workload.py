@@ -1,5 +1,6 @@
 """The models of a run, on the meta device, with what the planner needs to know about their cost."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from moediff.config.layout import Layout
 from moediff.families.base.costs import Costs
 from moediff.families.base.family import Family
 from moediff.models.modules import innermost_blocks, is_fixed_table
+from moediff.moe.layer import moe_layers
 from moediff.recipes.lcm.config import DistillationConfig
 
 ADAPTER_OPERATIONS = 15  # What the host dispatches for each of an adapter's tensors, forward and backward.
@@ -52,7 +54,7 @@ class Workload:
 
     @cached_property
     def has_adapters(self) -> bool:
-        return any("lora" in name for name, _ in self.model.named_parameters())
+        return any(re.search(r"[._]lora_", name) for name, _ in self.model.named_parameters())
 
     @cached_property
     def moe_blocks(self) -> int:
@@ -115,8 +117,9 @@ def _weights(model: nn.Module) -> list[_Weight]:
     homes = {
         each: index for index, block in enumerate(innermost_blocks(model)) for each in block.parameters()
     }
+    experts = {weight for layer in moe_layers(model) for weight in layer.experts.parameters()}
     return [
-        _Weight(parameter.numel(), ".experts." in name, parameter.requires_grad, homes.get(parameter))
+        _Weight(parameter.numel(), parameter in experts, parameter.requires_grad, homes.get(parameter))
         for name, parameter in model.named_parameters()
         if not is_fixed_table(model, name)  # Such a table becomes a buffer.
     ]
