@@ -24,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     # Each import takes seconds, so it is put off until the cheaper checks have passed.
     notes: list[str] = []
-    config = load_recipe_config(arguments.config, arguments.overrides, notes.append)
+    config = load_recipe_config(
+        arguments.config, arguments.overrides, notes.append, trust_code=arguments.trust_code
+    )
 
     with _lasting_imports():
         from moediff.engine.job import job_of

@@ -12,7 +12,9 @@ from typing import Any
 
 from pydantic import AfterValidator
 
-from moediff.errors import UserError, summary_with_place
+from moediff.errors import UserError, either, summary_with_place
+
+_SEARCHED: dict[Path, None] = {}  # The folders that `search_in` has been given, in order.
 
 
 class UntrustedCodeError(UserError):
@@ -36,14 +38,23 @@ def name_or_class(*names: str) -> AfterValidator:
 
 def search_in(*folders: Path) -> None:
     """Add `folders` to the end of `sys.path`, so that a stray file there cannot shadow a library."""
-    for folder in map(str, folders):
-        if folder not in sys.path:
-            sys.path.append(folder)
+    for folder in map(Path.resolve, folders):
+        _SEARCHED[folder] = None
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
 
 
-def require_trust(
-    origin: object, classes: Sequence[str], trust_code: bool, *folders: Path | str | None
-) -> None:
+def code_folders() -> tuple[str, ...]:
+    """The searched folders from which a module has been imported. Runs and exports record them."""
+    homes: set[Path] = set()
+    for name, module in list(sys.modules.items()):
+        if "." not in name and name != "moediff" and (spec := getattr(module, "__spec__", None)):
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            homes.update(Path(place).parent for place in places)
+    return tuple(str(folder) for folder in _SEARCHED if folder in homes)
+
+
+def require_trust(origin: object, classes: Sequence[str], trust_code: bool, *folders: Path | str) -> None:
     """Refuse a stored model that names `classes`, unless the user trusts it.
 
     If so, the working folder and `folders` are searched for the classes.
@@ -56,7 +67,7 @@ def require_trust(
             f"{', '.join(dict.fromkeys(classes))}.\n"
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
-    search_in(Path.cwd(), *(Path(folder) for folder in folders if folder))
+    search_in(Path.cwd(), *map(Path, folders))
 
 
 def import_class(key: str, path: str, base: type = object) -> Any:
@@ -70,7 +81,7 @@ def import_class(key: str, path: str, base: type = object) -> Any:
             raise UserError(f"{key}: {module_name} imports {error.name}, which is not installed.") from error
         raise UserError(
             f"{key} is {path}, but there is no module {error.name}.\n"
-            "Put it in the working folder or beside the config, or install it."
+            f"Install it, or put it in {either(_SEARCHED) if _SEARCHED else 'a folder on PYTHONPATH'}."
         ) from error
     found = getattr(module, name, None)
     if not isinstance(found, type):

@@ -19,7 +19,7 @@ from moediff.errors import UserError
 from moediff.files import MAX_NESTING, check_nesting, find_settings_file, read_settings_text, too_deep
 
 # Keys with these names hold paths, also in sections whose names the user chooses.
-PATH_NAMES = ("path", "subfolder", "init_from", "init_name", "code_folder")
+PATH_NAMES = ("path", "subfolder", "init_from", "init_name")
 
 
 def load_config(schema: type[SectionT], name: str, overrides: Sequence[str] = ()) -> SectionT:

@@ -170,8 +170,8 @@ class RunConfig(Section):
     """The run folder."""
     seed: NonNegativeInt = 0
     """Sets the initial weights, the data order and all noise."""
-    code_folder: str | None = None
-    """A further folder to import your own classes from. Default: the config's, if it names any."""
+    code_folders: tuple[str, ...] = ()
+    """Further folders to import your own classes from. Default: filled in with the folders used."""
     train: TrainConfig
     optimizer: OptimizerConfig = OptimizerConfig()
     ema: EmaConfig = EmaConfig()

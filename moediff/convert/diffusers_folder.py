@@ -15,7 +15,7 @@ from torch import Tensor
 from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import validate
-from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_code_folder, noted_model
+from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_code_folders, noted_model
 from moediff.errors import UserError, summary
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Family
@@ -93,7 +93,7 @@ def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> Stored
     part = next((part for part in ("transformer", "unet") if index is None or part in index), None)
     if part is None:
         raise UserError(f"{folder / INDEX_FILE} names no transformer and no unet.")
-    network, read = open_component(_component(folder, part), trust_code, folder, noted_code_folder(folder))
+    network, read = open_component(_component(folder, part), trust_code, folder, *noted_code_folders(folder))
     if stored := noted_model(folder, origin, network, read):
         return stored
     if index is None:
@@ -115,7 +115,7 @@ def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> Stored
     return StoredModel(origin, network, read, validate(Usage, usage))
 
 
-def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | str | None) -> Family:
+def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | str) -> Family:
     config = read_json(folder / "config.json")
     class_name = str(config.get("_class_name"))
     if class_name == "Transformer2DModel" and config.get("norm_type") == "ada_norm_single":
@@ -127,7 +127,7 @@ def _network_in(folder: Path, trust_code: bool = False, *code_folders: Path | st
 
 
 def open_component(
-    folder: Path, trust_code: bool = False, *code_folders: Path | str | None
+    folder: Path, trust_code: bool = False, *code_folders: Path | str
 ) -> tuple[Family, RangeReader]:
     """Open a network and check all its tensors, since diffusers would leave a missing one at its initial
     value.

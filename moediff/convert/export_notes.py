@@ -7,7 +7,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
+from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.reader import RangeReader
+from moediff.config.dotted import code_folders
 from moediff.config.section import Section, validate
 from moediff.errors import UserError
 from moediff.families.base.family import Family
@@ -25,7 +27,7 @@ class ExportNotes(Section):
     step: int
     class_names: list[str] | None = None
     has_constants: bool = False
-    code_folder: str | None = None
+    code_folders: tuple[str, ...] = ()  # Where the user's classes were found, if the network has any.
 
 
 def write_notes(stored: StoredModel, folder: Path) -> None:
@@ -35,9 +37,9 @@ def write_notes(stored: StoredModel, folder: Path) -> None:
         step=stored.step,
         class_names=stored.class_names,
         has_constants=bool(stored.constants),
-        code_folder=stored.code_folder,
+        code_folders=code_folders() if stored.network.own_classes else (),
     )
-    text = notes.model_dump_json(indent=2, exclude=None if notes.code_folder else {"code_folder"})
+    text = notes.model_dump_json(indent=2, exclude=None if notes.code_folders else {"code_folders"})
     (folder / NOTES_FILE).write_text(text + "\n", encoding="utf-8")
     if stored.constants:
         constants = {name: values.contiguous().clone() for name, values in stored.constants.items()}
@@ -50,10 +52,11 @@ def write_network(stored: StoredModel, folder: Path) -> None:
     write_notes(stored, folder)
 
 
-def noted_code_folder(folder: Path) -> str | None:
-    path = folder / NOTES_FILE
-    noted = read_json(path).get("code_folder") if path.exists() else None
-    return noted if isinstance(noted, str) else None
+def noted_code_folders(folder: Path) -> list[str]:
+    """Those that an export records: in its notes, or for our own pipeline in its index."""
+    path = folder / NOTES_FILE if (folder / NOTES_FILE).exists() else folder / INDEX_FILE
+    noted = read_json(path).get("code_folders") if path.exists() else None
+    return [each for each in noted if isinstance(each, str)] if isinstance(noted, list) else []
 
 
 def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -> StoredModel | None:
@@ -73,9 +76,7 @@ def noted_model(folder: Path, origin: str, network: Family, read: RangeReader) -
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
     own = _with_own_encoders(notes.usage, folder, origin)
-    stored = StoredModel(
-        origin, network, read, own, notes.weights, notes.step, notes.class_names, {}, notes.code_folder
-    )
+    stored = StoredModel(origin, network, read, own, notes.weights, notes.step, notes.class_names)
     try:
         return (
             replace(stored, constants=load_file(folder / CONSTANTS_FILE)) if notes.has_constants else stored

@@ -64,6 +64,8 @@ class TrainingJob:
 
     # Losses [B] of each held-out sample, with `loss` among them. By default, the recipe's own losses.
     sample_losses: Callable[[Any, Batch], dict[str, Tensor]] | None = None
+    # The frozen weights, if a resumed run can have them without opening `init_from`.
+    frozen_weights: Callable[[], RangeReader] | None = None
     frozen_models: Mapping[str, FrozenSource] = field(default_factory=dict)  # Such as a teacher.
     write_snapshot: Callable[[Path, WeightsName, Path], None] = write_whole_snapshot
     forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
@@ -126,7 +128,7 @@ class TrainingJob:
 
 
 def job_of(recipe: Recipe) -> TrainingJob:
-    return recipe._job
+    return recipe._moediff_job
 
 
 def _device_of(batch: Batch) -> torch.device:

@@ -27,9 +27,9 @@ class Recipe(ABC):
     device: torch.device
     step: int  # Updates done.
 
-    _job: Any  # The `TrainingJob`, once the recipe is set up for training.
-    _pipeline: PipelineConfig
-    _data: Mapping[str, Any]
+    # The prefix keeps these apart from the private names of a user's subclass.
+    _moediff_config: Mapping[str, Any]
+    _moediff_job: Any  # The `TrainingJob`, once the recipe is set up for training.
     _used: set[str]  # The config's sections that the recipe has asked for.
 
     @abstractmethod
@@ -39,10 +39,11 @@ class Recipe(ABC):
     def dataset(self) -> Any:
         """Anything with `__len__` and `__getitem__`. By default, the class that `data.name` names."""
         self._used.add("data")
-        if (name := self._data.get("name")) is None:
+        data = self._moediff_config.get("data") or {}
+        if (name := data.get("name")) is None:
             path = f"{type(self).__module__}.{type(self).__name__}"
             raise UserError(f"{path} has no data. Set data.name, or give it a dataset() method.")
-        return instantiate("data.arguments", import_class("data.name", name), self._data["arguments"])
+        return instantiate("data.arguments", import_class("data.name", name), data["arguments"])
 
     def prepare(self, item: Any) -> Any:
         """Turn an item of the data set into a dict of tensors, arrays or numbers.
@@ -62,18 +63,14 @@ class Recipe(ABC):
     def component(self, name: str, model_class: Any = None) -> Any:
         """A part of the config's `pipeline`, on the CPU and in fp32. `None` if the config drops it."""
         self._used.add(f"pipeline.components.{name}")
-        return load_component(self._pipeline, name, model_class)
+        pipeline = validate(PipelineConfig, self._moediff_config.get("pipeline") or {})
+        return load_component(pipeline, name, model_class)
 
     @classmethod
-    def _create(cls, config: Mapping[str, Any]) -> Self:
+    def _moediff_create(cls, config: Mapping[str, Any]) -> Self:
         """Set the attributes before `__init__` runs, so that it needs no arguments and no `super()` call."""
         recipe = cls.__new__(cls)
-        recipe._take(config)
+        recipe.settings = validate(settings_schema(cls), config.get("settings") or {})
+        recipe.device, recipe.step, recipe._moediff_config, recipe._used = default_device(), 0, config, set()
         recipe.__init__()  # type: ignore[misc]
         return recipe
-
-    def _take(self, config: Mapping[str, Any]) -> None:
-        self.settings = validate(settings_schema(type(self)), config.get("settings") or {})
-        self.device, self.step, self._used = default_device(), 0, set()
-        self._pipeline = validate(PipelineConfig, config.get("pipeline") or {})
-        self._data = config.get("data") or {}

@@ -62,7 +62,7 @@ def stored_network(
     architecture: Mapping[str, Any],
     origin: object,
     trust_code: bool,
-    *folders: Path | str | None,
+    *folders: Path | str,
 ) -> Family:
     """The network that a file describes.
 

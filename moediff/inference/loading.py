@@ -18,6 +18,7 @@ from moediff.convert.diffusers_folder import (
     open_component,
     open_pipeline,
 )
+from moediff.convert.export_notes import noted_code_folders
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
@@ -120,7 +121,6 @@ def described_model(checkpoint: Checkpoint, weights: WeightsName | None, trust_c
         weights=chosen,
         step=run.progress.step,
         class_names=run.class_names,
-        code_folder=run.config.get("code_folder"),
     )
 
 
@@ -129,9 +129,8 @@ def _network_of(checkpoint: Checkpoint, trust_code: bool) -> Family:
     # For a user's recipe, the first release stored no architecture beside the config.
     is_in_config = not run.architecture and run.model_class == f"{run.config.get('recipe')}.model"
     architecture = RecipeModel.of_config(run.config).architecture if is_in_config else run.architecture
-    return stored_network(
-        run.model_class, architecture, checkpoint.folder, trust_code, run.config.get("code_folder")
-    )
+    folders = checkpoint.folder.parent.parent, *run.config.get("code_folders", ())
+    return stored_network(run.model_class, architecture, checkpoint.folder, trust_code, *folders)
 
 
 def is_export(path: Path) -> bool:
@@ -210,10 +209,9 @@ def _open_own_pipeline(folder: Path, index: dict[str, Any], trust_code: bool) ->
     names = index["id2label"]
     return StoredModel(
         str(folder),
-        *open_component(folder / "transformer", trust_code, folder, index.get("code_folder")),
+        *open_component(folder / "transformer", trust_code, folder, *noted_code_folders(folder)),
         validate(Usage, {"objective": index["objective"], "sample": index["sample"], "vae": vae}),
         weights=index["weights"],
         step=index["step"],
         class_names=[names[label] for label in sorted(names, key=int)] or None,
-        code_folder=index.get("code_folder"),
     )

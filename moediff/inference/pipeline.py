@@ -15,14 +15,15 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
-from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
+from moediff.checkpoint.pretrained import WEIGHTS_FILE
+from moediff.config.dotted import code_folders
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import open_component
+from moediff.convert.export_notes import noted_code_folders
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.errors import UserError
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage
-from moediff.files import read_json
 from moediff.inference.generation import ImageMaker, with_overrides
 from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
 from moediff.models.dit import DiT
@@ -49,12 +50,12 @@ class MoEDiffPipeline(DiffusionPipeline):
         step: int = 0,
         format_version: int = EXPORT_FORMAT_VERSION,
         uses_latent_statistics: bool = False,
-        code_folder: str | None = None,
+        code_folders: Sequence[str] = (),
     ) -> None:
         """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin.
 
         With `uses_latent_statistics`, it was trained under the VAE's `latents_mean` and `latents_std`.
-        `code_folder` is where training found the user's classes, if the model has any.
+        `code_folders` are where the user's classes were found, if the model has any.
         """
         super().__init__()
         check_export_version(format_version)
@@ -67,7 +68,7 @@ class MoEDiffPipeline(DiffusionPipeline):
             step=step,
             format_version=format_version,
             uses_latent_statistics=uses_latent_statistics,
-            code_folder=code_folder,
+            code_folders=list(code_folders),
         )
 
     @classmethod
@@ -80,8 +81,7 @@ class MoEDiffPipeline(DiffusionPipeline):
         folder = root / "transformer"
         if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
             # This is strict, where diffusers would only warn of tensors that are missing or unknown.
-            code_folder = read_json(root / INDEX_FILE).get("code_folder")
-            network, read = open_component(folder, trust_code, root, code_folder)
+            network, read = open_component(folder, trust_code, root, *noted_code_folders(root))
             if network.own_classes:
                 model = StoredModel(str(root), network, read, Usage()).load()
                 options["transformer"] = model.to(options.get("dtype") or options.get("torch_dtype"))
@@ -154,7 +154,7 @@ def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
         weights=stored.weights,
         step=stored.step,
         uses_latent_statistics=bool(vae and vae.has_statistics),
-        code_folder=stored.code_folder,
+        code_folders=code_folders() if stored.network.own_classes else (),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -96,7 +97,9 @@ class DiT(ModelMixin, ConfigMixin):
         """As in diffusers. A model that names classes from outside moediff needs `trust_code=True`."""
         stored = cls.load_config(pretrained_model_name_or_path, **options)
         keys = {key: value for key, value in stored.items() if key in DiTConfig.model_fields}
-        require_trust(pretrained_model_name_or_path, validate(DiTConfig, keys).own_classes, trust_code)
+        source = pretrained_model_name_or_path
+        folders = [source] if Path(source).is_dir() else []
+        require_trust(source, validate(DiTConfig, keys).own_classes, trust_code, *folders)
         return super().from_pretrained(pretrained_model_name_or_path, **options)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, *, routing: RoutingContext | None = None) -> DiTOutput:

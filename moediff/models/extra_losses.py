@@ -50,12 +50,6 @@ class ExtraLosses(nn.ModuleDict):
 
     def attach(self, model: nn.Module, blocks: Sequence[nn.Module], read: Callable[[Any], Tensor]) -> None:
         """`read` takes the hidden state out of a block's output."""
-        for name, (indices, _) in self.uses.items():
-            if strays := [index for index in indices if index >= len(blocks)]:
-                raise UserError(
-                    f"extra_losses.{name}.blocks has {strays[0]}, but the model has {len(blocks)} block(s), "
-                    "counted from 0."
-                )
         model.add_module(PREFIX.rstrip("."), self)
         for index in {index for indices, _ in self.uses.values() for index in indices}:
             blocks[index].register_forward_hook(partial(self._keep, index, read))

@@ -8,6 +8,7 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import read_manifest
+from moediff.config.dotted import require_trust
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
 from moediff.errors import UserError
@@ -53,13 +54,18 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     return inherited | values | {"base": stored["base"] | base}
 
 
-def with_inherited_settings(values: dict[str, Any]) -> dict[str, Any]:
+def with_inherited_settings(values: dict[str, Any], trust_code: bool) -> dict[str, Any]:
     """A user's recipe has its architecture in `settings`, so inherit them from a run of the same recipe."""
     if not (isinstance(values.get("init_from"), str) and isinstance(values["settings"], dict)):
         return values
-    stored = _config_at(str(values.get("output_dir"))) or _config_at(values["init_from"])
-    is_same = stored.get("recipe") == values["recipe"]
-    return values | {"settings": stored["settings"] | values["settings"]} if is_same else values
+    own = _config_at(str(values.get("output_dir")))
+    stored = own or _config_at(values["init_from"])
+    if stored.get("recipe") != values["recipe"]:
+        return values
+    # Settings may name further classes, which the recipe would import.
+    folders = stored.get("code_folders", ())
+    require_trust(values["init_from"], [values["recipe"]], trust_code or bool(own), *folders)
+    return values | {"settings": stored["settings"] | values["settings"]}
 
 
 def _config_at(path: str) -> dict[str, Any]:

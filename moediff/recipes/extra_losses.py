@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.config.dotted import import_class
+from moediff.config.dotted import import_class, instantiate
 from moediff.config.own_settings import checked_settings
 from moediff.distributed.randomness import seeded_globals
 from moediff.engine.recipe_outputs import TAKEN_NAMES
@@ -31,8 +31,11 @@ class ConfiguredLosses:
                 raise UserError(f"extra_losses.{name} has a name that is taken. Rename it.")
             found = import_class(f"extra_losses.{name}.name", section.name, ExtraLoss)
             settings = checked_settings(f"extra_losses.{name}.settings", found, section.settings)
+            _check_blocks(name, section, network)
             with seeded_globals(random_stream(seed, "extra loss", name)):
-                loss = found(network.hidden_size, settings)
+                loss = instantiate(
+                    f"the hidden_size {network.hidden_size}", found, {}, network.hidden_size, settings
+                )
             self._weights |= {f"{PREFIX}{name}.{key}": values for key, values in take_weights(loss).items()}
             self._attachments[name] = Attachment(loss, section.blocks, section.weight)
             self.sections[name] = section.model_copy(update={"settings": settings.model_dump(mode="json")})
@@ -53,3 +56,12 @@ class ConfiguredLosses:
             )
 
         return read_any
+
+
+def _check_blocks(name: str, section: ExtraLossConfig, network: Family) -> None:
+    count = len(innermost_blocks(network.build()))
+    if strays := [index for index in section.blocks if index >= count]:
+        raise UserError(
+            f"extra_losses.{name}.blocks has {strays[0]}, but the model has {count} block(s), counted from 0."
+            + "\nA model of your own names its blocks' classes in `_no_split_modules`." * (count == 0)
+        )

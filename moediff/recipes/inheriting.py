@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from moediff.config.section import Section, section_schema, validate
 from moediff.errors import UserError
 from moediff.families.base.family import Family
+from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.families.registry import family_name, find_family
 
@@ -32,6 +33,10 @@ def inherited_network(
     """The network, and the `model` section that describes it."""
     given = dict(given)
     name = given.pop("family", None) or config.family
+    if stored and isinstance(stored.network, RecipeModel):
+        raise UserError(
+            f"init_from {stored.origin} holds the model of a recipe. Set recipe={stored.network.recipe_path}."
+        )
     if name is None and stored is None:
         raise UserError("model.family is required, unless init_from names a stored model.")
     family = find_family(str(name)) if name else type(stored.network)  # type: ignore[union-attr]
@@ -57,7 +62,9 @@ def inherited_network(
 
 def _merged(old: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Merge key by key, also in inner sections. A section with another `router` inherits nothing."""
-    merged = {**old, **given}
+    # The settings of one class would not suit another.
+    replaced = {f"{name}_settings" for name in given if given[name] != old.get(name)}
+    merged = {name: value for name, value in old.items() if name not in replaced} | dict(given)
     for name, section in given.items():
         before = old.get(name)
         is_section = isinstance(section, Mapping) and isinstance(before, Mapping)

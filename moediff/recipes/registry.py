@@ -14,7 +14,6 @@ from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.convert.upstream.promoe_yaml import is_promoe_yaml
 from moediff.errors import UserError, either
-from moediff.files import user_path
 from moediff.recipes.denoise.config import OwnDenoiseConfig
 from moediff.recipes.denoise.upstream_yaml import load_run_config
 from moediff.recipes.earlier_run import continuing, with_inherited_settings, with_named_base
@@ -62,28 +61,26 @@ def load_recipe_config(
     recipe, path, notes = recipe_name(name, overrides), read_yaml(name)[0], list[str]()
     is_trusted = is_for_training or trust_code
     if is_dotted(recipe):
-        written = resolve(RunConfig, read_yaml(name)[1], overrides).get("code_folder")
-        require_trust(name, [recipe], is_trusted, path.resolve().parent, written and str(written))
+        written = resolve(RunConfig, read_yaml(name)[1], overrides).get("code_folders")
+        folders = map(str, written) if isinstance(written, list) else ()
+        require_trust(name, [recipe], is_trusted, path.parent, *folders)
 
     def load(more: Sequence[str]) -> Any:
         notes.clear()  # The last reading is the one that counts.
-        return _load(recipe, name, [*overrides, *more], notes.append)
+        return _load(recipe, name, [*overrides, *more], notes.append, trust_code)
 
     config = continuing(load, report) if is_for_training else load([])
     for note in notes:
         report(note)
     if is_for_training and (is_dotted(config.optimizer.name) or is_dotted(config.optimizer.schedule)):
         search_in(Path.cwd(), path.resolve().parent)
-    return with_own_classes(config, path, is_trusted)
+    allow_own_classes(config, path, is_trusted)
+    return config
 
 
-def with_own_classes(config: Any, path: Path, is_trusted: bool) -> Any:
-    """Make the user's classes that the config at `path` names importable, and record their folder."""
-    if not (classes := list(_own_classes(config))):
-        return config
-    folder = user_path(config.code_folder).resolve() if config.code_folder else path.resolve().parent
-    require_trust(path, classes, is_trusted, folder)
-    return config.model_copy(update={"code_folder": str(folder)})
+def allow_own_classes(config: Any, path: Path, is_trusted: bool) -> None:
+    """Make the user's classes that the config at `path` names importable, or refuse the config."""
+    require_trust(path, list(_own_classes(config)), is_trusted, path.parent, *config.code_folders)
 
 
 def _own_classes(config: Any) -> Iterator[str]:
@@ -93,18 +90,22 @@ def _own_classes(config: Any) -> Iterator[str]:
     yield from (loss.name for loss in getattr(config, "extra_losses", {}).values())
 
 
-def _load(recipe: str, name: str, overrides: Sequence[str], report: Callable[[str], object]) -> RunConfig:
+def _load(
+    recipe: str, name: str, overrides: Sequence[str], report: Callable[[str], object], trust_code: bool
+) -> RunConfig:
     if recipe == "pretrain":
         return load_run_config(name, overrides, report)
     values = read_yaml(name)[1]
     if is_dotted(recipe):
-        return _load_users(recipe, values, overrides)
+        return _load_users(recipe, values, overrides, trust_code)
     schema = schema_class(recipe)
     values = resolve(schema, values, overrides) | {"recipe": recipe}
     return validate(schema, with_named_base(values) if "base" in schema.model_fields else values)
 
 
-def _load_users(path: str, values: Mapping[str, Any], overrides: Sequence[str]) -> RunConfig:
+def _load_users(
+    path: str, values: Mapping[str, Any], overrides: Sequence[str], trust_code: bool
+) -> RunConfig:
     """The config of a user's recipe, with the defaults of its `Settings` written out."""
     from moediff.recipes.denoise.recipe import DenoisingRecipe  # It imports torch.
 
@@ -113,7 +114,7 @@ def _load_users(path: str, values: Mapping[str, Any], overrides: Sequence[str]) 
     fields: dict[str, Any] = {"settings": (settings_schema(found), ...)}
     with_settings = cast(type[RunConfig], create_model(schema.__name__, __base__=schema, **fields))
     resolved = resolve(with_settings, {**values, "settings": values.get("settings") or {}}, overrides)
-    checked = validate(with_settings, resolved := with_inherited_settings(resolved))
+    checked = validate(with_settings, resolved := with_inherited_settings(resolved, trust_code))
     return validate(schema, resolved | {"settings": checked.model_dump(mode="json")["settings"]})
 
 

@@ -26,5 +26,5 @@ def make_recipe(
     """`notes` on how the config was read go to the run's log. A known `start` is not opened again."""
     found: type[Recipe] = recipe_class(config.recipe)
     if issubclass(found, DenoisingRecipe):
-        return found(start or found.starting_point(config, trust_code), notes)
+        return found.from_start(start or found.starting_point(config, trust_code), notes)
     return set_up(found, config, notes, trust_code, writes_snapshots=is_main)

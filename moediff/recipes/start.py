@@ -110,13 +110,18 @@ def start(
     if hasattr(config, "objective") and not config.takes_weights_alone:
         stored, is_resumed = _source_of_settings(config, open_weights, trust_code)
     given, network = given_keys(config, "model"), own
+    if config.init_from and stored is None and own is None and not given.keys() & {"preset", "hidden_size"}:
+        logger.warning(
+            "With a `model` section, init_from gives only the weights, and this section describes a DiT-XL. "
+            "To inherit the keys that it leaves out, set recipe=denoise."
+        )
     if network is None:
         network, settings = inherited_network(config, given, stored, is_resumed)
         config = with_model(config, network, settings)
     if hasattr(config, "objective"):
         config = with_usage(config, inherited_by_new_run(config, network, stored))
     weights = open_weights if config.init_from else None
-    return Start(_with_code_of(stored, config), network, stored, weights, "num_classes" in given)
+    return Start(config, network, stored, weights, "num_classes" in given)
 
 
 def open_start(key: str, source: str, weights: WeightsName | None, trust_code: bool) -> StoredModel:
@@ -156,14 +161,7 @@ def _from_base(config: Any, trust_code: bool, changed_defaults: Sections) -> Sta
     inherited = inherited_from_base(config, base, changed_defaults)
     identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
     config = config.model_copy(update={"base": config.base.model_copy(update=identity)})
-    return Start(_with_code_of(base, with_usage(config, inherited)), base.network, base)
-
-
-def _with_code_of(stored: StoredModel | None, config: Any) -> Any:
-    """The new run needs the user's classes of the stored model too."""
-    if stored is None or config.code_folder:
-        return config
-    return config.model_copy(update={"code_folder": stored.code_folder})
+    return Start(with_usage(config, inherited), base.network, base)
 
 
 def _warn_of_other_training(before: Usage, config: Any) -> None:

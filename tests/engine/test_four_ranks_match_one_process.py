@@ -58,7 +58,9 @@ class Case:
             f"optimizer.max_grad_norm={MAX_NORM if self.clip else 0}",
             *self.overrides,
         )
-        return CaseRecipe(config, self)
+        recipe = CaseRecipe.from_config(config)
+        recipe.case = self
+        return recipe
 
 
 def covering_cases():
@@ -119,10 +121,7 @@ QUICK = [
 
 
 class CaseRecipe(RandomWeightsRecipe):
-    def __init__(self, config, case):
-        super().__init__(self.starting_point(config))
-        self.case = case
-        self.first_position = 0
+    case, first_position = None, 0
 
     def initial_state(self):
         state = super().initial_state()

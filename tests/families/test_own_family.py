@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moediff import load_model
+from moediff.config.loading import read_yaml
 from moediff.errors import UserError
 from moediff.families.registry import built_in_families
 from tests.support.extending import command_line, samples
@@ -22,6 +23,7 @@ SHARED = {
     "log": {"every": 1, "preview_every": 4},
 }
 TOY = {"recipe": "denoise", "model": {"family": "toy_family.Toy", "width": 12}, "sample": {"steps": 3}}
+LOSS = "tests.support.own_parts.Reconstruction"
 TRUST = "--trust-code"
 
 
@@ -75,6 +77,22 @@ def test_load_model_gives_the_stored_weights_only_when_trusted(home):
         load_model(home / "toy")
 
 
+def test_a_run_remembers_every_folder_that_its_code_came_from(home, tmp_path):
+    """Here the family comes with a moved export, and the extra loss from the working folder."""
+    command_line(home, f"export toy --out {tmp_path / 'shared'} {TRUST}")
+    (tmp_path / "work").mkdir()
+    shutil.copy(home / "code/toy_family.py", tmp_path / "shared")
+    (tmp_path / "work/size.py").write_text(
+        "import moediff\nclass Size(moediff.ExtraLoss):\n"
+        "    def forward(self, hidden_states, batch):\n        return batch['output'].square().mean()\n"
+    )
+    keys = f"init_from=../shared output_dir=../run extra_losses.size.name=size.Size {TRUST}"
+    command_line(tmp_path / "work", f"train --config {home / 'bare.yaml'} {keys}")
+    folders = read_yaml(str(tmp_path / "run/config.yaml"))[1]["code_folders"]
+    assert set(folders) == {str(tmp_path / "work"), str(tmp_path / "shared")}
+    command_line(tmp_path, f"sample run --num 1 --out samples {TRUST}")
+
+
 def test_it_is_planned_and_reported(home):
     output = command_line(home, f"plan --config toy/config.yaml --gpus 2 {TRUST}")
     assert f"Parameters: {11 * 12 + 66 * 12 + 13 * 64:,} in all" in output
@@ -103,6 +121,8 @@ def test_without_trust_it_is_refused_by_name_and_not_imported(home, command):
         ("model.widht=3", "Unknown key model.widht. Did you mean model.width?"),
         ("model.family=toy_family.Denoiser", "not a subclass of moediff's Family"),
         ("model.family=vit", "model.family should be dit, pixart"),
+        (f"'extra_losses.a={{name: {LOSS}, blocks: [0]}}'", "names its blocks' classes in `_no_split"),
+        (f"extra_losses.a.name={LOSS}", "Reconstruction refuses the hidden_size None"),
         ("model.num_classes=3", "model.num_classes is 3, but the data have 10 classes"),
         (f"init_from=toy model.width=8 {TRUST}", "model.width was 12 and is now 8"),
     ],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moediff.errors import UserError
+from moediff.recipes.inheriting import _merged
 from moediff.recipes.registry import load_recipe_config
 from moediff.recipes.setting_up import make_recipe
 from tests.support.conditional import EDGES, recipe_of, save_untrained, write_config
@@ -69,6 +70,12 @@ def test_given_keys_replace_inherited_ones_one_by_one(home):
     assert (config.model["moe"]["balance_weight"], config.model["moe"]["num_experts"]) == (0.25, 4)
     assert (config.objective.noise_offset, config.objective.prediction) == (0.1, "velocity")
     assert (config.sample.steps, config.sample.solver) == (7, "ddim")
+
+
+def test_another_attention_does_not_inherit_the_settings_of_the_stored_one():
+    stored = {"attention": "mine.Rope", "attention_settings": {"base": 10}, "depth": 2}
+    assert _merged(stored, {"attention": "standard"}) == {"attention": "standard", "depth": 2}
+    assert _merged(stored, {"attention": "mine.Rope"}) == stored
 
 
 def test_other_data_give_a_new_label_table(home, tmp_path):

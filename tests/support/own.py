@@ -198,7 +198,7 @@ class Unlucky(Plain):
     def losses(self, model, batch):
         self.calls += 1
         if self.step == 1 and self.calls == 3 and torch.distributed.get_rank() == 0:
-            Path(self._job.config.output_dir, "STOP").touch()
+            Path(job_of(self).config.output_dir, "STOP").touch()
         return model(batch["x"] * (torch.inf if self.calls == 2 else 1)).square().mean()
 
 

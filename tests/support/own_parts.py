@@ -55,5 +55,8 @@ class OwnModel(moediff.DenoisingRecipe):
 
     sample_shape = (1, 8, 8)
 
+    def __init__(self):
+        self._data = self._pipeline = torch.rand(1)  # Neither these names nor this draw may disturb moediff.
+
     def model(self):
         return Tied(self.num_classes + 1)

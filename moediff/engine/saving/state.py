@@ -23,7 +23,7 @@ def load_unsaved(trainer: Trainer) -> None:
         trainer.frozen[name].load_frozen(source.read)
         trainer.frozen[name].load_buffers(source.read)
     if trainer.model.frozen or not trainer.job.saves_buffers:
-        read = trainer.job.initial_weights()
+        read = (trainer.job.frozen_weights or trainer.job.initial_weights)()
         trainer.model.load_frozen(read)
         trainer.model.load_buffers(read)
         if trainer.average:

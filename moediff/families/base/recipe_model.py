@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.dotted import import_class
 from moediff.data.shapes import Shape
+from moediff.distributed.randomness import seed_globals
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel
 from moediff.kernels.names import KernelName
 from moediff.models.modules import frozen_names, take_weights
+from moediff.seeding import random_stream
 
 SUFFIX = ".model"
 # The keys of a run's config that decide what the recipe's `model()` returns.
@@ -82,9 +84,12 @@ class RecipeModel(Family):
     def model(self) -> nn.Module:
         if not self.is_in_training:
             recipe_class = import_class("recipe", self.recipe_path)
-            if not hasattr(recipe_class, "_create"):
+            if not hasattr(recipe_class, "_moediff_create"):
                 raise UserError(f"{self.recipe_path} is not a subclass of moediff's Recipe.")
-            self.recipe = recipe_class._create(self.architecture)
+            self.recipe = recipe_class._moediff_create(self.architecture)
+        if self.is_denoiser:  # In training, the data were opened between its `__init__` and this.
+            self.recipe.num_classes = self.num_classes
+            seed_globals(random_stream(self.architecture["seed"], "model"))
         return self.recipe.model()
 
     def frozen_checksum(self) -> str | None:
@@ -124,6 +129,11 @@ class RecipeModel(Family):
     def warm_start(self, stored: StoredModel, seed: int, class_names: Sequence[str] | None) -> RangeReader:
         if missing := sorted(self.shapes.keys() ^ stored.shapes.keys()):
             raise UserError(f"init_from {stored.origin} does not fit this model: only one has {missing[0]}.")
+        if stored.network.architecture.get("frozen_checksum") != self.frozen_checksum():
+            raise UserError(
+                f"init_from {stored.origin} was trained beside other frozen weights than model() gives now.\n"
+                "Load the same ones. If they are random, keep that run's seed."
+            )
         return self.checkpoint_reader(super().warm_start(stored, seed, class_names))
 
     def checkpoint_reader(self, read: RangeReader) -> RangeReader:

@@ -38,7 +38,6 @@ class StoredModel:
     step: int = 0
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = field(default_factory=dict)
-    code_folder: str | None = None  # Where the user's classes that the network needs were found in training.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -37,14 +37,14 @@ class ConditionalLoraRecipe(FromBaseRecipe):
     config: ConditionalLoraConfig
     defining_sections = (*FromBaseRecipe.defining_sections, "adapters", "controlnet")
 
-    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
         config = start.config
         if not any(adapter.optimize for adapter in config.controls.enabled.values()):
             name = next(iter(config.controls.enabled))
             raise UserError(
                 f"Every adapter is frozen. Say which to train, as in adapters.{name}.optimize=true."
             )
-        super().__init__(start, notes)
+        super().set_up(start, notes)
         if not self.data.has_images:
             raise UserError("The data hold latents, but adapters are conditioned on images. Give those.")
         self.setup = AdapterSetup(config.controls, self.network, self.data.vae)

@@ -28,8 +28,8 @@ class PixelRecipe(DenoisingRecipe):
     config: PixelConfig
     defining_sections = (*DenoisingRecipe.defining_sections, "augment_probability")
 
-    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
-        super().__init__(start, notes)
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
+        super().set_up(start, notes)
         self.unaugmented = NoisedExamples(self.data, self.examples.held_out, 0, super().draw)
         self.class_names = None
 

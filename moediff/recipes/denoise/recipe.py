@@ -4,10 +4,10 @@ LCM and the adapters are subclasses of it, and so may a user's recipe be.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.config.dotted import is_dotted
+from moediff.config.dotted import code_folders, is_dotted
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.config import DdpmConfig
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import make_objective
+from moediff.distributed.randomness import seeded_globals
 from moediff.engine.job import TrainingJob
 from moediff.engine.recipe import Recipe
 from moediff.engine.recipe_outputs import Preview
@@ -31,6 +32,7 @@ from moediff.recipes.extra_losses import ConfiguredLosses
 from moediff.recipes.start import Start, start
 from moediff.recipes.training_data.examples import NoisedExamples
 from moediff.recipes.training_data.previews import sample_preview
+from moediff.seeding import random_stream
 
 logger = logging.getLogger(__name__)
 
@@ -69,15 +71,15 @@ class DenoisingRecipe(Recipe):
         "frozen_checksum",
     )
 
-    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
         """`notes` say how the config was read. They go to the run's log, which was not open at that time."""
-        self._take({"settings": getattr(start.config, "settings", {})} | _pipeline_of(start.config))
         self.notes, self.data = notes, start.open_data()
         self.start = start = self.fitted_to_data(start)
         self.network, config, data = start.network, start.config, self.data
         self.num_classes = self.network.num_classes
-        if isinstance(self.network, RecipeModel):
-            self.network.recipe, self.network.is_in_training = self, True
+        own = self.network if self._has_own_model() and isinstance(self.network, RecipeModel) else None
+        if own:
+            own.recipe, own.is_in_training = self, True
         self.check_config(config)
 
         held_out = data.pick_held_out(min(config.validation.samples, len(data) // 10))
@@ -86,8 +88,10 @@ class DenoisingRecipe(Recipe):
             "validation": config.validation.model_copy(update={"samples": len(held_out)}),
             "extra_losses": self.extra_losses.sections,
         }
-        if isinstance(self.network, RecipeModel):
-            changes["frozen_checksum"] = self.network.frozen_checksum()
+        if own:
+            changes["frozen_checksum"] = own.frozen_checksum()
+        if self.network.own_classes or config.extra_losses or is_dotted(config.recipe):
+            changes["code_folders"] = code_folders()
         if getattr(config, "vae", None) and data.vae is None:  # Synthetic latents cannot be decoded.
             changes["log"] = config.log.model_copy(update={"preview_every": 0})
         self.config = config.model_copy(update=changes)
@@ -145,7 +149,7 @@ class DenoisingRecipe(Recipe):
                 f"{config.recipe} is a DenoisingRecipe, whose data come from the config's `data`. "
                 "For a dataset() or prepare() of your own, subclass moediff.Recipe."
             )
-        if cls.model is DenoisingRecipe.model:
+        if not cls._has_own_model():
             return start(config, trust_code)
         if config.model or not hasattr(cls, "sample_shape"):
             raise UserError(
@@ -158,15 +162,19 @@ class DenoisingRecipe(Recipe):
 
     @classmethod
     def from_config(cls, config: Any, trust_code: bool = False) -> Self:
-        return cls(cls.starting_point(config, trust_code))
+        return cls.from_start(cls.starting_point(config, trust_code))
 
     @classmethod
-    def _create(cls, config: Mapping[str, Any]) -> Self:
-        """Just enough of the recipe to call its own `model`."""
-        recipe = cls.__new__(cls)
-        recipe._take(config)
-        recipe.num_classes = config["num_classes"] if cls.takes_labels else 0
+    def from_start(cls, start: Start, notes: Sequence[str] = ()) -> Self:
+        """A user's `__init__` takes no arguments, as in any recipe, and runs before the data are opened."""
+        with seeded_globals(random_stream(start.config.seed, "set-up")):
+            recipe = cls._moediff_create(start.config.model_dump(include={"settings", "pipeline"}))
+        recipe.set_up(start, notes)
         return recipe
+
+    @classmethod
+    def _has_own_model(cls) -> bool:
+        return cls.model is not DenoisingRecipe.model
 
     def fitted_to_data(self, start: Start) -> Start:
         start = start.with_classes(self.data.source.num_classes)
@@ -189,7 +197,7 @@ class DenoisingRecipe(Recipe):
         return self.network.condition_dropout if given is None else given
 
     @cached_property
-    def _job(self) -> TrainingJob:
+    def _moediff_job(self) -> TrainingJob:
         return self.make_job()
 
     def make_job(self) -> TrainingJob:
@@ -202,6 +210,7 @@ class DenoisingRecipe(Recipe):
             held_out_example=self.held_out_example,
             build_model=self.build_model,
             initial_weights=lambda: self.extra_losses.with_weights(self.initial_weights()),
+            frozen_weights=partial(network.initial_weights, config.seed) if self._has_own_model() else None,
             describe=self.describe,
             defines_run=self.defines_run,
             sample_losses=self.held_out_losses,
@@ -298,7 +307,3 @@ def joined(losses: dict[str, Tensor], more: dict[str, Tensor]) -> dict[str, Tens
     if taken := losses.keys() & more.keys():
         raise UserError(f"Two losses are called {min(taken)}. Rename yours.")
     return losses | more
-
-
-def _pipeline_of(config: Any) -> dict[str, Any]:
-    return {"pipeline": config.pipeline.model_dump()} if hasattr(config, "pipeline") else {}

@@ -37,8 +37,8 @@ class Guesses(NamedTuple):
 
 
 class DistillationRecipe(FromBaseRecipe):
-    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
-        super().__init__(start, notes)
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
+        super().set_up(start, notes)
         config = self.config
         check_settings(self.config, self.base, self.data.conditioning.has_null)
         self.consistency = make_consistency(self.config.objective, config.lcm.grid_steps)

@@ -25,8 +25,8 @@ class WithAdapters(FromBaseRecipe):
     Put it first among the recipe's base classes.
     """
 
-    def __init__(self, start: Start, notes: Sequence[str] = ()) -> None:
-        super().__init__(start, notes)
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
+        super().set_up(start, notes)
         self.targets = find_targets(self.network.build(), self.config.lora.targets)
 
     def make_job(self) -> TrainingJob:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from moediff.config.dotted import code_folders
 from moediff.distributed.device import uses_gpu
 from moediff.distributed.randomness import seed_globals
 from moediff.engine.job import TrainingJob
@@ -27,7 +28,7 @@ def set_up(
     """Only the rank that `writes_snapshots` keeps the frozen weights, which snapshots need."""
     values = config.model_dump(mode="json")
     seed_globals(random_stream(config.seed, "set-up"), on_gpu=uses_gpu())
-    recipe = recipe_class._create(values)
+    recipe = recipe_class._moediff_create(values)
     model = require_module(recipe.model())
     seed_globals(random_stream(0, "data set"))  # A random split stays the same under another seed.
     examples = DatasetExamples(recipe.dataset(), recipe.prepare, config)
@@ -36,7 +37,9 @@ def set_up(
     snapshots = SnapshotWriter(model) if config.snapshot.every and writes_snapshots else None
     network = RecipeModel.of_config(values)
     initial = network.take_over(model)
-    config = config.model_copy(update={"frozen_checksum": network.frozen_checksum()})
+    config = config.model_copy(
+        update={"frozen_checksum": network.frozen_checksum(), "code_folders": code_folders()}
+    )
     total, trained = (
         sum(weight.numel() for weight in model.parameters() if weight.requires_grad or counts_frozen)
         for counts_frozen in (True, False)
@@ -47,7 +50,7 @@ def set_up(
         f"Model: {type(model).__name__}, {total:,} parameters, of which {trained:,} are trained",
         f"Data: {type(examples.dataset).__name__}, {len(examples):,} samples",
     ]
-    recipe._job = job = TrainingJob(
+    recipe._moediff_job = job = TrainingJob(
         recipe=recipe,
         config=config,
         network=network,
@@ -55,6 +58,7 @@ def set_up(
         held_out_example=examples.held_out_example,
         build_model=lambda: model,  # The same instance, as the recipe may have kept parts of it.
         initial_weights=start(config, trust_code, own=network).initial_weights,
+        frozen_weights=lambda: network.initial_weights(config.seed),
         describe=lambda: description,
         defines_run=lambda key: key == "frozen_checksum",
         forget_initial_weights=initial.clear,

@@ -19,7 +19,7 @@ from moediff.files import user_path
 from moediff.models.presets import PRESETS
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import Settings, read_settings
-from moediff.recipes.registry import with_own_classes
+from moediff.recipes.registry import allow_own_classes
 from moediff.recipes.start import start
 from moediff.tools.importing.run_folder import write_run
 from moediff.tools.importing.shape_check import require_fit
@@ -33,7 +33,7 @@ def import_checkpoint(
     settings = _read_yaml_or_preset(name)
     source = read_upstream_checkpoint(file)
     config = _config_for(source, file, settings, overrides, out)
-    config = with_own_classes(config, user_path(name), trust_code)
+    allow_own_classes(config, user_path(name), trust_code)
     _require_fit(source, file, name, UpstreamLayout(start(config).network.build()))
     changes, notes = upstream_null_routing(source, config.model)
 

@@ -21,7 +21,7 @@ from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import read_settings
 from moediff.recipes.inheriting import given_keys
 from moediff.recipes.own.config import OwnRecipeConfig
-from moediff.recipes.registry import load_recipe_config, recipe_name, with_own_classes
+from moediff.recipes.registry import allow_own_classes, load_recipe_config, recipe_name
 from moediff.recipes.setting_up import make_recipe, starting_point
 from moediff.recipes.start import open_start
 from moediff.tools.plan.workload import Workload, caption_tokens
@@ -34,7 +34,9 @@ def read_config(name: str, overrides: Sequence[str], trust_code: bool = False) -
     if recipe_name(name, overrides) != "pretrain":
         return load_recipe_config(name, overrides, lambda note: None, False, trust_code)
     values = resolve(PretrainConfig, read_settings(name).without_data(), overrides)
-    return with_own_classes(validate(PretrainConfig, values), read_yaml(name)[0], trust_code)
+    config = validate(PretrainConfig, values)
+    allow_own_classes(config, read_yaml(name)[0], trust_code)
+    return config
 
 
 def workload_from_config(config: Any, trust_code: bool = False) -> Workload:

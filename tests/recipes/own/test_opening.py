@@ -80,7 +80,7 @@ def test_tied_weights_stay_tied_and_frozen_ones_come_from_the_recipe(home):
 
 
 def test_init_from_brings_the_settings_and_the_weights(home):
-    (home / "bare.yaml").write_text(f"recipe: flow.Flow\ncode_folder: {EXAMPLE.parent}\n")
+    (home / "bare.yaml").write_text(f"recipe: flow.Flow\ncode_folders: [{EXAMPLE.parent}]\n")
     still = "train.steps=1 train.global_batch_size=4 optimizer.name=sgd optimizer.lr=1e-30"
     command = f"train --config bare.yaml init_from=flow output_dir=continued {still}"
     assert "flow.Flow. If you trust it" in command_line(home, command, exits=2)
@@ -89,11 +89,47 @@ def test_init_from_brings_the_settings_and_the_weights(home):
     assert torch.equal(stored_tensors(home / "continued")["weights/0.weight"], wanted)
 
 
+@pytest.mark.parametrize("recipe", ["lora", "lcm"])
+def test_a_denoising_recipes_own_model_is_a_base(home, recipe):
+    (home / "based.yaml").write_text("data: {kind: digits}\ntrain: {steps: 1, global_batch_size: 2}\n")
+    command_line(
+        home,
+        f"train --config based.yaml recipe={recipe} init_from=own_model output_dir={recipe} {TRUST}",
+        f"sample {recipe} --num 2 --out {recipe}/samples {TRUST}",
+    )
+    assert samples(home / recipe / "samples").shape == (2, 8, 8, 1)
+
+
+def test_init_from_needs_the_same_frozen_weights_and_a_resume_needs_no_init_from(home):
+    source = shutil.copytree(home / "own_model", home / "source")
+    command = f"train {TRAININGS['own_model']} init_from=source output_dir=second {TRUST}"
+    assert "other frozen weights" in command_line(home, f"{command} seed=1", exits=2)
+    command_line(home, command)
+    shutil.rmtree(source)
+    assert "Resuming from" in command_line(home, f"{command} train.steps=5")
+
+
+def test_inherited_settings_import_nothing_without_trust(home):
+    (home / "named.py").touch()
+    (home / "importing.py").write_text(
+        "from importlib import import_module\nfrom flow import Flow\n"
+        "class Importing(Flow):\n"
+        "    class Settings:\n        width: int = 4\n        module: str = 'os'\n"
+        "    def __init__(self):\n        import_module(self.settings.module)\n"
+    )
+    command = f"train --config {EXAMPLE} recipe=importing.Importing train.steps=1"
+    command_line(home, f"{command} settings.module=named output_dir=first")
+    output = command_line(home, f"{command} init_from=first output_dir=refused", exits=2, unimported="named")
+    assert "--trust-code" in output
+
+
 def test_what_only_the_recipe_could_do_is_refused(home):
     output = command_line(home, f"sample flow --num 1 --steps 3 --out refused {TRUST}", exits=2)
     assert "samples by its own preview()" in output
     (home / "lora.yaml").write_text("data: {kind: digits}\ntrain: {steps: 1, global_batch_size: 2}\n")
     adapting = f"train --config lora.yaml recipe=lora base.path=flow output_dir=refused {TRUST}"
+    whole = f"train --config lora.yaml init_from=own_model output_dir=refused {TRUST}"
+    assert f"Set recipe={PARTS}.OwnModel" in command_line(home, whole, exits=2)
     assert "subclass of moediff.DenoisingRecipe" in command_line(home, adapting, exits=2)
 
 
