@@ -80,7 +80,7 @@ def on_base(folder, name):
     }
     own = {"recipe": name, "base": {"path": str(folder / "promoe_tc-zero3")}, **FROM_BASE[name]}
     own["prompt_dropout"] = 0.25  # Or the unconditional expert would never train.
-    return recipe_class(name)(validate(schema_class(name), shared | own))
+    return recipe_class(name).from_config(validate(schema_class(name), shared | own))
 
 
 def train_more_cases(cluster, folder):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,8 @@ def test_every_recipe_starts_from_it_and_the_result_is_sampled(home, recipe, los
     np.testing.assert_array_equal(samples(home / recipe / "again"), samples(home / recipe / "samples"))
 
 
-def test_load_model_gives_the_stored_weights_only_when_trusted(home):
+def test_load_model_gives_the_stored_weights_only_when_trusted(home, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # Later tests' processes would inherit the folder.
     model = load_model(home / "toy", trust_code=True)
     assert torch.equal(model.up.weight, stored_tensors(home / "toy")["ema/up.weight"])
     with pytest.raises(UserError, match=r"toy_family\.Toy"):  # Trust is not remembered.
