@@ -237,7 +237,7 @@ def train_layouts(cluster, folder):
     run_recipe(pixel_recipe(folder / "bf16_weights", *AUGMENTED, *weights), cluster)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_other_stages_and_precisions(tmp_path):
     run_on_ranks(train_layouts, 2, tmp_path, timeout=600)
     baseline = train_plainly(pixel_recipe("unused", *AUGMENTED))

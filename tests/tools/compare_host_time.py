@@ -12,6 +12,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 THIS_TREE = Path(__file__).parents[2]
@@ -38,6 +39,17 @@ GROUPS = [
 ]
 
 
+def give_todays_names():
+    """The first release has no `bench host`, and borrows this tree's. Its recipe serves as the job."""
+    from moediff.recipes.pretrain.recipe import PretrainRecipe
+
+    from moediff.engine import state
+
+    sys.modules["moediff.engine.saving.state"] = state
+    sys.modules["moediff.engine.job"] = SimpleNamespace(TrainingJob=object, job_of=lambda recipe: recipe)
+    sys.modules["moediff.recipes.setting_up"] = SimpleNamespace(make_recipe=PretrainRecipe)
+
+
 def serve(tree, case, environment, overrides, pipe):
     """Take a step whenever asked, and answer with the main thread's CPU time."""
     os.environ.update(environment, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", LOCAL_SIZE="1")
@@ -48,17 +60,22 @@ def serve(tree, case, environment, overrides, pipe):
     assert Path(moediff.__file__).is_relative_to(tree)
     moediff.engine.__path__.append(str(THIS_TREE / "moediff/engine"))
     moediff.tools.bench.__path__.append(str(THIS_TREE / "moediff/tools/bench"))
+    if not (tree / "moediff/tools/bench/host").exists():
+        give_todays_names()
     from moediff.engine.cluster import join_cluster
     from moediff.engine.simulation import simulated_cluster
     from moediff.tools.bench.host.thin import ThinRun, engine_step, first_batches, random_weights
-    from moediff.tools.bench.plain_loop import PlainLoop
 
     layout = f"parallel.zero_stage={case.zero_stage}", f"parallel.expert_parallel={case.expert_parallel}"
     with simulated_cluster(case.ranks) if case.is_simulated else join_cluster() as cluster:
         trainer = ThinRun("promoe_xl", case.kernel, case.precision, (*layout, *overrides)).trainer(cluster)
         batches = first_batches(trainer)
-        plain = PlainLoop(trainer.job, random_weights(trainer.job), cluster, case.precision)
-        steps = {"engine": engine_step(trainer, batches), "plain": lambda: plain.step(batches[0])}
+        steps = {"engine": engine_step(trainer, batches)}
+        if tree == THIS_TREE:
+            from moediff.tools.bench.plain_loop import PlainLoop
+
+            plain = PlainLoop(trainer.job, random_weights(trainer.job), cluster, case.precision)
+            steps["plain"] = lambda: plain.step(batches[0])
         while name := pipe.recv():
             start = time.thread_time()
             steps[name]()

@@ -52,6 +52,9 @@ class FlatWeights:
         """A forward pre-hook of the block. The views stay in place for activation checkpointing."""
         with torch.enable_grad():  # A recomputation needs gradients even if the last call had none.
             views = _Views.apply(self.parameter, self)
+        if self.dtype != self.parameter.dtype and not torch.is_autocast_enabled(self.parameter.device.type):
+            # A call outside autocast, such as a pixel model's preview, computes in the weights' own dtype.
+            views = [view.to(self.parameter.dtype) for view in views]
         for (module, attribute, _shape), view in zip(self.members, views, strict=True):
             module.__dict__[attribute] = view
 
