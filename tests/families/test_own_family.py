@@ -81,17 +81,17 @@ def test_load_model_gives_the_stored_weights_only_when_trusted(home, monkeypatch
 
 def test_a_run_remembers_every_folder_that_its_code_came_from(home, tmp_path):
     """Here the family comes with a moved export, and the extra loss from the working folder."""
-    command_line(home, f"export toy --out {tmp_path / 'shared'} {TRUST}")
+    command_line(home, f"export toy --out {tmp_path / 'received'} {TRUST}")
     (tmp_path / "work").mkdir()
-    shutil.copy(home / "code/toy_family.py", tmp_path / "shared")
+    shutil.copy(home / "code/toy_family.py", tmp_path / "received")
     (tmp_path / "work/size.py").write_text(
         "import moediff\nclass Size(moediff.ExtraLoss):\n"
         "    def forward(self, hidden_states, batch):\n        return batch['output'].square().mean()\n"
     )
-    keys = f"init_from=../shared output_dir=../run extra_losses.size.name=size.Size {TRUST}"
+    keys = f"init_from=../received output_dir=../run extra_losses.size.name=size.Size {TRUST}"
     command_line(tmp_path / "work", f"train --config {home / 'bare.yaml'} {keys}")
     folders = read_yaml(str(tmp_path / "run/config.yaml"))[1]["code_folders"]
-    assert set(folders) == {str(tmp_path / "work"), str(tmp_path / "shared")}
+    assert set(folders) == {str(tmp_path / "work"), str(tmp_path / "received")}
     command_line(tmp_path, f"sample run --num 1 --out samples {TRUST}")
 
 

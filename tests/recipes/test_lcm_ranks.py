@@ -170,7 +170,7 @@ def run(request, case):
 
 
 def with_cases(*cases):
-    marked = [pytest.param(case, marks=() if case in CASES else pytest.mark.slow) for case in cases]
+    marked = [pytest.param(case, marks=() if case in CASES else pytest.mark.thorough) for case in cases]
     return pytest.mark.parametrize("case", marked)
 
 

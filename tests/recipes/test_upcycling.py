@@ -228,7 +228,7 @@ def test_default_families_start_within_a_tenth_of_a_trained_parents_loss(tmp_pat
     assert held_out_loss(recipe, model) > limit
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sharded_ranks_start_from_the_same_weights(parents, tmp_path):
     moe, run = "router: promoe_tc, shared_width: 11", tmp_path / "run"
     settings = [f"output_dir={run}", f"init_from={parents[False]}", f"model.moe={{{moe}}}"]

@@ -297,7 +297,7 @@ def further_cases(cluster, folder):
     assert torch.backends.cuda.matmul.allow_tf32
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_further_models_layouts_and_precisions(tmp_path):
     run_on_ranks(further_cases, 2, tmp_path, timeout=600)
     for name, (recipe, *_) in FURTHER.items():
