@@ -6,6 +6,7 @@ from pydantic import Field
 
 MAX_INTEGER = 2**128  # For any key. A seed may be as long as numpy's own.
 MAX_BATCH = 2**20
+MAX_CLASSES = 10**6  # In data whose labels are numbers.
 MAX_DEPTH = 1000
 MAX_EXPERTS = 2**14
 MAX_WIDTH = 2**18

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from moediff.config.schema import BaseDataConfig
 from moediff.config.section import Fraction, Section
@@ -24,13 +24,15 @@ class Kind(NamedTuple):
 
 IMAGE_KEYS = ("buckets", "min_bucket_size", "random_crop")
 CAPTION_KEYS = (*IMAGE_KEYS, "prompt", "real_prompt_ratio")
-FOLDER_KEYS = ("parts", "caption_from_name", "caption_prefix")
+FOLDER_KEYS = ("parts", "subfolders", "repeats", "caption_suffix", "caption_from_name", "caption_prefix")
 METADATA_KEYS = ("parts", "image_column", "caption_column")
+PARQUET_KEYS = ("split", "subset", "image_column", "caption_column", "label_column")
 PIXART_KEYS = ("parts", "stored_latents", "stored_captions", "max_ratio")
 # A cache accepts the keys of the data that it was made from, so that one config serves both commands.
-CACHE_KEYS = (*CAPTION_KEYS, *FOLDER_KEYS, *METADATA_KEYS, *PIXART_KEYS)
+CACHE_KEYS = (*CAPTION_KEYS, *FOLDER_KEYS, *METADATA_KEYS, *PARQUET_KEYS, *PIXART_KEYS)
 
 KINDS = {
+    "auto": Kind("", CACHE_KEYS, labels=True, captions=True),  # moediff/data/detection.py replaces it.
     "cache": Kind("cache.CacheSource", CACHE_KEYS, labels=True, captions=True, latents=True),
     "captioned_cache": Kind("cache.CacheSource", CACHE_KEYS, captions=True, latents=True),
     "captioned_digits": Kind("digits.CaptionedDigitsSource", CAPTION_KEYS, captions=True, needs_path=False),
@@ -40,10 +42,12 @@ KINDS = {
     "cifar10": Kind("cifar.CifarSource", IMAGE_KEYS, labels=True),
     "cifar100": Kind("cifar.CifarSource", IMAGE_KEYS, labels=True),
     "digits": Kind("digits.DigitsSource", IMAGE_KEYS, labels=True, needs_path=False),
-    "folder": Kind("class_folders.ClassFolderSource", IMAGE_KEYS, labels=True),
+    "folder": Kind("folder.FolderSource", (*IMAGE_KEYS, "subfolders"), labels=True),
     "idx": Kind("idx.IdxSource", IMAGE_KEYS, labels=True),
     "metadata": Kind("metadata.MetadataSource", CAPTION_KEYS + METADATA_KEYS, captions=True),
-    "npz": Kind("npz.NpzSource", (), labels=True, latents=True),
+    "npy": Kind("npy.NpySource", (), labels=True, latents=True),
+    "npz": Kind("npz.NpzSource", ("subfolders",), labels=True, latents=True),
+    "parquet": Kind("parquet.source.ParquetSource", CAPTION_KEYS + PARQUET_KEYS, labels=True, captions=True),
     "pixart": Kind("pixart.PixArtSource", CAPTION_KEYS + PIXART_KEYS, captions=True),
     "synthetic": Kind("synthetic.SyntheticSource", (), labels=True, latents=True, needs_path=False),
     "tiny_imagenet": Kind("tiny_imagenet.TinyImageNetSource", IMAGE_KEYS, labels=True),
@@ -62,10 +66,22 @@ def kinds_taking(key: str) -> list[str]:
 
 
 class DataConfig(BaseDataConfig):
-    kind: KindName
-    """The format of the data."""
+    kind: Annotated[KindName, BeforeValidator(lambda kind: "auto" if kind is None else kind)] = "auto"
+    """The format of the data. `auto` [finds it from the files](2-train/data.md#leaving-out-the-kind)."""
     path: str | None = None
-    """Where the data are. Default: required, except for `digits`, `captioned_digits` and `synthetic`."""
+    """Where the data are. For `parquet` it may be a Hugging Face name, as `owner/name` or `owner/name@revision`.
+    Default: required, except for `digits`, `captioned_digits` and `synthetic`.
+    """
+    split: str | None = None
+    """The split of a folder or of a Hugging Face data set. Default: `train`."""
+    subset: str | None = None
+    """The subset of a Hugging Face data set, which its card calls a config. Default: the card's default."""
+    subfolders: bool = True
+    """Also read the files in subfolders, at any depth."""
+    repeats: bool = True
+    """Read folder names as kohya does: an epoch shows each image of `10_red fox` 10 times, and "red fox" is
+    the caption of those that have none.
+    """
     parts: tuple[str, ...] = ()
     """Paths relative to `path`, which are read one after another instead of `path` itself."""
     max_unreadable: Fraction = 0.01
@@ -86,14 +102,20 @@ class DataConfig(BaseDataConfig):
     """A caption that replaces every sample's own. Cannot be used with `stored_captions`."""
     real_prompt_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     """For a sample with several captions, the probability of the first. Default: all are equally likely."""
+    caption_suffix: str | None = None
+    """The suffix of the caption files. Default: `.txt`, or else `.caption`."""
     caption_from_name: bool = False
     """Take each caption from the file name: `red-fox_3.png` gets "red fox"."""
     caption_prefix: str = ""
     """Text to put before each caption that is taken from a file name."""
     image_column: str = "file_name"
-    """The column with the image's path, relative to the metadata file."""
+    """The column with the image's path, relative to the metadata file. In parquet it may hold the image itself,
+    and is [found by its type](2-train/data.md#parquet-and-the-hub) while this key has its default.
+    """
     caption_column: str = "text"
-    """The column with the caption. In JSON it may hold a list of captions."""
+    """The column with the caption. In JSON and parquet it may hold a list of captions."""
+    label_column: str = "label"
+    """The column with the class, as a number or a name."""
 
     stored_latents: bool = False
     """Read PixArt's stored VAE features instead of the images."""
@@ -117,6 +139,11 @@ class DataConfig(BaseDataConfig):
         return KINDS[self.kind].latents or self.stored_latents
 
     @property
+    def is_nested(self) -> bool:
+        """Whether subfolders are read. The first release did not read them."""
+        return self.subfolders and self.reading > 1
+
+    @property
     def is_cache(self) -> bool:
         return KINDS[self.kind].source == KINDS["cache"].source
 
@@ -124,8 +151,8 @@ class DataConfig(BaseDataConfig):
         """Refuse data that cannot give what the network is conditioned on."""
         if condition != "none":
             noun = "labels" if condition == "label" else "captions"
-            suitable = [name for name, kind in KINDS.items() if getattr(kind, noun)]
-            if self.kind not in suitable:
+            suitable = [name for name, kind in KINDS.items() if kind.source and getattr(kind, noun)]
+            if self.kind not in ("auto", *suitable):
                 raise UserError(
                     f"The model is conditioned on {noun}, so data.kind={self.kind} does not suit it. "
                     f"Set data.kind to {either(suitable)}."
@@ -160,7 +187,7 @@ class DataConfig(BaseDataConfig):
                 )
         if self.random_crop and self.gives_latents:
             raise ValueError("stored latents are cropped already, so data.random_crop must be false")
-        if self.is_cache:
+        if self.is_cache or self.kind == "auto":  # The keys are checked again once the kind is found.
             return self
         if self.flip and self.stored_latents:
             raise ValueError("PixArt stores no latents of mirrored images, so data.flip must be false")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from PIL import Image
 
 from moediff.data.config import DataConfig
 from moediff.data.files.catalog import Catalog
+from moediff.data.files.file_list import FileList
+from moediff.data.files.index import Index, spot_checked, stored_index, watching
 from moediff.data.files.threaded_reading import read_each
 from moediff.data.files.unreadable import Substitutes, UnreadableError, check_file_size, decoding, read_file
 from moediff.data.images import (
@@ -45,19 +48,24 @@ class ListedSource(Source):
         fingerprint: str,
         *,
         labels: np.ndarray | None = None,
-        class_names: list[str] | None = None,
+        classes: list[str] | int | None = None,
         max_captions: int = 0,
         sizes: np.ndarray | None = None,
     ) -> None:
-        """`sizes` [count, 2] are the images' heights and widths, with zeros for those that are unknown."""
+        """`classes` are their names or their number. By default the highest label gives their number.
+
+        `sizes` [count, 2] are the images' heights and widths, with zeros for those that are unknown.
+        """
         super().__init__(config, model)
-        self.labels, self.class_names, self.channels = labels, class_names, model.image_shape[0]
-        if labels is not None:
-            self.num_classes = len(class_names) if class_names else int(labels.max()) + 1
+        self.labels, self.channels = labels, model.image_shape[0]
+        if isinstance(classes, list):
+            self.class_names, self.num_classes = classes, len(classes)
+        elif labels is not None:
+            self.num_classes = classes or int(labels.max()) + 1
         self.max_captions = max_captions if config.prompt is None else 1
         self.bucket_of = one_bucket(count)
         if self.buckets.are_several:
-            self.bucket_of = self.buckets.nearest(self._all_sizes(sizes))
+            self.bucket_of = self.buckets.nearest(self._all_sizes(sizes, fingerprint))
         groups = self.bucket_of if labels is None else labels
         self.substitutes = Substitutes(groups, config.max_unreadable, self.replaces_within_bucket)
 
@@ -70,7 +78,7 @@ class ListedSource(Source):
             self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     def image_file(self, index: int) -> Path:
-        """The file that holds the image. A measured size is remembered until this file changes."""
+        """The file that holds the image."""
         raise NotImplementedError
 
     def open_image(self, index: int) -> AbstractContextManager[Image.Image]:
@@ -112,16 +120,26 @@ class ListedSource(Source):
     def caption(self, index: int) -> str:
         return next(iter(self.captions_of(index)), "") if self.config.prompt is None else self.config.prompt
 
-    def _all_sizes(self, listed: np.ndarray | None) -> np.ndarray:
+    def _all_sizes(self, listed: np.ndarray | None, fingerprint: str) -> np.ndarray:
         sizes = np.zeros((len(self), 2), dtype=np.int32) if listed is None else listed.copy()
-        unknown = np.flatnonzero(sizes[:, 0] == 0).tolist()
-        files = [self.image_file(index) for index in unknown]
-        measured = read_each("image sizes", files, lambda number: self._measure(unknown[number]))
-        for index, size in zip(unknown, measured, strict=True):
-            sizes[index] = size or (1, 1)  # An unreadable image is reported and replaced when it is read.
-        return sizes
+        if not len(unknown := np.flatnonzero(sizes[:, 0] == 0)):
+            return sizes
 
-    def _measure(self, index: int) -> Size | None:
+        def measured(indices: np.ndarray) -> np.ndarray:
+            found = read_each("image sizes", self.measure, indices.tolist())
+            return np.array([size or (0, 0) for size in found], dtype=np.int32).reshape(-1, 2)
+
+        def build() -> Index:
+            files = {self.image_file(index) for index in spot_checked(unknown.tolist())}
+            return {"sizes": measured(unknown)} | watching({*files, *(file.parent for file in files)})
+
+        kind = f"sizes {fingerprint} {zlib.crc32(unknown.data)} {self.config.reading}"
+        sizes[unknown] = stored_index(kind, [self.image_file(int(unknown[0]))], build)["sizes"]
+        unreadable = np.flatnonzero(sizes[:, 0] == 0)
+        sizes[unreadable] = measured(unreadable)  # They may have been fixed.
+        return sizes.clip(min=1)  # An unreadable image is reported and replaced when it is read.
+
+    def measure(self, index: int) -> Size | None:
         with suppress(UnreadableError), self.open_image(index) as image:
             return upright_size(image)
         return None
@@ -142,13 +160,30 @@ class ArraySource(ListedSource):
         self.images, sizes = images, np.broadcast_to(images.shape[1:3], (len(images), 2))
         fingerprint = hashlib.sha256(images.tobytes() + labels.astype("<i8").tobytes()).hexdigest()
         super().__init__(
-            config, model, len(images), fingerprint, labels=labels, class_names=class_names, sizes=sizes
+            config, model, len(images), fingerprint, labels=labels, classes=class_names, sizes=sizes
         )
 
     @contextmanager
     def open_image(self, index: int) -> Iterator[Image.Image]:
         with decoding(f"image {index} of {self.config.path}"):
             yield Image.fromarray(self.images[index])
+
+
+class FileSource(ListedSource):
+    """One file for each sample, with or without a label."""
+
+    def __init__(self, config: DataConfig, model: ModelInput, files: FileList) -> None:
+        self.files = files
+        super().__init__(
+            config, model, len(files), files.fingerprint, labels=files.labels, classes=files.classes
+        )
+
+    def image_file(self, index: int) -> Path:
+        return self.files.file(index)
+
+    def describe_files(self) -> str:
+        has_numbers = isinstance(self.files.classes, int)
+        return f" (labels from {self.files.root / 'dataset.json'})" if has_numbers else ""
 
 
 class CatalogSource(ListedSource):
@@ -166,27 +201,28 @@ class CatalogSource(ListedSource):
     def captions_of(self, index: int) -> Sequence[str]:
         return self.catalog[index].captions
 
-    @contextmanager
-    def open_image(self, index: int) -> Iterator[Image.Image]:
-        with (
-            self.checked_file(index, self.image_file(index)) as path,
-            open_image(path, self.config.reading) as image,
-        ):
-            yield image
+    def open_image(self, index: int) -> AbstractContextManager[Image.Image]:
+        return open_listed_image(self.image_file(index), self.catalog[index].origin, self.config.reading)
 
-    @contextmanager
-    def checked_file(self, index: int, path: Path) -> Iterator[Path]:
-        """Errors inside the block name the file and the record that lists it."""
-        origin = self.catalog[index].origin
-        name = f"{path} ({origin})" if origin else path
-        # A permission error may affect one host alone, so it stops the job instead of replacing the sample.
-        with explain_os_errors(f"read {name}"):
-            if not path.is_file():
-                raise UnreadableError(f"Cannot read {name}: there is no such file.")
-            check_file_size(name, path.stat().st_size)
-            path.open("rb").close()
-        with decoding(name):
-            yield path
+
+@contextmanager
+def listed_file(path: Path, origin: str) -> Iterator[Path]:
+    """Errors inside the block name the file and `origin`, the record that lists it."""
+    name = f"{path} ({origin})"
+    # A permission error may affect one host alone, so it stops the job instead of replacing the sample.
+    with explain_os_errors(f"read {name}"):
+        if not path.is_file():
+            raise UnreadableError(f"Cannot read {name}: there is no such file.")
+        check_file_size(name, path.stat().st_size)
+        path.open("rb").close()
+    with decoding(name):
+        yield path
+
+
+@contextmanager
+def open_listed_image(path: Path, origin: str, reading: int) -> Iterator[Image.Image]:
+    with listed_file(path, origin), open_image(path, reading) as image:
+        yield image
 
 
 @contextmanager

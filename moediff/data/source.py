@@ -80,6 +80,10 @@ class Source(ABC):
     num_classes = 0  # 0 if the samples have no labels.
     class_names: list[str] | None = None  # By label, if the data name their classes.
     max_captions = 0  # The most captions that any sample has.
+    # Pairs of a number of consecutive samples and how often an epoch shows each. Empty for once each.
+    repeats: Sequence[tuple[int, int]] = ()
+    pinned_path: str | None = None  # For data on the Hub, `data.path` with the commit that is read.
+    can_mirror = True  # False for stored latents without those of the mirrored images.
     substitutes: Substitutes | None = None  # None if an unreadable sample cannot be replaced.
 
     def __init__(self, config: DataConfig, model: ModelInput) -> None:
@@ -108,6 +112,8 @@ class Source(ABC):
 def open_source(config: DataConfig, model: ModelInput) -> Source:
     """Images come at the size that the network needs, or that its VAE needs if it has one."""
     source = _source_class(config, model)(config, model)
+    if config.flip and not source.can_mirror:
+        raise UserError(f"{config.path} holds no latents of mirrored images. Set data.flip=false.")
     if config.buckets and not source.buckets.are_several:
         warn_once("data.buckets is true, but this network takes one size only, so there is one bucket.")
     return source
@@ -125,7 +131,7 @@ def _source_class(config: DataConfig, model: ModelInput) -> type[Source]:
             f"data.kind={config.kind} holds images, but the model takes {channels} channels. "
             "Add a vae section, or set model.in_channels to 1 for grey or 3 for colour."
         )
-    module, _, name = KINDS[config.kind].source.partition(".")
+    module, _, name = KINDS[config.kind].source.rpartition(".")
     return getattr(import_module(f"moediff.data.formats.{module}"), name)
 
 

@@ -30,7 +30,11 @@ class Bucketing(NamedTuple):
 
 
 class Examples(Protocol):
-    """A run's training examples. If they come in several shapes, there is also a `bucketing` attribute."""
+    """A run's training examples.
+
+    If they come in several shapes, there is also a `bucketing` attribute, and if an epoch shows them more
+    than once, a `passes_in_epoch`.
+    """
 
     fingerprint: str
 

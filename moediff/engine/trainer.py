@@ -57,7 +57,8 @@ class Trainer:
 
     def __init__(self, job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
         self.job, self.config, self.layout, self.cluster = job, job.config, plan.layout, cluster
-        self.timetable = Timetable(self.config, len(job.examples))
+        epoch = len(job.examples) * getattr(job.examples, "passes_in_epoch", 1)
+        self.timetable = Timetable(self.config, epoch)
         self.schedule = Schedule(self.config, self.timetable)
         _PRECISION_OF_RUN.close()
         if self.config.train.tf32:

@@ -73,6 +73,7 @@ class Plan(BaseModel):
 
     num_classes: int = 0  # 0 if the samples have no labels.
     class_names: list[str] | None = None
+    repeats: list[tuple[PositiveInt, PositiveInt]] = []  # As `Source.repeats`.
     encoder: EncoderRecord | None = None  # None if the samples have no captions.
     prompt: str | None = None
 

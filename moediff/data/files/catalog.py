@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moediff.data.files.index import Index, name_at, pack_names
+from moediff.data.files.index import Index, fingerprint_of, name_at, pack_fingerprint, pack_names
 from moediff.data.shapes import Size
 from moediff.errors import UserError
 
@@ -38,18 +38,23 @@ def listed_size(entry: Mapping[str, Any]) -> Size:
     return (int(height), int(width)) if is_plausible else (0, 0)
 
 
+def identity(path: str, captions: list[str]) -> bytes:
+    """What an image adds to its data set's fingerprint. Runs resume only on the same, so it must not change."""
+    return json.dumps([unicodedata.normalize("NFC", path), captions]).encode()
+
+
 def pack_records(records: Iterable[Record]) -> Index:
     texts, sizes, counts, digest = [], [], [], hashlib.sha256()
     for record in records:
         texts.append(json.dumps(record[:3]))
         sizes.append(record.size)
         counts.append(len(record.captions))
-        digest.update(json.dumps([unicodedata.normalize("NFC", record.path), record.captions]).encode())
+        digest.update(identity(record.path, record.captions))
     return {
         **pack_names([texts]),
         "sizes": np.array(sizes, dtype=np.int32).reshape(-1, 2),
         "caption_counts": np.array(counts, dtype=np.int32),
-        "fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8),
+        **pack_fingerprint(digest),
     }
 
 
@@ -57,7 +62,7 @@ class Catalog:
     def __init__(self, root: Path, index: Index) -> None:
         """`index` comes from `pack_records`."""
         self.root, self.index, self.sizes = root, index, index["sizes"]
-        self.fingerprint = index["fingerprint"].tobytes().hex()
+        self.fingerprint = fingerprint_of(index)
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import math
 import os
 import time
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -18,29 +20,29 @@ from moediff.data.workers import warn
 from moediff.errors import UserError
 from moediff.files import cache_home, replacing
 
-INDEX_VERSION = 3  # Raise it whenever a listing would come out differently.
+INDEX_VERSION = 4  # Raise it whenever a listing would come out differently.
 SECONDS_TO_SETTLE = 2  # Some file systems round times to this, so a change within it could go unnoticed.
 DAYS_KEPT_UNUSED = 30
+SPOT_CHECKS = 2000  # Of more files than this, only this many are checked for edits at a start.
 
 # An index holds arrays, because a forked worker gets its own copy of every Python object that it touches.
 Index = dict[str, np.ndarray]
+Stamp = tuple[int, ...]  # The modification time first. It is empty for a file that is missing.
+Item = TypeVar("Item")
 
 
-def stored_index(kind: str, parts: Sequence[Path], build: Callable[[], Index]) -> Index:
+def stored_index(
+    kind: str, parts: Sequence[Path], build: Callable[[], Index], is_usable: Callable[[Index], bool] = bool
+) -> Index:
     """The result of `build`, stored for later starts. `parts` are the folders and files that it reads.
 
     The index is stored under a hash of their paths, sizes and times, so any change leads to a new one.
+    For paths that only `build` can find, it adds `watching` to its result.
     """
-    states = [part.stat() for part in parts]
-    if any(abs(time.time() - state.st_mtime) < SECONDS_TO_SETTLE for state in states):
+    if _has_changed_since(time.time(), map(_stamp, parts)):
         return build()
-    stamps = [
-        (str(part.absolute()), state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
-        for part, state in zip(parts, states, strict=True)
-    ]
-    name = hashlib.sha256(json.dumps([kind, stamps]).encode()).hexdigest()[:32]
-    path = cache_home() / "moediff" / "indexes" / f"v{INDEX_VERSION}-{name}.safetensors"
-    if (index := _load(path)) is not None:
+    path = index_path(kind, parts)
+    if (index := _load(path)) and is_usable(index):
         return index
     with ExitStack() as stack:
         try:
@@ -49,10 +51,46 @@ def stored_index(kind: str, parts: Sequence[Path], build: Callable[[], Index]) -
         except (OSError, NotImplementedError) as error:
             _warn_not_kept(f"Cannot use {path.parent}: {error}.")
             return build()
-        if (index := _load(path)) is None:
-            index = build()
-            _store(index, path)
+        if (index := _load(path)) and is_usable(index):
+            return index
+        started = time.time()
+        index = build()
+        if not _has_changed_since(started, stamps := _watched_stamps(index)):
+            _store(index | {"watched_stamps": _digest(stamps)}, path)
     return index
+
+
+def index_path(kind: str, parts: Sequence[Path]) -> Path:
+    stamps = [(str(part.absolute()), _stamp(part)) for part in parts]
+    name = _digest([kind, stamps]).tobytes().hex()[:32]
+    return cache_home() / "moediff" / "indexes" / f"v{INDEX_VERSION}-{name}.safetensors"
+
+
+def watching(paths: Iterable[Path]) -> Index:
+    """An index that holds this is built again when any of the `paths` has changed."""
+    return {"watched": pack_json([str(path.absolute()) for path in paths])}
+
+
+def spot_checked(items: Sequence[Item]) -> Sequence[Item]:
+    """All of a few files, or an even spread of many. Editing a file leaves its folder's times as they are."""
+    return items[:: max(1, math.ceil(len(items) / SPOT_CHECKS))]
+
+
+def pack_json(value: object) -> np.ndarray:
+    return np.frombuffer(json.dumps(value).encode(), dtype=np.uint8)
+
+
+def json_at(index: Index, key: str) -> Any:
+    """What `pack_json` stored under `key`, or None."""
+    return json.loads(index[key].tobytes()) if key in index else None
+
+
+def pack_fingerprint(digest: "hashlib._Hash") -> Index:
+    return {"fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8)}
+
+
+def fingerprint_of(index: Index) -> str:
+    return index["fingerprint"].tobytes().hex()
 
 
 def pack_names(groups: Iterable[list[str]]) -> Index:
@@ -74,12 +112,35 @@ def name_at(index: Index, position: int) -> str:
     return os.fsdecode(index["names"][start:stop].tobytes())
 
 
+def _stamp(path: Path | str) -> Stamp:
+    try:
+        state = os.stat(path)  # noqa: PTH116
+    except (OSError, ValueError):  # The error is reported when the file is read.
+        return ()
+    return state.st_mtime_ns, state.st_ctime_ns, state.st_size, state.st_ino
+
+
+def _watched_stamps(index: Index) -> list[Stamp]:
+    return list(map(_stamp, json_at(index, "watched") or ()))
+
+
+def _has_changed_since(moment: float, stamps: Iterable[Stamp]) -> bool:
+    earliest, latest = moment - SECONDS_TO_SETTLE, time.time() + SECONDS_TO_SETTLE
+    return any(earliest < stamp[0] / 1e9 < latest for stamp in stamps if stamp)
+
+
+def _digest(value: object) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(json.dumps(value).encode()).digest(), dtype=np.uint8)
+
+
 def _load(path: Path) -> Index | None:
     try:
         index = load_file(path)
     except (OSError, SafetensorError):
         return None
     if not np.array_equal(index.pop("crc32", ()), _checksum(index)):
+        return None
+    if not np.array_equal(index.pop("watched_stamps"), _digest(_watched_stamps(index))):
         return None
     with suppress(OSError):
         os.utime(path)

@@ -1,13 +1,10 @@
 """Telling the user which files among their data are not read, and why."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from moediff.data.files.index import Index
+from moediff.data.files.index import Index, json_at, pack_json
 from moediff.data.image_formats import image_formats
 from moediff.data.workers import warn_once
 from moediff.files import is_stray
@@ -18,11 +15,11 @@ class SkippedFiles:
 
     def __init__(self, index: Index | None = None) -> None:
         """Start with the files that `packed` stored in `index`."""
-        self.found: dict[str, tuple[int, str]] = json.loads(index["skipped"].tobytes()) if index else {}
+        self.found: dict[str, tuple[int, str]] = json_at(index, "skipped") if index else {}
 
-    def add(self, reason: str, file: object) -> None:
+    def add(self, reason: str, file: object, number: int = 1) -> None:
         count, example = self.found.get(reason, (0, str(file)))
-        self.found[reason] = count + 1, example
+        self.found[reason] = count + number, example
 
     def add_folder(self, reason: str, folder: Path) -> None:
         for file in files_below(folder):
@@ -35,11 +32,11 @@ class SkippedFiles:
             self.add(f"do not have the suffix of any {noun} format", file)
 
     def packed(self) -> Index:
-        return {"skipped": np.frombuffer(json.dumps(self.found).encode(), dtype=np.uint8)}
+        return {"skipped": pack_json(self.found)}
 
-    def report(self, place: object) -> None:
+    def report(self, place: object, noun: str = "file") -> None:
         for reason, (count, example) in self.found.items():
-            warn_once(f"Skipped {count:,} file(s) in {place}, such as {example}. They {reason}.")
+            warn_once(f"Skipped {count:,} {noun}(s) in {place}, such as {example}. They {reason}.")
 
 
 def files_below(folder: Path) -> Iterator[Path]:

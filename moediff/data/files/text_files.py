@@ -14,11 +14,14 @@ MAX_LIST_BYTES = 2**34
 
 
 def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES) -> str:
+    return as_text(read_bytes(path, max_bytes), path)
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     with explain_os_errors(f"read {path}"):
         if path.stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than {max_bytes >> 20:,} MiB, the limit for such a file.")
-        raw = path.read_bytes()
-    return as_text(raw, path)
+        return path.read_bytes()
 
 
 def as_text(raw: bytes, path: Path) -> str:

@@ -57,6 +57,18 @@ def read_file(path: Path) -> bytes:
             raise
 
 
+def read_at(shard: Path, offset: int, size: int) -> bytes:
+    with explain_os_errors(f"read {shard}"):
+        descriptor = os.open(shard, os.O_RDONLY)
+        try:
+            content = os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
+    if len(content) != size:
+        raise UserError(f"{shard} has been cut short since this job began. Restore it.")
+    return content
+
+
 class Substitutes:
     """Puts another sample in the place of an unreadable one. Which one depends on the data alone."""
 

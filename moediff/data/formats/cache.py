@@ -31,8 +31,9 @@ class CacheSource(Source):
         self.plan = plan = manifest.plan
         if mismatch := self._mismatch():
             raise self._refusal(mismatch)
-        self.fingerprint = plan.fingerprint
+        self.fingerprint = plan.fingerprint + ("" if config.repeats or not plan.repeats else " once each")
         self.num_classes, self.class_names = plan.num_classes, plan.class_names
+        self.repeats = plan.repeats if config.repeats else ()
 
         self.shards, self.paths = manifest.shards, [shard_path(folder, n) for n in range(plan.shards)]
         for path, shard in zip(self.paths, self.shards, strict=True):

@@ -1,87 +1,101 @@
-"""`data.kind=captioned_folder`: images, each with its caption in a text file of the same stem."""
+"""`data.kind=captioned_folder`: images with a caption file of the same stem, as kohya and img2dataset have."""
 
-import os
+import hashlib
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from moediff.config.loading import as_override
-from moediff.data.config import DataConfig
-from moediff.data.files.catalog import Catalog, Record, pack_records
-from moediff.data.files.listing import composed, natural_order, visible_entries
+import numpy as np
+
+from moediff.data.config import FOLDER_KEYS, DataConfig
+from moediff.data.files.caption_files import CaptionedFile, list_captioned
+from moediff.data.files.catalog import identity
+from moediff.data.files.index import (
+    Index,
+    fingerprint_of,
+    index_path,
+    json_at,
+    name_at,
+    pack_fingerprint,
+    pack_json,
+    pack_names,
+    spot_checked,
+    stored_index,
+    watching,
+)
 from moediff.data.files.skipped import SkippedFiles
-from moediff.data.files.text_files import MAX_CAPTION_BYTES, clean_caption, read_text
 from moediff.data.files.threaded_reading import read_each
-from moediff.data.image_formats import image_formats
-from moediff.data.listed_source import CatalogSource
+from moediff.data.listed_source import ListedSource
+from moediff.data.shapes import Size
 from moediff.data.source import ModelInput, existing_path
-from moediff.data.workers import warn_once
-from moediff.errors import UserError
+from moediff.data.workers import warn, warn_once
 from moediff.files import user_path
 
+# The keys of `data` that change what is listed.
+LISTING_KEYS = {*FOLDER_KEYS, "reading", "prompt"}
 
-class CaptionedFolderSource(CatalogSource):
+
+class CaptionedFolderSource(ListedSource):
+    """Captions are read with their images and not kept in the index, so that an edited one is never stale."""
+
     def __init__(self, config: DataConfig, model: ModelInput) -> None:
-        super().__init__(config, model, list_folders(existing_path(config), config))
+        self.root = root = existing_path(config)
+        kind = f"captioned {root.absolute()} {config.model_dump(include=LISTING_KEYS)}"
+        tops = [root / user_path(part) for part in config.parts] or [root]
+        self.index = index = stored_index(kind, tops, lambda: _index(root, tops, config))
+        self._stored_at, self._has_met_an_edit = index_path(kind, tops), False
+        SkippedFiles(index).report(root)
+        for warning in json_at(index, "warnings"):
+            warn_once(warning)
+        super().__init__(config, model, len(index["caption_crc32"]), fingerprint_of(index), max_captions=1)
+        self.repeats = [(count, times) for count, times in json_at(index, "repeats")]
+
+    def image_file(self, index: int) -> Path:
+        return self.root / self._file(index).path
+
+    def measure(self, index: int) -> Size | None:
+        return self._file(index).stored_size(self.root) or super().measure(index)
+
+    def captions_of(self, index: int) -> Sequence[str]:
+        caption = self._file(index).caption(self.root, self.config) or ""
+        if _checksum(caption) != self.index["caption_crc32"][index] and not self._has_met_an_edit:
+            self._has_met_an_edit = True
+            with suppress(OSError):
+                self._stored_at.unlink()
+            warn(
+                f"The caption of {self.image_file(index)} has been edited since the folder was listed. Its new "
+                "text is used, and the next start lists the folder again. A run resumes only on unedited data."
+            )
+        return [caption]
+
+    def _file(self, index: int) -> CaptionedFile:
+        return CaptionedFile(*name_at(self.index, index).split("\0"))
 
 
-def list_folders(root: Path, config: DataConfig) -> Catalog:
-    folders = [root / user_path(part) for part in config.parts] or [root]
-    skipped = SkippedFiles()
-    pairs = [pair for folder in folders for pair in _images_with_texts(folder, folders, config, skipped)]
-    skipped.report(root)
-    if config.caption_from_name:
-        names = (composed(image.stem).partition("_")[0].replace("-", " ") for image, _ in pairs)
-        captions = [clean_caption(config.caption_prefix + name, "data.caption_prefix") for name in names]
-    else:
-        captions = _read_captions(pairs) if config.prompt is None else [""] * len(pairs)
-    records = (
-        Record(os.path.relpath(image, root), [caption])
-        for (image, _), caption in zip(pairs, captions, strict=True)
-    )
-    return Catalog(root, pack_records(records))
-
-
-def _images_with_texts(
-    folder: Path, folders: list[Path], config: DataConfig, skipped: SkippedFiles
-) -> list[tuple[Path, Path | None]]:
-    """The images in `folder`, each with its caption file. `folders` are all the folders that are read."""
-    entries, suffixes = visible_entries(folder), image_formats(config.reading).suffixes
-    files = [Path(entry.path) for entry in entries if not entry.is_dir()]
-    images = sorted((file for file in files if file.suffix.lower() in suffixes), key=natural_order)
-    nested = [Path(entry.path) for entry in entries if entry.is_dir() and Path(entry.path) not in folders]
-    advice = ""
-    if nested:
-        parts = [*config.parts, os.path.relpath(nested[0], user_path(str(config.path)))]
-        parts = [".", *parts] if images and not config.parts else parts
-        advice = f"To read folders inside it, name them, as in {as_override('data.parts', parts)}"
-    if not images:
-        raise UserError(f"{folder} has no images, such as .jpg or .png files. {advice}".rstrip())
-    for each in nested:
-        skipped.add_folder(f"are not directly in {folder}. {advice}", each)
-
-    texts = {composed(file.stem): file for file in files if file.suffix.lower() == ".txt"}
-    pairs = [(image, texts.get(composed(image.stem))) for image in images]
-    used = {file for pair in pairs for file in pair}
-    for file in (file for file in files if file not in used):
-        if file.suffix.lower() == ".txt":
-            skipped.add("are captions with no image of the same name", file)
-        else:
-            skipped.add_by_suffix(file)
-    return pairs
-
-
-def _read_captions(pairs: list[tuple[Path, Path | None]]) -> list[str]:
-    texts = [text for _, text in pairs if text]
-    captions = iter(
-        read_each(
-            "captions", texts, lambda n: clean_caption(read_text(texts[n], MAX_CAPTION_BYTES), texts[n])
+def _index(root: Path, tops: list[Path], config: DataConfig) -> Index:
+    files, repeats, folders, skipped = list_captioned(root, tops, config)
+    captions = read_each("captions", lambda file: file.caption(root, config), files)
+    digest, warnings = hashlib.sha256(), []
+    for file, caption in zip(files, captions, strict=True):
+        digest.update(identity(file.path, [caption or ""]))
+    if repeats:
+        digest.update(repr(repeats).encode())
+    if bare := [file.path for file, caption in zip(files, captions, strict=True) if caption is None]:
+        warnings.append(
+            f"{len(bare):,} image(s) have no .txt file and so an empty caption, such as {root / bare[0]}."
         )
-    )
-    if bare := [image for image, text in pairs if not text]:
-        warn_once(f"{len(bare):,} image(s) have no .txt file and so an empty caption, such as {bare[0]}.")
-    return [next(captions) if text else "" for _, text in pairs]
+    edited = [text for file in spot_checked(files) for text in file.text_files(root)]
+    return {
+        **pack_names([["\0".join(file) for file in files]]),
+        "caption_crc32": np.array([_checksum(caption or "") for caption in captions], dtype=np.uint32),
+        "repeats": pack_json(repeats),
+        "warnings": pack_json(warnings),
+        **pack_fingerprint(digest),
+        **skipped.packed(),
+        **watching([*folders, *edited]),
+    }
 
 
-def caption_beside(image: Path) -> str:
-    """The caption of a single image, which is empty if the image has no .txt file."""
-    files = [file for file in map(image.with_suffix, (".txt", ".TXT")) if file.is_file()]
-    return clean_caption(read_text(files[0], MAX_CAPTION_BYTES), files[0]) if files else ""
+def _checksum(caption: str) -> int:
+    return zlib.crc32(caption.encode())

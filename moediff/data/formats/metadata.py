@@ -1,6 +1,5 @@
 """`data.kind=metadata`: images listed in metadata.jsonl or metadata.csv, as on the Hugging Face Hub."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ import numpy as np
 
 from moediff.data.config import DataConfig
 from moediff.data.files.catalog import Catalog, Record, listed_path, listed_size, pack_records
-from moediff.data.files.index import Index, stored_index
+from moediff.data.files.index import Index, json_at, pack_json, stored_index
 from moediff.data.files.listing import visible_entries
 from moediff.data.files.skipped import SkippedFiles, files_below
 from moediff.data.files.tables import Row, plain_name, table_rows
@@ -57,10 +56,10 @@ def _pack(root: Path, files: list[Path], config: DataConfig) -> Index:
         today = []
         with suppress(UserError):
             today = read(config.model_copy(update={"reading": 2}))
-    folders = json.dumps(sorted({str(Path(record.path).parent) for record in records}))
+    folders = sorted({str(Path(record.path).parent) for record in records})
     return pack_records(records) | {
         "differs_from_new_runs": np.array([today != records]),
-        "folders": np.frombuffer(folders.encode(), dtype=np.uint8),
+        "folders": pack_json(folders),
     }
 
 
@@ -69,7 +68,7 @@ def _report_unlisted(catalog: Catalog, lists: list[Path], searches_all: bool) ->
 
     If data.path is the metadata file, it may be in a home folder, so only its images' folders are searched.
     """
-    folders = [catalog.root / name for name in json.loads(catalog.index["folders"].tobytes())]
+    folders = [catalog.root / name for name in json_at(catalog.index, "folders")]
     folders = [folder for folder in folders if os.access(folder, os.R_OK) and folder.is_dir()]
 
     def search() -> Index:

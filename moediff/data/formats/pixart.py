@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -18,7 +19,7 @@ from moediff.data.files.index import Index, stored_index
 from moediff.data.files.npy import read_header
 from moediff.data.files.text_files import clean_caption, parse_json, read_text
 from moediff.data.files.unreadable import MAX_FILE_BYTES
-from moediff.data.listed_source import CatalogSource
+from moediff.data.listed_source import CatalogSource, listed_file
 from moediff.data.shapes import Size, spell_shape
 from moediff.data.source import Features, ModelInput, Sample, View, existing_path
 from moediff.data.workers import warn_once
@@ -43,6 +44,7 @@ class PixArtSource(CatalogSource):
         self.replaces_within_bucket, path = config.stored_latents, existing_path(config)
         catalog, folder = list_data_info(path, config), data_folder(path)
         super().__init__(config, model, catalog)
+        self.can_mirror = not config.stored_latents
         self.latent_folder: Path | None = None
         self.caption_folders: list[Path] = []
         if config.stored_latents:
@@ -62,7 +64,9 @@ class PixArtSource(CatalogSource):
             if catalog.index["caption_counts"].max() > 1:
                 advice = "data.path, or set data.real_prompt_ratio=1 to do without the long captions"
                 self.caption_folders.append(_first_folder(folder, [LONG_CAPTION_FOLDER], advice))
-        self._refuse_shared_names()
+        if self.catalog.index["is_shared"].any():
+            folders = [folder for folder in (self.latent_folder, *self.caption_folders) if folder]
+            stored_index(f"unshared {self.catalog.fingerprint}", folders, self._refuse_shared_names)
 
     def describe_files(self) -> str:
         used = [str(folder) for folder in (self.latent_folder, *self.caption_folders) if folder]
@@ -73,7 +77,7 @@ class PixArtSource(CatalogSource):
             return super().read_values(index, size, view)
         wanted = (2 * self.model.shape[0], size[0] // vae.downscale, size[1] // vae.downscale)
         with (
-            self.checked_file(index, self._file(index, self.latent_folder, ".npy")) as path,
+            self._feature_file(index, self.latent_folder, ".npy") as path,
             path.open("rb") as file,
         ):
             moments = _read_array(file, np.float32)
@@ -90,7 +94,7 @@ class PixArtSource(CatalogSource):
 
     def _features(self, index: int, folder: Path) -> Features:
         with (
-            self.checked_file(index, self._file(index, folder, ".npz")) as path,
+            self._feature_file(index, folder, ".npz") as path,
             zipfile.ZipFile(path) as archive,
         ):
             if "caption_feature.npy" not in archive.namelist():
@@ -107,12 +111,13 @@ class PixArtSource(CatalogSource):
                     mask = _read_array(file, np.int64).reshape(len(caption))
         return {"caption": caption, "mask": mask}
 
-    def _file(self, index: int, folder: Path, suffix: str) -> Path:
-        files = [folder / f"{name}{suffix}" for name in feature_names(self.catalog[index].path)]
-        return next((file for file in files if file.exists()), files[0])
+    def _feature_file(self, index: int, folder: Path, suffix: str) -> AbstractContextManager[Path]:
+        record = self.catalog[index]
+        files = [folder / f"{name}{suffix}" for name in feature_names(record.path)]
+        return listed_file(next((file for file in files if file.exists()), files[0]), record.origin)
 
-    def _refuse_shared_names(self) -> None:
-        """Refuse a feature file whose name fits two images. Folders are listed only if that is possible."""
+    def _refuse_shared_names(self) -> Index:
+        """Refuse a feature file whose name fits two images. The index only records that there is none."""
         is_shared, counts = self.catalog.index["is_shared"], self.catalog.index["caption_counts"]
         has_shared = is_shared.any(axis=1)
         uses = [(self.latent_folder, ".npy", has_shared)] if self.latent_folder else []
@@ -131,6 +136,7 @@ class PixArtSource(CatalogSource):
                         "another image with that name. Rename the images and their features, or make "
                         "features from the images with `moediff cache`."
                     )
+        return {"is_checked": np.array([True])}
 
 
 def data_folder(path: Path) -> Path:

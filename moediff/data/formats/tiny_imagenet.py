@@ -8,44 +8,49 @@ from pathlib import Path
 import numpy as np
 
 from moediff.data.config import DataConfig
-from moediff.data.files.index import name_at, pack_names
+from moediff.data.files.file_list import FileList
+from moediff.data.files.index import Index, pack_fingerprint, pack_json, pack_names, stored_index
 from moediff.data.files.listing import files_in, visible_entries
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.image_formats import image_formats
-from moediff.data.listed_source import ListedSource
+from moediff.data.listed_source import FileSource
 from moediff.data.source import ModelInput, Source, existing_path
 from moediff.errors import UserError
 from moediff.files import read_settings_text
 
 FOLDER = "tiny-imagenet-200"
+TEST_PARTS = ["val/images", "val/val_annotations.txt"]
 
 Lister = Callable[[Path], list[str]]
 
 
-class TinyImageNetSource(ListedSource):
+class TinyImageNetSource(FileSource):
     """A label is the position of its WordNet id among the sorted ids."""
 
     def __init__(self, config: DataConfig, model: ModelInput, is_test: bool = False) -> None:
         path = existing_path(config)
-        self.root = root = path / FOLDER if (path / FOLDER).is_dir() else path
+        root = path / FOLDER if (path / FOLDER).is_dir() else path
         folders = visible_entries(root / "train") if (root / "train").is_dir() else []
         classes = [entry.name for entry in folders if entry.is_dir()]
         if not classes:
             raise UserError(f"{root} has no train/<wnid>/images. Give the folder {FOLDER} as data.path.")
-        skipped = SkippedFiles()
-        images_in = partial(_images, image_formats(config.reading).suffixes, skipped)
-        labelled = (_test_files if is_test else _training_files)(root, classes, images_in)
-        skipped.report(root)
-        self.names, labels = pack_names([list(labelled)]), np.array(list(labelled.values()), dtype="<i4")
-        fingerprint = hashlib.sha256(self.names["names"].tobytes() + labels.tobytes()).hexdigest()
-        super().__init__(config, model, len(labels), fingerprint, labels=labels, class_names=classes)
+
+        def build() -> Index:
+            skipped = SkippedFiles()
+            images_in = partial(_images, image_formats(config.reading).suffixes, skipped)
+            labelled = (_test_files if is_test else _training_files)(root, classes, images_in)
+            index = pack_names([list(labelled)]) | {"labels": np.array(list(labelled.values()), dtype="<i4")}
+            digest = hashlib.sha256(index["names"].tobytes() + index["labels"].tobytes())
+            return index | {"classes": pack_json(classes)} | pack_fingerprint(digest) | skipped.packed()
+
+        names = TEST_PARTS if is_test else [f"train/{wnid}/images" for wnid in classes]
+        parts = [root / name for name in ("train", *names)]
+        index = stored_index(f"tiny_imagenet {config.reading}", parts, build)
+        super().__init__(config, model, FileList(root, index))
 
     @classmethod
     def test_split(cls, config: DataConfig, model: ModelInput) -> Source:
         return cls(config, model, is_test=True)
-
-    def image_file(self, index: int) -> Path:
-        return self.root / name_at(self.names, index)
 
 
 def _training_files(root: Path, classes: list[str], images_in: Lister) -> dict[str, int]:

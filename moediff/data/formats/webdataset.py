@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tarfile import TarInfo
 from typing import BinaryIO, NamedTuple
@@ -13,15 +13,19 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
+from moediff.config.limits import MAX_CLASSES
 from moediff.data.config import ConditionKind, DataConfig
-from moediff.data.files.index import Index, name_at, pack_names, stored_index
+from moediff.data.files.catalog import listed_size
+from moediff.data.files.img2dataset import describes_shard, parse_record, recorded_caption
+from moediff.data.files.index import Index, fingerprint_of, name_at, pack_fingerprint, pack_names, stored_index
 from moediff.data.files.skipped import SkippedFiles, files_below
 from moediff.data.files.tars import Members, check_regular, find_shards, list_samples
 from moediff.data.files.text_files import as_text, clean_caption
-from moediff.data.files.unreadable import check_file_size, decoding
+from moediff.data.files.unreadable import check_file_size, decoding, read_at
 from moediff.data.image_formats import COMMON_SUFFIXES, image_formats
 from moediff.data.images import open_image
 from moediff.data.listed_source import ListedSource
+from moediff.data.shapes import Size
 from moediff.data.source import ModelInput
 from moediff.data.workers import warn_once
 from moediff.errors import UserError, explain_os_errors
@@ -29,8 +33,8 @@ from moediff.files import user_path
 
 logger = logging.getLogger(__name__)
 
-MAX_CLASSES = 1_000_000
 MAX_ANNOTATION_BYTES = 2**20
+CAPTION_SUFFIXES = (".txt", ".text", ".caption")
 LABEL_KEYS = ("label", "cls")
 ABSENT = -1  # The label, or the caption's offset, of a sample that has none.
 
@@ -41,32 +45,46 @@ class Entry(NamedTuple):
     name: str
     place: tuple[int, int]  # The image's offset and size in bytes.
     label: int = ABSENT
-    caption_place: tuple[int, int] = (ABSENT, 0)
+    caption_place: tuple[int, int, bool] = (ABSENT, 0, False)  # The last is whether it is in a JSON record.
     caption: str = ""
+    size: Size = (0, 0)  # As its JSON record gives it.
+
+
+class Wanted(NamedTuple):
+    """What is read of each sample."""
+
+    suffixes: tuple[str, ...]  # Of images.
+    condition: ConditionKind
+    sizes: bool
 
 
 class WebDatasetSource(ListedSource):
-    """The network decides what is read with each image: its label, or the caption in its .txt file."""
+    """The network decides what is read with each image: its label, or its caption."""
 
     def __init__(self, config: DataConfig, model: ModelInput) -> None:
-        path, suffixes = user_path(str(config.path)), image_formats(config.reading).suffixes
+        path, has_buckets = user_path(str(config.path)), model.buckets(config.buckets).are_several
+        wanted = Wanted(image_formats(config.reading).suffixes, model.condition, has_buckets)
         with explain_os_errors(f"read {path}"):
-            self.shards = find_shards(path)
+            self.shards = shards = find_shards(path)
             self.index = index = stored_index(
-                f"webdataset {model.condition} {suffixes}",
-                self.shards,
-                lambda: _index_shards(path, self.shards, model.condition, suffixes),
+                f"webdataset {wanted}", shards, lambda: _index_shards(path, shards, wanted)
             )
-            skipped = SkippedFiles(index)
-            for file in sorted(set(files_below(path)) - set(self.shards)):
-                skipped.add("are not .tar files directly in that folder", file)
+            skipped, stems = SkippedFiles(index), {shard.stem for shard in shards}
+            for file in sorted(set(files_below(path)) - set(shards)):
+                if not describes_shard(file.name, stems):
+                    skipped.add("are not .tar files directly in that folder", file)
         skipped.report(path)
         self.shard_ends, reads_text = index["counts"].cumsum(), model.condition == "text"
         if reads_text and config.prompt is None:
             self._check_captions(path)
-        count, fingerprint = len(index["places"]), index["fingerprint"].tobytes().hex()
         super().__init__(
-            config, model, count, fingerprint, labels=index.get("labels"), max_captions=int(reads_text)
+            config,
+            model,
+            len(index["places"]),
+            fingerprint_of(index),
+            labels=index.get("labels"),
+            max_captions=int(reads_text),
+            sizes=index.get("sizes"),
         )
 
     def image_file(self, index: int) -> Path:
@@ -76,16 +94,16 @@ class WebDatasetSource(ListedSource):
     def open_image(self, index: int) -> Iterator[Image.Image]:
         name, (offset, size) = self._name(index), self.index["places"][index].tolist()
         check_file_size(name, size)
-        content = _read_at(self.image_file(index), offset, size)
+        content = read_at(self.image_file(index), offset, size)
         with decoding(name), open_image(content, self.config.reading) as image:
             yield image
 
     def captions_of(self, index: int) -> Sequence[str]:
         if not self.max_captions:
             return ()
-        offset, size = self.index["caption_places"][index].tolist()
+        offset, size, is_in_record = self.index["caption_places"][index].tolist()
         shard = self.image_file(index)
-        return [_caption(_read_at(shard, offset, size), shard) if size else ""]
+        return [_caption(read_at(shard, offset, size), shard, is_in_record) or "" if size else ""]
 
     def _name(self, index: int) -> str:
         return f"{name_at(self.index, index)} in {self.image_file(index)}"
@@ -102,27 +120,16 @@ class WebDatasetSource(ListedSource):
             warn_once(f"{len(bare):,} image(s) have no .txt file and so an empty caption, such as {example}.")
 
 
-def _read_at(shard: Path, offset: int, size: int) -> bytes:
-    with explain_os_errors(f"read {shard}"), shard.open("rb") as file:
-        file.seek(offset)
-        content = file.read(size)
-    if len(content) != size:
-        raise UserError(f"{shard} has been cut short since this job began. Restore it.")
-    return content
-
-
-def _index_shards(
-    path: Path, shards: list[Path], condition: ConditionKind, suffixes: tuple[str, ...]
-) -> Index:
+def _index_shards(path: Path, shards: list[Path], wanted: Wanted) -> Index:
     logger.info("Indexing %d shard(s) at %s.", len(shards), path)
-    rows, skipped, captions_digest = [], SkippedFiles(), hashlib.sha256()
+    rows, skipped, captions_digest, condition = [], SkippedFiles(), hashlib.sha256(), wanted.condition
 
     def names() -> Iterator[list[str]]:
         for shard in shards:
             with explain_os_errors(f"read {shard}"):
-                entries = list_entries(shard, condition, suffixes, skipped)
-            numbers = [(*entry.place, *entry.caption_place, entry.label) for entry in entries]
-            rows.append(np.array(numbers, dtype=np.int64).reshape(-1, 5))
+                entries = list_entries(shard, wanted, skipped)
+            numbers = [(*entry.place, *entry.caption_place, entry.label, *entry.size) for entry in entries]
+            rows.append(np.array(numbers, dtype=np.int64).reshape(-1, 8))
             for entry in entries if condition == "text" else ():
                 captions_digest.update(json.dumps(entry.caption).encode())
             yield [entry.name for entry in entries]
@@ -130,27 +137,28 @@ def _index_shards(
     index = pack_names(names())
     if not index["counts"].any():
         raise UserError(f"The shards at {path} hold no images, such as 0001.jpg.")
-    table, digest = np.concatenate(rows), hashlib.sha256(index["names"].tobytes())
-    index["places"] = table[:, :2].copy()
+    places, caption_places, labels, sizes = np.split(np.concatenate(rows), [2, 5, 6], axis=1)
+    index["places"], digest = places.copy(), hashlib.sha256(index["names"].tobytes())
     if condition == "text":
-        index["caption_places"] = table[:, 2:4].copy()
+        index["caption_places"] = caption_places.copy()
         digest.update(captions_digest.digest())
-    elif (table[:, 4] != ABSENT).all():
-        index["labels"] = table[:, 4].astype("<i4")
+    elif (labels != ABSENT).all():
+        index["labels"] = labels[:, 0].astype("<i4")
         digest.update(index["labels"].tobytes())
-    return index | skipped.packed() | {"fingerprint": np.frombuffer(digest.digest(), dtype=np.uint8)}
+    if wanted.sizes:
+        index["sizes"] = sizes.astype(np.int32)
+    return index | skipped.packed() | pack_fingerprint(digest)
 
 
-def list_entries(
-    shard: Path, condition: ConditionKind, suffixes: tuple[str, ...], skipped: SkippedFiles
-) -> list[Entry]:
+def list_entries(shard: Path, wanted: Wanted, skipped: SkippedFiles) -> list[Entry]:
     entries = []
-    annotations = (".cls", ".json") if condition == "label" else (".cls", ".json", ".txt")
+    annotations = (".cls", ".json", *(() if wanted.condition == "label" else CAPTION_SUFFIXES))
     with shard.open("rb") as file:
         for members in list_samples(shard, file):
-            image = _find_image(shard, members, suffixes)
+            image = _find_image(shard, members, wanted.suffixes)
             if image:
-                entries.append(_entry(shard, file, members, image, condition))
+                entry = _entry(shard, file, members, image, wanted.condition)
+                entries.append(entry._replace(size=_size(shard, file, members)) if wanted.sizes else entry)
             for suffix, member in members.items():
                 name = f"{shard.name}/{member.name}"
                 if image is None:
@@ -179,10 +187,12 @@ def _find_image(shard: Path, members: Members, suffixes: tuple[str, ...]) -> Tar
 def _entry(shard: Path, file: BinaryIO, members: Members, image: TarInfo, condition: ConditionKind) -> Entry:
     entry = Entry(image.name, (image.offset_data, image.size))
     if condition == "text":
-        if not (text := members.get(".txt")):
+        if not (suffix := next((one for one in (*CAPTION_SUFFIXES, ".json") if one in members), None)):
             return entry
-        caption = _caption(_read_annotation(shard, file, text), shard / text.name)
-        return entry._replace(caption_place=(text.offset_data, text.size), caption=caption)
+        text, is_in_record = members[suffix], suffix == ".json"
+        caption = _caption(_read_annotation(shard, file, text), shard / text.name, is_in_record)
+        place = text.offset_data, text.size, is_in_record
+        return entry if caption is None else entry._replace(caption_place=place, caption=caption)
     if label := members.get(".cls") or members.get(".json"):
         return entry._replace(label=_label(shard, file, label, is_required=condition == "label"))
     if condition == "label":
@@ -206,8 +216,17 @@ def _read_annotation(shard: Path, file: BinaryIO, member: TarInfo) -> bytes:
     return file.read(member.size)
 
 
-def _caption(content: bytes, origin: Path) -> str:
+def _caption(content: bytes, origin: Path, is_in_record: bool) -> str | None:
+    if is_in_record:
+        return recorded_caption(parse_record(content, origin), origin)
     return clean_caption(as_text(content, origin), origin)
+
+
+def _size(shard: Path, file: BinaryIO, members: Members) -> Size:
+    with suppress(UserError):  # The image's own header has the size too.
+        if record := members.get(".json"):
+            return listed_size(parse_record(_read_annotation(shard, file, record), shard / record.name))
+    return 0, 0
 
 
 def _label(shard: Path, file: BinaryIO, member: TarInfo, is_required: bool) -> int:

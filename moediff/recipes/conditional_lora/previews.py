@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.data.formats.captioned_folder import caption_beside
+from moediff.data.files.caption_files import caption_beside
 from moediff.data.grids import sheet
 from moediff.data.stream import Batch, collate
 from moediff.diffusion.objective import Condition

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from moediff.data.cache.manifest import continuing_cache
 from moediff.data.config import DataConfig, VaeConfig
+from moediff.data.detection import with_found_kind
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.shapes import Shape, spell_shape
 from moediff.data.source import ModelInput, View, open_source
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.objective import Condition
-from moediff.errors import UserError
+from moediff.errors import UserError, either
 from moediff.families.base.conditioning import Conditioning
 from moediff.families.base.family import Family
 from moediff.files import user_path
@@ -30,6 +31,7 @@ class TrainingData:
         self, network: Family, config: DataConfig, vae: VaeConfig | None, text: TextSettings | None = None
     ) -> None:
         """`text` matters only to a network that is conditioned on captions."""
+        config, self.evidence = with_found_kind(config, network.condition)
         config.require_condition(network.condition)  # Before any encoder is loaded.
         self.vae: Vae | None = None
         self.config, reads_text = config, network.condition == "text"
@@ -38,7 +40,7 @@ class TrainingData:
         # Synthetic latents stand for no images, so a timing run needs no download.
         self.vae, loaded = load_vae(vae) if vae and config.kind != "synthetic" else (None, None)
         # The config's sections that opening the data has filled in, by name.
-        self.resolved: dict[str, Any] = {"vae": loaded} if vae else {}
+        self.resolved: dict[str, Any] = {"data": config} | ({"vae": loaded} if vae else {})
 
         model = ModelInput(
             network.sample_shape,
@@ -49,8 +51,14 @@ class TrainingData:
             num_classes=network.num_classes or 1,
         )
         self.source = source = open_source(config, model)
+        if source.pinned_path:
+            self.resolved["data"] = config.model_copy(update={"path": source.pinned_path})
         self.class_names, self.kept = source.class_names, self._in_large_buckets()
         self.buckets = source.bucket_of[self.kept] if source.buckets.are_several else None
+        self.repeats: np.ndarray | None = None  # How often an epoch shows each sample.
+        if source.repeats:
+            counts, times = np.array(source.repeats).T
+            self.repeats = np.repeat(times, counts)[self.kept]
         self.fingerprint = source.fingerprint
         if reads_text or self.buckets is not None:
             # It takes the setting and not the number of samples kept, which fixing an image may change.
@@ -94,8 +102,13 @@ class TrainingData:
             samples += f" in {source.num_classes} classes"
         if self.captions:
             samples += f", with {self.captions.describe()}"
+        if self.repeats is not None:
+            times = either(f"{one:,}" for one in np.unique(self.repeats))
+            samples += f", each shown {times} times an epoch as its folder's name asks"
         is_synthetic = config.kind == "synthetic"
         origin = "synthetic (random numbers, good for timing only)" if is_synthetic else config.path
+        if self.evidence:
+            origin = f"{origin} (read as data.kind={config.kind}, since it has {self.evidence})"
         return f"{origin or config.kind}, {len(self):,} {samples}{source.describe_files()}"
 
     def caption(self, index: int) -> str:

@@ -28,15 +28,24 @@ class NoisedExamples:
         self.data, self.held_out, self.drop_probability, self.draw = data, held_out, drop_probability, draw
         self.fingerprint = data.fingerprint
         self._kept_before = (np.sort(held_out) - np.arange(len(held_out))).tolist()
+        self._shown: np.ndarray | None = None  # With repeats, the sample at each position of a pass.
+        self.passes_in_epoch = 1
+        if data.repeats is not None:
+            # Several short passes spread a sample's repeats more evenly than one shuffle of them all.
+            repeats = np.delete(data.repeats, held_out)
+            self.passes_in_epoch = int(np.gcd.reduce(repeats))
+            self._shown = np.repeat(np.arange(len(repeats)), repeats // self.passes_in_epoch)
         self.bucketing = None
         if data.buckets is not None:
             assert batch_size, "each global batch is taken from one bucket"
-            self.bucketing = Bucketing(np.delete(data.buckets, held_out), batch_size)
+            buckets = np.delete(data.buckets, held_out)
+            self.bucketing = Bucketing(buckets if self._shown is None else buckets[self._shown], batch_size)
 
     def __len__(self) -> int:
-        return len(self.data) - len(self.held_out)
+        return len(self.data) - len(self.held_out) if self._shown is None else len(self._shown)
 
     def example(self, index: int, random: np.random.Generator) -> Example:
+        index = index if self._shown is None else int(self._shown[index])
         index += bisect_right(self._kept_before, index)
         return self._with_noise(self.data.read(index, random, self.drop_probability), random)
 

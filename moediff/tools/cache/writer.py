@@ -97,9 +97,10 @@ class CacheWriter:
             shape=source.model.shape,
             bucket_sizes=list(source.buckets.sizes),
             # Class-conditional recipes usually flip, so a cache without captions is ready for it.
-            has_mirrored=data.config.flip or not (encoder or data.config.stored_latents),
+            has_mirrored=data.config.flip or (source.can_mirror and not encoder),
             num_classes=source.num_classes,
             class_names=source.class_names,
+            repeats=list(source.repeats),
             encoder=encoder,
             prompt=data.config.prompt,
         )
