@@ -60,6 +60,11 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line.rstrip('.')}"
 
 
+def explanation(error: Exception) -> str:
+    """A `UserError`'s own words, or else the `summary`. Neither ends in a full stop."""
+    return str(error).rstrip(".") if isinstance(error, UserError) else summary(error)
+
+
 def summary_with_place(error: Exception) -> str:
     """The `summary` of an error in a user's code, with its innermost line outside installed libraries."""
     frames = traceback.extract_tb(error.__traceback__)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from moediff.config.limits import MAX_BATCH
 from moediff.files import user_path
 
+STORED_MODEL = "a run, a checkpoint, an export, a diffusers folder, or org/name[@revision] on Hugging Face"
+
 
 def at_least(minimum: int, maximum: int = MAX_BATCH) -> Callable[[str], int]:
     def integer(text: str) -> int:
@@ -39,9 +41,7 @@ def add_trust_code(parser: argparse.ArgumentParser, holder: str) -> None:
 
 
 def add_trained_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "run", type=user_path, metavar="RUN", help="a run, a checkpoint, or an exported or imported folder"
-    )
+    parser.add_argument("run", metavar="RUN", help=STORED_MODEL)
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="where to write")
     parser.add_argument("--weights", choices=["ema", "live"], help="default: the run's sample.weights")
     for option, part in (("--vae", "VAE"), ("--text-encoder", "text encoder"), ("--base", "base model")):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from moediff.cli.arguments import add_local_rank, at_least, positive
+from moediff.cli.arguments import STORED_MODEL, add_local_rank, at_least, positive
 from moediff.config.limits import MAX_INTEGER
 from moediff.files import user_path
 
@@ -10,7 +10,7 @@ LR_PER_IMAGE = 1e-3 / 128  # DDAE scales the learning rate linearly with the bat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run, a checkpoint, a folder, or a name on Hugging Face")
+    parser.add_argument("run", metavar="RUN", help=STORED_MODEL)
     parser.add_argument("--weights", choices=["ema", "live"], help="default: the run's sample.weights")
     parser.add_argument("--base", metavar="PATH", help="where a LoRA's base model is now, if it has moved")
     parser.add_argument(

@@ -2,19 +2,13 @@
 
 import argparse
 
-from moediff.cli.arguments import add_trust_code, at_least
+from moediff.cli.arguments import STORED_MODEL, add_trust_code, at_least
 from moediff.console import console
 from moediff.files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs",
-        nargs="+",
-        type=user_path,
-        metavar="RUN",
-        help="a run, a checkpoint, or an exported or imported folder",
-    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=STORED_MODEL)
     parser.add_argument(
         "--out", type=user_path, default="report.html", metavar="FILE", help="default: report.html"
     )

@@ -3,8 +3,6 @@
 import logging
 import math
 import re
-from collections.abc import Iterable
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,72 +13,33 @@ from torch import Tensor
 from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import validate
-from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE, noted_code_folders, noted_model
-from moediff.errors import UserError, summary
+from moediff.convert.downloading import SETTINGS_FILES
+from moediff.convert.export_notes import noted_code_folders, noted_model
+from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.families.registry import stored_network
 from moediff.files import read_json
+from moediff.hub import open_repository
 
 logger = logging.getLogger(__name__)
-
-_SETTINGS_FILES = (
-    INDEX_FILE,
-    NOTES_FILE,
-    *(f"{part}config.json" for part in ("", "transformer/", "unet/")),
-    *(f"{part}scheduler_config.json" for part in ("", "scheduler/")),
-)
 
 # Older files, such as google/ddpm-cifar10-32, have these names in their attention layers.
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α files.
 
 
-def download_pipeline(name: str, with_weights: bool = True) -> Path:
-    """Fetch a pipeline's settings and denoiser. The VAE and the text encoders come when they are needed.
-
-    Files are fetched by name, because a mirror of the Hub may serve them and yet have no listing.
-    """
-    try:
-        folders = _fetch(name, _SETTINGS_FILES)
-        if not folders:
-            raise FileNotFoundError(f"It has no {INDEX_FILE} and no config.json")
-        snapshot = folders[0]
-        for part in ("transformer/", "unet/", ""):
-            if with_weights and (snapshot / part / "config.json").exists():
-                _fetch_weights(name, snapshot, part)
-                break
-        if (snapshot / NOTES_FILE).exists():
-            _fetch(name, [CONSTANTS_FILE, "vae/config.json", "text_encoder/config.json"])
-        return snapshot
-    except Exception as error:  # The hub reports a missing model in many ways.
-        raise UserError(
-            f"{name} does not exist here, and cannot be downloaded from Hugging Face. {summary(error)}."
-        ) from error
-
-
-def network_on_hub(name: str) -> Family:
-    """The denoiser of a pipeline, from its settings alone."""
-    folder = download_pipeline(name, with_weights=False)
-    return _network_in(_component(folder, "unet" if (folder / "unet").is_dir() else "transformer"))
-
-
-def _fetch_weights(name: str, snapshot: Path, part: str) -> None:
-    index = f"{part}{WEIGHTS_FILE}.index.json"
-    if not _fetch(name, [part + WEIGHTS_FILE]) and _fetch(name, [index]):
-        _fetch(name, sorted({part + shard for shard in read_json(snapshot / index)["weight_map"].values()}))
-
-
-def _fetch(name: str, files: Iterable[str]) -> list[Path]:
-    """Download those of `files` that exist. For each, return the repository's folder in the cache."""
-    from huggingface_hub import errors, hf_hub_download
-
-    snapshots = []
-    for file in files:
-        with suppress(errors.EntryNotFoundError):
-            snapshots.append(Path(hf_hub_download(name, file)).parents[file.count("/")])
-    return snapshots
+def network_on_hub(name: str, trust_code: bool) -> Family | None:
+    """The denoiser of a diffusers folder, from its settings alone. A run has none."""
+    repository = open_repository(name)
+    repository.fetch(*SETTINGS_FILES)
+    folder = repository.folder
+    if not is_diffusers_folder(folder):
+        return None
+    return _network_in(
+        _component(folder, "unet" if (folder / "unet").is_dir() else "transformer"), trust_code
+    )
 
 
 def is_diffusers_folder(folder: Path) -> bool:

@@ -38,6 +38,6 @@ PUBLISHED = {
 }
 
 
-def published_network(name: str) -> Family:
-    """The denoiser of a pipeline on the hub. No weights are downloaded."""
-    return PUBLISHED[name].with_defaults() if name in PUBLISHED else network_on_hub(name)
+def published_network(name: str, trust_code: bool = False) -> Family | None:
+    """The denoiser of a pipeline on the hub. No weights are downloaded, so a run has none."""
+    return PUBLISHED[name].with_defaults() if name in PUBLISHED else network_on_hub(name, trust_code)

@@ -32,6 +32,7 @@ from moediff.engine.trainer import StepResult, Trainer
 from moediff.engine.zero import internals
 from moediff.errors import TrainingError, UserError
 from moediff.files import require_utf8, user_path
+from moediff.hub import PINNED_NAME
 from moediff.kernels.selection import use_kernel
 
 logger = logging.getLogger(__name__)
@@ -93,6 +94,12 @@ def _check_data(job: TrainingJob, cluster: Cluster) -> None:
     buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
     if len(set(cluster.gather(f"{job.examples.fingerprint} {buckets}"))) > 1:
         raise UserError("The hosts see different data at data.path. Copy the same files to all of them.")
+    commits = sorted(set(PINNED_NAME.findall(job.config.model_dump_json())))
+    if len(views := set(cluster.gather(", ".join(commits) or "none"))) > 1:
+        raise UserError(
+            f"The hosts found different commits of a Hugging Face name: {'; '.join(sorted(views))}.\n"
+            "Name the commit in the config, as org/name@commit."
+        )
 
 
 def _batch_shape(batch: Batch) -> str:

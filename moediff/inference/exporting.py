@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from moediff.convert.downloading import model_folder
 from moediff.convert.export_notes import write_network, write_notes
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel, WeightsName
@@ -10,13 +11,13 @@ from moediff.inference.pipeline import pipeline_of
 from moediff.output_folders import new_folder
 
 
-def export(run: Path, out: Path, weights: WeightsName | None, kind: str, options: OpenOptions) -> None:
+def export(run: str | Path, out: Path, weights: WeightsName | None, kind: str, options: OpenOptions) -> None:
     """`kind` is the `--format`. `out` appears whole or not at all."""
     with new_folder(out) as draft:
         if kind == "peft":
             from moediff.inference.peft_export import write_peft_folder  # peft is slow to import.
 
-            write_peft_folder(run, weights, options, draft)
+            write_peft_folder(model_folder(run), weights, options, draft)
         else:
             write_export(open_model(run, weights, options), draft, kind)
 

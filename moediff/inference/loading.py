@@ -1,7 +1,6 @@
 """Opening a run, a checkpoint, an export or a diffusers pipeline, without DeepSpeed or a process group."""
 
 import os
-import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import (
-    download_pipeline,
     is_diffusers_folder,
     open_component,
     open_pipeline,
 )
+from moediff.convert.downloading import fetch_model
 from moediff.convert.export_notes import noted_code_folders
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
@@ -25,7 +24,8 @@ from moediff.families.base.family import Family
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.families.registry import stored_network
-from moediff.files import read_json, user_path
+from moediff.files import read_json
+from moediff.hub import is_hub_name, open_repository, with_revision
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 EXPORT_FORMAT_VERSION = 1
@@ -50,9 +50,12 @@ def load_model(
     *,
     base: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
+    revision: str | None = None,
 ) -> Any:
     """The model of a run, a checkpoint or an export: whole, on the CPU, in fp32 and in eval mode.
 
+    A string that is no path here may name a model on the Hugging Face Hub, as `org/name` or
+    `org/name@revision`. `revision` is another way to give its branch, tag or commit.
     `weights` picks the moving average (`"ema"`) or the weights that the optimizer trains (`"live"`).
     A LoRA comes merged into its base. `base` says where that is now, if it has moved.
     A model that needs classes from outside moediff imports them only with `trust_code=True`.
@@ -60,20 +63,22 @@ def load_model(
     if weights not in ("ema", "live"):
         raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
     options = OpenOptions(base=None if base is None else str(base), trust_code=trust_code)
-    return open_model(user_path(path), weights, options).load()
+    return open_model(with_revision(path, revision), weights, options).load()
 
 
 def open_model(
     source: str | Path, weights: WeightsName | None = None, options: OpenOptions = DEFAULT_OPTIONS
 ) -> StoredModel:
-    """A string may also name a pipeline on the hub. Without `weights`, the run's `sample.weights` decide."""
-    path = user_path(source)
-    if isinstance(source, str) and is_hub_name(source):
-        stored = open_pipeline(download_pipeline(source), source, options.trust_code)
-    elif is_export(path):
-        stored = _open_export(path.resolve(), weights, options.trust_code)
+    """A string may also name a model on the Hub. Without `weights`, the run's `sample.weights` decide."""
+    repository = open_repository(source)
+    fetch_model(repository, *["*.py"] * options.trust_code)
+    path = repository.folder
+    if is_export(path):
+        stored = _open_export(path.resolve(), repository.origin, weights, options.trust_code)
     else:
         stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, options)
+        if is_hub_name(repository.origin):
+            stored = replace(stored, origin=repository.origin)
     return with_moved_parts(stored, options)
 
 
@@ -157,11 +162,6 @@ def with_moved_parts(stored: StoredModel, options: OpenOptions) -> StoredModel:
     return replace(stored, usage=usage)
 
 
-def is_hub_name(name: str) -> bool:
-    """Whether `name` looks like a model on the Hub. `runs/typo` is taken for a mistyped path instead."""
-    return bool(re.fullmatch(r"(?!runs/)\w[\w.-]*/[\w.-]+", name)) and not Path(name).parent.exists()
-
-
 def _open_checkpoint(
     checkpoint: Checkpoint, weights: WeightsName | None, options: OpenOptions
 ) -> StoredModel:
@@ -187,28 +187,29 @@ def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
     return f"ema/{name}" if weights == "ema" and f"ema/{name}" in checkpoint.tensors else f"weights/{name}"
 
 
-def _open_export(folder: Path, weights: WeightsName | None, trust_code: bool) -> StoredModel:
+def _open_export(folder: Path, origin: str, weights: WeightsName | None, trust_code: bool) -> StoredModel:
     index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
     is_ours = index.get("_class_name") == "MoEDiffPipeline"
     stored = (
-        _open_own_pipeline(folder, index, trust_code)
+        _open_own_pipeline(folder, origin, index, trust_code)
         if is_ours
-        else open_pipeline(folder, str(folder), trust_code)
+        else open_pipeline(folder, origin, trust_code)
     )
     # A pipeline from elsewhere has one set of weights, which serves as both `ema` and `live`.
     if (is_ours or stored.step) and weights not in (None, stored.weights):
-        raise UserError(f"{folder} holds only the {stored.weights} weights. Ask for those.")
+        raise UserError(f"{origin} holds only the {stored.weights} weights. Ask for those.")
     return stored
 
 
-def _open_own_pipeline(folder: Path, index: dict[str, Any], trust_code: bool) -> StoredModel:
+def _open_own_pipeline(folder: Path, origin: str, index: dict[str, Any], trust_code: bool) -> StoredModel:
     check_export_version(index.get("format_version"))
-    vae = {"path": str(folder / "vae")} if index["vae"][0] else None
+    place = {"path": origin, "subfolder": "vae"} if is_hub_name(origin) else {"path": str(folder / "vae")}
+    vae = place if index["vae"][0] else None
     if vae and not index.get("uses_latent_statistics"):
         vae |= NO_LATENT_STATISTICS
     names = index["id2label"]
     return StoredModel(
-        str(folder),
+        origin,
         *open_component(folder / "transformer", trust_code, folder, *noted_code_folders(folder)),
         validate(Usage, {"objective": index["objective"], "sample": index["sample"], "vae": vae}),
         weights=index["weights"],

@@ -15,15 +15,19 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
-from moediff.checkpoint.pretrained import WEIGHTS_FILE
+from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
+from moediff.checkpoint.weight_files import fetch_weights
 from moediff.config.dotted import code_folders
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import open_component
+from moediff.convert.downloading import fetch_model
 from moediff.convert.export_notes import noted_code_folders
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.errors import UserError
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage
+from moediff.files import user_path
+from moediff.hub import open_repository, with_revision
 from moediff.inference.generation import ImageMaker, with_overrides
 from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
 from moediff.models.dit import DiT
@@ -75,9 +79,12 @@ class MoEDiffPipeline(DiffusionPipeline):
     def from_pretrained(
         cls, pretrained_model_name_or_path: Any, trust_code: bool = False, **options: Any
     ) -> "MoEDiffPipeline":
-        """A model that needs classes from outside moediff imports them only with `trust_code=True`."""
+        """A folder, or a name on the Hub with `@revision` or `revision=`.
+
+        A model that needs classes from outside moediff imports them only with `trust_code=True`.
+        """
         options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Otherwise diffusers would warn.
-        root = Path(pretrained_model_name_or_path)
+        root = _export_folder(pretrained_model_name_or_path, trust_code, options)
         folder = root / "transformer"
         if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
             # This is strict, where diffusers would only warn of tensors that are missing or unknown.
@@ -85,7 +92,7 @@ class MoEDiffPipeline(DiffusionPipeline):
             if network.own_classes:
                 model = StoredModel(str(root), network, read, Usage()).load()
                 options["transformer"] = model.to(options.get("dtype") or options.get("torch_dtype"))
-        return super().from_pretrained(pretrained_model_name_or_path, **options)
+        return super().from_pretrained(root, **options)
 
     def __call__(
         self,
@@ -140,6 +147,20 @@ class MoEDiffPipeline(DiffusionPipeline):
         if not 0 <= operator.index(label) < (rows := self.transformer.label_embedding.num_embeddings):
             raise UserError(f"There is no label {label}: they run from 0 to {rows - 1}.")
         return operator.index(label)
+
+
+def _export_folder(source: Any, trust_code: bool, options: dict[str, Any]) -> Path:
+    """diffusers' own download would look for moediff's code in the repository."""
+    if not user_path(source).exists():  # As in diffusers, a folder has no use for a revision.
+        source = with_revision(source, options.pop("revision", None))
+    access = {key: options[key] for key in ("token", "cache_dir", "local_files_only") if key in options}
+    repository = open_repository(source, **access)
+    fetch_model(repository, *["*.py"] * trust_code)
+    if not repository.fetch(INDEX_FILE):
+        raise UserError(f"{source} has no {INDEX_FILE}. Give a folder that `moediff export` wrote.")
+    if "vae" not in options and repository.fetch("vae/config.json"):
+        fetch_weights(repository, "vae")
+    return repository.folder
 
 
 def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
-from moediff.checkpoint.manifest import read_manifest
+from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
 from moediff.errors import UserError
 from moediff.files import user_path
+from moediff.hub import open_repository
 
 Load = Callable[[Sequence[str]], Any]  # Loads the config, with these overrides after the user's own.
 
@@ -58,7 +59,7 @@ def with_inherited_settings(values: dict[str, Any], trust_code: bool) -> dict[st
     """A user's recipe has its architecture in `settings`, so inherit them from a run of the same recipe."""
     if not (isinstance(values.get("init_from"), str) and isinstance(values["settings"], dict)):
         return values
-    own = _config_at(str(values.get("output_dir")))
+    own = _config_at(user_path(str(values.get("output_dir"))))
     stored = own or _config_at(values["init_from"])
     if stored.get("recipe") != values["recipe"]:
         return values
@@ -68,10 +69,12 @@ def with_inherited_settings(values: dict[str, Any], trust_code: bool) -> dict[st
     return values | {"settings": stored["settings"] | values["settings"]}
 
 
-def _config_at(path: str) -> dict[str, Any]:
-    """The config of the run or checkpoint at `path`, else empty. Errors are reported when the model opens."""
+def _config_at(source: str | Path) -> dict[str, Any]:
+    """The config of the run or checkpoint `source`, else empty. Errors are reported when the model opens."""
     with suppress(UserError, OSError):
-        return read_manifest(find_checkpoint(user_path(path))).run.config
+        repository = open_repository(source)
+        repository.fetch(MANIFEST_FILE, *repository.matching(f"checkpoints/*/{MANIFEST_FILE}")[-1:])
+        return read_manifest(find_checkpoint(repository.folder)).run.config
     return {}
 
 

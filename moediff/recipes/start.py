@@ -19,7 +19,9 @@ from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.files import user_path
+from moediff.hub import is_pinned_as
 from moediff.inference.loading import OpenOptions, described_model, open_model
+from moediff.recipes.hub_commits import with_encoder_commits, with_model_commits
 from moediff.recipes.inheriting import (
     Sections,
     given_keys,
@@ -52,7 +54,7 @@ class Start:
         if self.stored is None or hasattr(self.config, "base"):
             return self.stored.constants if self.stored else {}
         old, new = self.stored.usage.text_encoder, self.config.text_encoder
-        is_same = old and new and (old.path, old.null_caption) == (new.path, new.null_caption)
+        is_same = old and new and is_pinned_as(new.path, old.path) and old.null_caption == new.null_caption
         return self.stored.constants if is_same else {}
 
     def open_data(self) -> TrainingData:
@@ -99,6 +101,7 @@ def start(
 
     `own` is the network of a user's recipe that builds its model itself.
     """
+    config = with_model_commits(config)
     if hasattr(config, "base"):
         return _from_base(config, trust_code, changed_defaults or {})
 
@@ -119,7 +122,7 @@ def start(
         network, settings = inherited_network(config, given, stored, is_resumed)
         config = with_model(config, network, settings)
     if hasattr(config, "objective"):
-        config = with_usage(config, inherited_by_new_run(config, network, stored))
+        config = with_encoder_commits(with_usage(config, inherited_by_new_run(config, network, stored)))
     weights = open_weights if config.init_from else None
     return Start(config, network, stored, weights, "num_classes" in given)
 
@@ -161,7 +164,7 @@ def _from_base(config: Any, trust_code: bool, changed_defaults: Sections) -> Sta
     inherited = inherited_from_base(config, base, changed_defaults)
     identity = {"path": base.origin, "weights": base.weights, "checksum": base.checksum}
     config = config.model_copy(update={"base": config.base.model_copy(update=identity)})
-    return Start(with_usage(config, inherited), base.network, base)
+    return Start(with_encoder_commits(with_usage(config, inherited)), base.network, base)
 
 
 def _warn_of_other_training(before: Usage, config: Any) -> None:

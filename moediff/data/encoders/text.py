@@ -1,22 +1,22 @@
 """The frozen text encoders: PixArt's T5, Stable Diffusion's CLIP, and SDXL's two CLIPs."""
 
 import hashlib
-import json
 import os
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
+from moediff.checkpoint.pretrained import INDEX_FILE, check_spare_tensors, limiting_tensors, spare_tensors
+from moediff.checkpoint.weight_files import TRANSFORMERS, fetch_weights
 from moediff.console import quiet_transformers
 from moediff.data.config import TextEncoderConfig
 from moediff.data.files.text_files import clean_caption
-from moediff.errors import UserError, summary
-from moediff.files import located, read_settings_text
+from moediff.errors import UserError, explanation
+from moediff.files import read_json
+from moediff.hub import is_hub_name, open_encoder_repository
 
 EncoderKind = Literal["t5", "clip", "two_clips"]
 
@@ -25,6 +25,15 @@ CLASSES = {
     "clip": ("CLIPTextModel",),
     "two_clips": ("CLIPTextModel", "CLIPTextModelWithProjection"),
 }
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+)
 T5_LENGTH = 120  # PixArt-α's.
 GPU_BATCH = 8
 MEMO_BYTES = 2**27
@@ -37,7 +46,8 @@ class TextEncoder:
     def __init__(self, kind: EncoderKind, config: TextEncoderConfig, device: torch.device) -> None:
         self.kind, self.device = kind, device
         dtype = torch.float32 if device.type == "cpu" else torch.float16
-        self.pipeline_settings, self.tokenizers, self.modules = _load(kind, config, dtype)
+        # For a name on the Hub, `path` has the commit.
+        self.path, self.pipeline_settings, self.tokenizers, self.modules = _load(kind, config, dtype)
         self.fingerprint = _fingerprint(self.modules)
         if config.fingerprint not in (None, self.fingerprint):
             raise UserError(
@@ -103,21 +113,27 @@ def _tokenize(kind: EncoderKind, tokenizers: list[Any], length: int, text: str) 
 
 def _load(
     kind: EncoderKind, config: TextEncoderConfig, dtype: torch.dtype
-) -> tuple[dict[str, Any], list[Any], list[Any]]:
+) -> tuple[str, dict[str, Any], list[Any], list[Any]]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive a worker's fork.
 
     path = str(config.path)
-    source = located(path)
     tokenizers, modules = [], []
     try:
-        pipeline = _pipeline_settings(source)
+        repository = open_encoder_repository(path)
+        source = repository.folder.resolve()
+        # An encoder by itself has no index.
+        pipeline = read_json(source / INDEX_FILE) if repository.fetch(INDEX_FILE) else {}
         for class_name, suffix in zip(CLASSES[kind], ("", "_2"), strict=False):
             folders = [
                 f"{part}{suffix}" if pipeline or suffix else "" for part in ("text_encoder", "tokenizer")
             ]
+            if not repository.fetch(file := f"{folders[0]}/config.json".lstrip("/")):
+                raise UserError(f"It has no {file}.")
+            weights = fetch_weights(repository, folders[0], TRANSFORMERS)
+            repository.fetch(*(f"{folders[1]}/{file}".lstrip("/") for file in TOKENIZER_FILES))
             with quiet_transformers() as transformers, limiting_tensors():
                 module, report = getattr(transformers, class_name).from_pretrained(
-                    source, subfolder=folders[0], dtype=dtype, output_loading_info=True
+                    source, subfolder=folders[0], **weights.arguments, dtype=dtype, output_loading_info=True
                 )
                 if missing := min(report["missing_keys"], default=None):
                     raise ValueError(f"it is not a complete {class_name}: it lacks {missing}")
@@ -130,23 +146,12 @@ def _load(
             modules.append(module)
     except Exception as error:  # transformers and the hub report a missing model in many ways.
         raise UserError(
-            f"Cannot load the text encoder {path}. {summary(error)}.\nSet text_encoder.path to the folder or "
-            f"the Hugging Face name of a diffusers pipeline that holds a {' and a '.join(CLASSES[kind])}"
+            f"Cannot load the text encoder {path}. {explanation(error)}.\n"
+            "Set text_encoder.path to the folder or the Hugging Face name of a diffusers pipeline that "
+            f"holds a {' and a '.join(CLASSES[kind])}"
             f"{'' if kind == 'two_clips' else ', or of that encoder itself'}."
         ) from error
-    return pipeline, tokenizers, modules
-
-
-def _pipeline_settings(source: str) -> dict[str, Any]:
-    """The pipeline's model_index.json, or an empty dict if `source` is an encoder by itself."""
-    from huggingface_hub import errors, hf_hub_download
-
-    name = "model_index.json"
-    try:
-        file = Path(source, name) if Path(source).exists() else Path(hf_hub_download(source, name))
-    except errors.EntryNotFoundError:
-        return {}
-    return json.loads(read_settings_text(file)) if file.exists() else {}
+    return repository.origin if is_hub_name(repository.origin) else path, pipeline, tokenizers, modules
 
 
 def _fingerprint(modules: list[Any]) -> str:

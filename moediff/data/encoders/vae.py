@@ -1,8 +1,8 @@
 """The frozen autoencoder between images and the latents that a model sees."""
 
 import logging
-import warnings
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from moediff.checkpoint.checksums import weights_checksum
 from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors
+from moediff.checkpoint.weight_files import fetch_weights
 from moediff.data.config import VaeConfig
 from moediff.data.shapes import Shape
-from moediff.errors import UserError, summary
-from moediff.files import located
+from moediff.errors import UserError, explanation
+from moediff.files import read_json
+from moediff.hub import is_hub_name, open_encoder_repository
 
 logger = logging.getLogger(__name__)
 
@@ -152,24 +154,26 @@ def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[f
 
 
 def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
-    """The VAE, and `config` with its scaling and fingerprint filled in."""
+    """The VAE, and `config` with its scaling, its fingerprint and any Hub commit filled in."""
     import diffusers  # It is slow to import, and training on pixels does not need it.
 
     try:
-        warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it.
-        source = located(config.path)
-        settings = diffusers.AutoencoderKL.load_config(source, subfolder=config.subfolder)
+        repository, subfolder = open_encoder_repository(config.path), config.subfolder or ""
+        if not repository.fetch(PurePosixPath(subfolder, "config.json").as_posix()):
+            raise UserError(f"It has no {PurePosixPath(subfolder, 'config.json')}.")
+        folder = repository.folder.resolve() / subfolder
+        settings, weights = read_json(folder / "config.json"), fetch_weights(repository, subfolder)
         class_name = (
             "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"
         )
         with limiting_tensors():
             module, report = getattr(diffusers, class_name).from_pretrained(
-                source, subfolder=config.subfolder, low_cpu_mem_usage=False, output_loading_info=True
+                folder, **weights.arguments, low_cpu_mem_usage=False, output_loading_info=True
             )
         check_spare_tensors(sorted(report["unexpected_keys"]), config.path, bool(config.fingerprint))
     except Exception as error:  # diffusers and the hub report a missing model in many ways.
         raise UserError(
-            f"Cannot load the VAE {config.path}. {summary(error)}.\n"
+            f"Cannot load the VAE {config.path}. {explanation(error)}.\n"
             "Set vae.path to the folder or the Hugging Face name of a diffusers AutoencoderKL."
         ) from error
     if report["missing_keys"]:
@@ -185,4 +189,5 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
             f"{fingerprint}, and vae.fingerprint is {config.fingerprint}.\nGive the path of the right one."
         )
     filled = {key: getattr(vae, key) for key in ("scaling", "latents_mean", "latents_std")}
-    return vae, config.model_copy(update={**filled, "fingerprint": fingerprint})
+    path = repository.origin if is_hub_name(repository.origin) else config.path
+    return vae, config.model_copy(update={**filled, "fingerprint": fingerprint, "path": path})

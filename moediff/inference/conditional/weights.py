@@ -10,10 +10,10 @@ from torch import Tensor
 from moediff.adapters.conditional.model import AdaptedModel, initial_tensor, owner_of
 from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
+from moediff.convert.downloading import model_folder
 from moediff.convert.upstream.loradapter import LAYERS_FILE, adapter_folders, read_adapter
 from moediff.errors import UserError, either
 from moediff.families.base.stored import WeightsName
-from moediff.files import user_path
 from moediff.inference.conditional.adapter_setup import AdapterSetup
 from moediff.inference.conditional.config_check import check_encoder, require_fit
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
@@ -47,7 +47,7 @@ def stored_adapters(checkpoint: Checkpoint, weights: WeightsName) -> dict[str, S
 
 def adapters_at(location: str) -> dict[str, Source]:
     """The adapters in a run, a checkpoint or a LoRAdapter folder."""
-    path = user_path(location).resolve()
+    path = model_folder(location, "*-checkpoint.pt", "*/*-checkpoint.pt").resolve()
     if folders := adapter_folders(path):
         return {name: Source(folder, partial(read_adapter, folder)) for name, folder in folders.items()}
     try:

@@ -40,6 +40,7 @@ def set_up(
     config = config.model_copy(
         update={"frozen_checksum": network.frozen_checksum(), "code_folders": code_folders()}
     )
+    begun = start(config, trust_code, own=network)
     total, trained = (
         sum(weight.numel() for weight in model.parameters() if weight.requires_grad or counts_frozen)
         for counts_frozen in (True, False)
@@ -52,12 +53,12 @@ def set_up(
     ]
     recipe._moediff_job = job = TrainingJob(
         recipe=recipe,
-        config=config,
+        config=begun.config,
         network=network,
         examples=examples,
         held_out_example=examples.held_out_example,
         build_model=lambda: model,  # The same instance, as the recipe may have kept parts of it.
-        initial_weights=start(config, trust_code, own=network).initial_weights,
+        initial_weights=begun.initial_weights,
         frozen_weights=lambda: network.initial_weights(config.seed),
         describe=lambda: description,
         defines_run=lambda key: key == "frozen_checksum",

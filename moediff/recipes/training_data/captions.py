@@ -18,6 +18,7 @@ from moediff.distributed.device import default_device
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.text_conditioning import TextConditioning, widened
+from moediff.hub import is_pinned_as
 from moediff.recipes.training_data.saved_captions import Saved, saved_by_run, take_null_file
 
 
@@ -68,6 +69,8 @@ class CaptionInputs:
         self.constants: Mapping[str, Tensor] = self.conditioning.prepare(self.prompts, self.device)
         self.length = len(self.constants["null_caption"])
         filled: dict[str, object] = {"max_length": self.length}
+        if self.conditioning.loaded or self.are_text:
+            filled["path"] = self.encoder().path
         if self.are_text:
             filled["fingerprint"] = self.encoder().fingerprint
         else:
@@ -109,7 +112,11 @@ class CaptionInputs:
     def _compare_encoder(self, cache: CacheSource, given: TextEncoderConfig) -> None:
         """If the config names another path and no fingerprint, only the weights can show if they match."""
         made = cache.plan.encoder
-        if not (made and made.fingerprint) or given.fingerprint or given.path in (None, made.path):
+        if (
+            not (made and made.fingerprint)
+            or given.fingerprint
+            or is_pinned_as(given.path or made.path, made.path)
+        ):
             return
         try:
             self.encoder()  # Loading checks its weights against the cache's fingerprint.

@@ -7,6 +7,7 @@ from typing import Any
 
 from moediff.adapters.lora.layers import add_adapters
 from moediff.adapters.lora.targets import find_targets
+from moediff.checkpoint.reader import reader_of
 from moediff.config.loading import read_yaml, resolve
 from moediff.config.section import validate
 from moediff.convert.published_networks import published_network
@@ -15,11 +16,12 @@ from moediff.engine.job import job_of
 from moediff.errors import UserError
 from moediff.families.base.costs import TracedCosts
 from moediff.families.base.family import Family
+from moediff.families.base.stored import StoredModel, Usage
+from moediff.hub import is_hub_name
 from moediff.inference.conditional.adapter_setup import adapted_model
-from moediff.inference.loading import is_hub_name
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import read_settings
-from moediff.recipes.inheriting import given_keys
+from moediff.recipes.inheriting import given_keys, inherited_network
 from moediff.recipes.own.config import OwnRecipeConfig
 from moediff.recipes.registry import allow_own_classes, load_recipe_config, recipe_name
 from moediff.recipes.setting_up import make_recipe, starting_point
@@ -61,14 +63,16 @@ def _network(config: Any, trust_code: bool) -> tuple[Family, int | None]:
     """The network, and the caption length if a stored model has one."""
     has_base = hasattr(config, "base")
     key, source = ("base.path", config.base.path) if has_base else ("init_from", config.init_from)
-    if source and is_hub_name(source) and not config.takes_weights_alone:
+    if is_hub_name(source) and not config.takes_weights_alone:
         try:
-            network = published_network(source)
+            published = published_network(source, trust_code)
         except UserError as error:
             raise UserError(f"{key}: {error}") from error
-        if size := given_keys(config, "model").get("input_size"):
-            network = network.with_arguments(sample_size=size)
-        return network, None
+        if published and has_base:
+            return published, None
+        if published:
+            outline = StoredModel(source, published, reader_of({}), Usage())
+            return inherited_network(config, given_keys(config, "model"), outline, is_resumed=False)[0], None
     if has_base:  # Starting from it would read all its weights, for their checksum.
         base = open_start(key, source, config.base.weights, trust_code)
         network, text_encoder = base.network, base.usage.text_encoder

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import Section, validate
+from moediff.convert.downloading import model_folder
 from moediff.data.config import DataConfig
 from moediff.diffusion.config import DdpmConfig, EdmConfig
 from moediff.distributed.cluster import Cluster
@@ -121,8 +123,8 @@ def _encoder(stored: StoredModel, request: Request, cluster: Cluster) -> Encoder
 
 
 def _data(stored: StoredModel, request: Request) -> DataConfig:
-    folder = Path(stored.origin)
-    values = dict(Checkpoint(folder).run.config["data"]) if folder.is_dir() and not is_export(folder) else {}
+    folder = model_folder(stored.origin)
+    values = {} if is_export(folder) else dict(Checkpoint(find_checkpoint(folder)).run.config["data"])
     if request.data_kind not in (None, values.get("kind")):
         values = {"kind": request.data_kind, "workers": values.get("workers", 0)}
     if not values:

@@ -74,7 +74,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
         base=options.base if config.get("lora") else None,
         trust_code=options.trust_code,
     )
-    stored = open_model(run.folder, options=apt)
+    stored = open_model(run.hub_name or run.folder, options=apt)
     model = stored.load().to(default_device())
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)

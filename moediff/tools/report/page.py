@@ -45,7 +45,7 @@ class Chapter:
 
 
 def write_report(
-    paths: Sequence[Path], out: Path, samples: int, options: OpenOptions = DEFAULT_OPTIONS
+    paths: Sequence[str | Path], out: Path, samples: int, options: OpenOptions = DEFAULT_OPTIONS
 ) -> None:
     if len(paths) > len(PENS):
         raise UserError(f"A report can tell {len(PENS)} runs apart, not {len(paths)}. Give fewer.")

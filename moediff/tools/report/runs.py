@@ -1,6 +1,7 @@
 """What a folder says about its run, without loading a weight."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,10 +13,12 @@ from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
 from moediff.config.dotted import UntrustedCodeError, is_dotted
 from moediff.config.loading import read_yaml
 from moediff.config.section import flatten
+from moediff.convert.downloading import fetch_model
 from moediff.errors import UserError, explain_os_errors
 from moediff.families.base.family import Family
 from moediff.families.registry import built_in_network
 from moediff.files import read_settings_text
+from moediff.hub import Repository, is_hub_name, open_repository
 from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.tools.report.history import History, read_history
 
@@ -26,6 +29,7 @@ UNSET = "–"
 class Run:
     name: str
     folder: Path
+    hub_name: str | None = None  # With its commit.
     config: dict[str, Any] = field(default_factory=dict)
     history: History = field(default_factory=History)
     state: RunState | None = None  # Of the newest checkpoint.
@@ -55,18 +59,24 @@ class Run:
             self.notes.append(str(error))
 
 
-def open_runs(paths: Sequence[Path], trust_code: bool = False) -> list[Run]:
-    """Each run is named after its folder, or after its whole path if two folders have the same name."""
-    folders = {path.resolve(): path for path in paths}
-    names = [folder.name for folder in folders]
+def open_runs(sources: Sequence[str | Path], trust_code: bool = False) -> list[Run]:
+    """Each run is named after its folder or repository, or after its whole path if two have the same name."""
+    found = {each.origin: (each, str(source)) for source in sources for each in [open_repository(source)]}
+    names = {
+        origin: Path(source if is_hub_name(source) else origin).name for origin, (_, source) in found.items()
+    }
+    counts = Counter(names.values())
     return [
-        _open_run(folder.name if names.count(folder.name) == 1 else str(path), path, trust_code)
-        for folder, path in folders.items()
+        _open_run(names[origin] if counts[names[origin]] == 1 else source, repository, trust_code)
+        for origin, (repository, source) in found.items()
     ]
 
 
-def _open_run(name: str, folder: Path, trust_code: bool) -> Run:
-    run, settings, metrics = Run(name, folder), folder / "config.yaml", folder / "metrics.jsonl"
+def _open_run(name: str, repository: Repository, trust_code: bool) -> Run:
+    fetch_model(repository, "config.yaml", "metrics.jsonl", "status", "previews/*.png")
+    folder = repository.folder
+    run = Run(name, folder, repository.origin if is_hub_name(repository.origin) else None)
+    settings, metrics = folder / "config.yaml", folder / "metrics.jsonl"
     with explain_os_errors(f"read {folder}"):
         has_checkpoint = (folder / MANIFEST_FILE).exists() or bool(list_checkpoints(folder))
         if not (has_checkpoint or settings.is_file() or metrics.is_file() or is_export(folder)):
@@ -81,7 +91,7 @@ def _open_run(name: str, folder: Path, trust_code: bool) -> Run:
             else:
                 run.network = built_in_network(state.model_class, state.architecture)
         elif is_export(folder):
-            stored = open_model(folder, options=OpenOptions(trust_code=trust_code))
+            stored = open_model(run.hub_name or folder, options=OpenOptions(trust_code=trust_code))
             run.config = stored.usage.model_dump(mode="json")
             run.network, run.saved_step = stored.network, stored.step
             run.own_model = None if stored.network.is_built_in else stored.network.class_name
@@ -103,7 +113,7 @@ def summarize(run: Run) -> dict[str, str]:
     planned = run.value("train", "steps")
     of_planned = f" of {planned:,}" if isinstance(planned, int) and run.status else ""
     facts = {
-        "Folder": str(run.folder),
+        "Folder": run.hub_name or str(run.folder),
         "Recipe": settings.get("recipe"),
         "Model": run.own_model or (run.network and run.network.describe()),
         "Base": settings.get("base.path"),

@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
+from moediff.checkpoint.manifest import MANIFEST_FILE
 from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
+from moediff.convert.downloading import model_folder
 from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.shared_folder import locking_together
@@ -21,6 +23,7 @@ from moediff.engine.kernel_choice import Job, choose_kernel
 from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, WeightsName
+from moediff.hub import is_hub_name, open_repository
 from moediff.inference.conditional.loading import open_adapted
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
 from moediff.inference.loading import OpenOptions, is_export, open_model
@@ -38,7 +41,7 @@ KERNEL_FILE = "sampling-kernel.json"
 
 @dataclass(frozen=True)
 class Request:
-    run: Path
+    run: str | Path
     out: Path
     num: int | None
     seed: int
@@ -63,10 +66,10 @@ def sample(request: Request, cluster: Cluster) -> None:
     sources = None
     with cluster.together():
         if cluster.is_main:
-            sources = list(map(str, _sources(request)))
+            sources = _sources(request)
     (sources,), faults = cluster.gather(sources), []
     with locking_together(request.out, cluster, "--out", (KERNEL_FILE, *OWN_FILES)):
-        for source in map(Path, sources):
+        for source in sources:
             try:
                 _sample_from(source, request, cluster)
             except DamagedCheckpointError as error:  # A sweep goes on with its other checkpoints.
@@ -79,10 +82,16 @@ def sample(request: Request, cluster: Cluster) -> None:
         raise DamagedCheckpointError("\n".join(faults))
 
 
-def _sources(request: Request) -> list[Path]:
+def _sources(request: Request) -> list[str]:
+    """A name on the Hub gets its commit here, so that all ranks and all guidance scales see one model."""
+    repository = open_repository(request.run)
+    run = repository.folder
     if not request.checkpoints:
-        return [request.run if is_export(request.run) else find_checkpoint(request.run)]
-    saved = {step_of(folder): folder for folder in list_checkpoints(request.run)}
+        if is_hub_name(repository.origin):
+            return [repository.origin]
+        return [str(run if is_export(run) else find_checkpoint(run))]
+    repository.fetch(*repository.matching(f"checkpoints/*/{MANIFEST_FILE}"))
+    saved = {step_of(folder): folder for folder in list_checkpoints(run)}
     if not saved:
         raise UserError(f"--checkpoints needs a run with checkpoints, and {request.run} has none.")
     steps = saved.keys() if "all" in request.checkpoints else dict.fromkeys(request.checkpoints)
@@ -90,10 +99,13 @@ def _sources(request: Request) -> list[Path]:
         raise UserError(
             f"{request.run} has no checkpoint of step {missing[0]}. Steps that work: {either(saved)}."
         )
-    return [saved[int(step)] for step in steps]
+    folders = [saved[int(step)] for step in steps]
+    for folder in folders:
+        repository.fetch(*repository.matching(f"checkpoints/{folder.name}/rank-*"))
+    return list(map(str, folders))
 
 
-def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
+def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     with cluster.together():
         stored, module, default = _open(source, request, cluster.device)
         if request.overrides.get("prompts") and stored.network.condition != "text":
@@ -146,9 +158,10 @@ def _sample_from(source: Path, request: Request, cluster: Cluster) -> None:
             _fill(folder, settings, maker, request.seed, cluster)
 
 
-def _open(source: Path, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
-    if not is_export(source) and Checkpoint(source).run.config.get("adapters"):
-        run = open_adapted(source, device, request.weights, request.options, request.conditions.changes)
+def _open(source: str, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
+    folder = model_folder(source)
+    if not is_export(folder) and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
+        run = open_adapted(folder, device, request.weights, request.options, request.conditions.changes)
         return run.stored, run.model, conditioned_maker(run, request.conditions)
     if request.conditions != ConditionRequest():
         raise UserError(f"{source} has no conditional adapters. Leave out --condition and its options.")

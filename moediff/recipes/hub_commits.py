@@ -1,0 +1,51 @@
+"""A run records the commit of each model that it takes from the Hub, and keeps it when the branch moves."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from moediff.checkpoint.reader import readable_checkpoints
+from moediff.errors import UserError
+from moediff.files import user_path
+from moediff.hub import is_hub_name, is_pinned_as, open_repository
+
+logger = logging.getLogger(__name__)
+
+
+def with_model_commits(config: Any) -> Any:
+    """Give `init_from` and `base.path` the commits that the run began with."""
+    recorded, source = _recorded_config(config), config.init_from
+    if recorded:
+        source = _kept("init_from", source, recorded.get("init_from"))
+    elif is_hub_name(source):
+        with suppress(UserError):  # It is reported when the model is opened, which `plan` never does.
+            source = open_repository(source).origin
+    if source != config.init_from:
+        config = config.model_copy(update={"init_from": source})
+    return _with_recorded_paths(config, recorded, "base")
+
+
+def with_encoder_commits(config: Any) -> Any:
+    """Give a resumed run's encoders their commits. A new run records them as it loads the encoders."""
+    return _with_recorded_paths(config, _recorded_config(config), "vae", "text_encoder")
+
+
+def _recorded_config(config: Any) -> dict[str, Any]:
+    newest = next(readable_checkpoints(user_path(config.output_dir)), None)
+    return newest.run.config if newest else {}
+
+
+def _with_recorded_paths(config: Any, recorded: dict[str, Any], *names: str) -> Any:
+    for name in names:
+        if (section := getattr(config, name, None)) and recorded.get(name):
+            path = _kept(f"{name}.path", section.path, recorded[name].get("path"))
+            if path != section.path:
+                config = config.model_copy(update={name: section.model_copy(update={"path": path})})
+    return config
+
+
+def _kept(key: str, given: str | None, recorded: str | None) -> str | None:
+    if given == recorded or not is_pinned_as(given, recorded):
+        return given
+    logger.info("%s stays at %s, the commit that the run began with.", key, recorded)
+    return recorded
