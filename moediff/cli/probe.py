@@ -35,10 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     data = parser.add_argument_group("data, by default the run's")
     data.add_argument(
-        "--data-kind", choices=["cifar10", "cifar100", "tiny_imagenet", "idx", "folder", "webdataset"]
+        "--data-kind",
+        choices=["cifar10", "cifar100", "tiny_imagenet", "idx", "folder", "parquet", "webdataset"],
     )
     data.add_argument("--data-path", metavar="PATH")
-    data.add_argument("--test-path", metavar="PATH", help="the test split of a folder or webdataset")
+    data.add_argument(
+        "--test-path", metavar="PATH", help="the test split, for folder, parquet and webdataset"
+    )
     data.add_argument(
         "--train-samples",
         type=at_least(1, MAX_INTEGER),

@@ -69,7 +69,7 @@ class DataConfig(BaseDataConfig):
     kind: Annotated[KindName, BeforeValidator(lambda kind: "auto" if kind is None else kind)] = "auto"
     """The format of the data. `auto` [finds it from the files](2-train/data.md#leaving-out-the-kind)."""
     path: str | None = None
-    """Where the data are. For `parquet` it may be a Hugging Face name, as `owner/name` or `owner/name@revision`.
+    """Where the data are. For `parquet` it may be a Hugging Face name: `org/name` or `org/name@revision`.
     Default: required, except for `digits`, `captioned_digits` and `synthetic`.
     """
     split: str | None = None
@@ -109,7 +109,7 @@ class DataConfig(BaseDataConfig):
     caption_prefix: str = ""
     """Text to put before each caption that is taken from a file name."""
     image_column: str = "file_name"
-    """The column with the image's path, relative to the metadata file. In parquet it may hold the image itself,
+    """The column with the image's path, relative to the metadata file. In parquet it may hold the image,
     and is [found by its type](2-train/data.md#parquet-and-the-hub) while this key has its default.
     """
     caption_column: str = "text"

@@ -29,7 +29,7 @@ LANDMARKS = {
     "cache": ("shard-00000.safetensors",),
     "cifar10": ("cifar-10-batches-py", "data_batch_1"),
     "cifar100": ("cifar-100-python",),
-    "pixart": ("InternData", "data_info.json", "partition"),
+    "pixart": ("InternData", "data_info.json", "partition/data_info.json"),
     "tiny_imagenet": ("tiny-imagenet-200", "wnids.txt", "val/val_annotations.txt"),
 }
 FILE_PATTERNS = {
@@ -60,10 +60,14 @@ def with_found_kind(config: DataConfig, condition: ConditionKind) -> tuple[DataC
                 "For a data set on the Hugging Face Hub, set data.kind=parquet."
             )
         kinds = [name for name, kind in KINDS.items() if kind.source and kind.needs_path]
-        raise UserError(f"{path} has no data that moediff knows. Check data.path, or set data.kind to {either(kinds)}.")
+        raise UserError(
+            f"{path} has no data that moediff knows. Check data.path, or set data.kind to {either(kinds)}."
+        )
     ((kind, reason),) = found.items()
     try:
-        return validate(_WithData, {"data": config.model_dump(exclude_unset=True) | {"kind": kind}}).data, reason
+        return validate(
+            _WithData, {"data": config.model_dump(exclude_unset=True) | {"kind": kind}}
+        ).data, reason
     except UserError as error:
         raise UserError(f"{path} is read as data.kind={kind}, since it has {reason}.\n{error}") from None
 
@@ -75,7 +79,7 @@ def is_of_another_kind(path: str, kind: str) -> bool:
         found.add("captioned_folder")  # It reads images without captions too.
     if "cache" in found:
         found.add("captioned_cache")
-    return bool(found) and kind not in found and not (kind in ("folder", "captioned_folder") and found & {*LANDMARKS} - {"cache"})
+    return bool(found) and kind not in found
 
 
 def kinds_at(path: Path) -> Findings:
@@ -111,12 +115,12 @@ def _survey(root: Path) -> Index:
     found: Findings = {}
     waiting, seen, files = deque([(root, "")]), [], 0
     while waiting and files < ENOUGH_FILES and len(seen) < ENOUGH_FOLDERS:
-        folder = listed_folder(*waiting.pop())
+        folder = listed_folder(*waiting.popleft())
         seen.append(folder.path)
         files += len(folder.files) if folder.prefix else 0
         found = dict(_signs_in(folder)) | found
-        below = [(folder.path / name, f"{folder.prefix}{name}/") for name in folder.subfolders]
-        waiting.extendleft(below)
+        names = sorted(folder.subfolders, key=lambda name: name != "train")  # It may hold the metadata.
+        waiting.extend((folder.path / name, f"{folder.prefix}{name}/") for name in names)
     return {"kinds": pack_json(dict(sorted(found.items())))} | watching(seen)
 
 
@@ -140,6 +144,8 @@ def _signs_in(folder: Folder) -> Iterator[tuple[str, str]]:
     }
     stems = set(map(stem_of, images))
     files["captioned_folder"] = [name for name in ending_in(*CAPTION_SUFFIXES) if stem_of(name) in stems]
+    if images and not is_top and folder.path.with_name(f"{folder.path.name}_stats.json").exists():
+        yield "captioned_folder", f"img2dataset's {prefix[:-1]}_stats.json"
     if images and not is_top and KOHYA_FOLDER.fullmatch(folder.path.name):
         yield "captioned_folder", f"a folder named as kohya's, {prefix}"
     yield from ((kind, prefix + names[0]) for kind, names in files.items() if names)
@@ -154,7 +160,11 @@ def _without_doubtful(found: Findings, config: DataConfig, condition: ConditionK
     found = dict(found)
     if images := found.get("folder"):
         is_described = found.keys() & {"metadata", "parquet", "webdataset"}
-        if condition == "text" and not is_described and (config.prompt is not None or config.caption_from_name):
+        if (
+            condition == "text"
+            and not is_described
+            and (config.prompt is not None or config.caption_from_name)
+        ):
             found.setdefault("captioned_folder", images)
         if condition == "none":
             found.pop("captioned_folder", None)  # Both would give the same images.

@@ -10,6 +10,7 @@ import numpy as np
 
 from moediff.data.buckets import Buckets
 from moediff.data.config import KINDS, ConditionKind, DataConfig
+from moediff.data.detection import with_found_kind
 from moediff.data.encoders.vae import Vae
 from moediff.data.files.unreadable import Substitutes
 from moediff.data.shapes import Shape, Size
@@ -111,6 +112,7 @@ class Source(ABC):
 
 def open_source(config: DataConfig, model: ModelInput) -> Source:
     """Images come at the size that the network needs, or that its VAE needs if it has one."""
+    config, _ = with_found_kind(config, model.condition)
     source = _source_class(config, model)(config, model)
     if config.flip and not source.can_mirror:
         raise UserError(f"{config.path} holds no latents of mirrored images. Set data.flip=false.")

@@ -13,7 +13,7 @@ from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
 from moediff.errors import UserError
 from moediff.files import user_path
-from moediff.hub import open_repository
+from moediff.hub import is_pinned_as, open_repository
 
 Load = Callable[[Sequence[str]], Any]  # Loads the config, with these overrides after the user's own.
 
@@ -29,7 +29,7 @@ def continuing(load: Load, report: Callable[[str], object]) -> Any:
     else:
         config = load([])
         stored = _stored_config(config)
-    return _with_own_base(config, stored)
+    return _with_own_data(_with_own_base(config, stored), stored)
 
 
 def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +112,14 @@ def _as_it_was_read(load: Load, then: Any, stored: dict[str, Any], report: Calla
             inherited.append(f"{key}={saved[key]}")
     with as_first_release():
         return load([*inherited, *(f"{key}={json.dumps(today[key])}" for key in retyped)])
+
+
+def _with_own_data(config: Any, stored: dict[str, Any]) -> Any:
+    """If the data are on the Hub, keep the commit that this run began with."""
+    path, recorded = getattr(config.data, "path", None), stored.get("data", {}).get("path")
+    if path == recorded or not is_pinned_as(path, recorded):
+        return config
+    return config.model_copy(update={"data": config.data.model_copy(update={"path": recorded})})
 
 
 def _with_own_base(config: Any, stored: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ from moediff.config.own_settings import settings_schema
 from moediff.config.schema import RunConfig
 from moediff.config.section import flatten, validate
 from moediff.convert.upstream.promoe_yaml import is_promoe_yaml
+from moediff.data.config import KINDS
 from moediff.errors import UserError, either
 from moediff.recipes.denoise.config import OwnDenoiseConfig
 from moediff.recipes.denoise.upstream_yaml import load_run_config
@@ -60,6 +61,7 @@ def load_recipe_config(
     """
     recipe, path, notes = recipe_name(name, overrides), read_yaml(name)[0], list[str]()
     is_trusted = is_for_training or trust_code
+    overrides = [*overrides, *_kind_for_new_path(read_yaml(name)[1], overrides)]
     if is_dotted(recipe):
         written = resolve(RunConfig, read_yaml(name)[1], overrides).get("code_folders")
         folders = map(str, written) if isinstance(written, list) else ()
@@ -76,6 +78,21 @@ def load_recipe_config(
         search_in(Path.cwd(), path.resolve().parent)
     allow_own_classes(config, path, is_trusted)
     return config
+
+
+def _kind_for_new_path(values: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """A file's `data.kind` is that of its own `data.path`. It gives way if it cannot read an override's."""
+    given = dict(text.partition("=")[::2] for text in overrides)
+    data = values.get("data")
+    if "data.path" not in given or given.keys() & {"data", "data.kind"} or not isinstance(data, dict):
+        return []
+    if str(kind := data.get("kind")) not in KINDS.keys() - {"auto", "synthetic"}:
+        return []
+    if data.get("parts") or "data.parts" in given:  # Then the path itself need not show the kind.
+        return []
+    from moediff.data.detection import is_of_another_kind  # It imports torch.
+
+    return ["data.kind=auto"] if is_of_another_kind(given["data.path"], str(kind)) else []
 
 
 def allow_own_classes(config: Any, path: Path, is_trusted: bool) -> None:

@@ -12,8 +12,7 @@ from PIL import Image
 from moediff.config.section import validate
 from moediff.data.config import DataConfig
 from moediff.data.encoders.vae import Vae
-from moediff.data.files import threaded_reading
-from moediff.data.formats import captioned_folder
+from moediff.data.files import caption_files, threaded_reading
 from moediff.data.images import cover_crop
 from moediff.data.listed_source import ListedSource
 from moediff.data.source import ModelInput, View, fit_length, open_source
@@ -93,8 +92,9 @@ def test_folders_sort_naturally_and_can_take_captions_from_names_or_a_prompt(tmp
     named = read(parts=["b", "a"], caption_from_name=True, caption_prefix="art of ")
     assert named == ["art of 1", "art of 2", "art of 10", "art of red fox"]
     assert read(parts=["b"], prompt="sks") == ["sks"]
+    assert read() == ["", "ten", "", ""]
     with pytest.raises(UserError, match=r"has no images, .* 'data\.parts=\[.a.\]"):
-        read()
+        read(subfolders=False)
 
 
 def test_the_fingerprint_follows_captions_and_survives_a_move(tmp_path):
@@ -198,21 +198,24 @@ def test_many_files_are_read_in_threads_and_again_only_after_a_change(tmp_path, 
 
         return call
 
-    monkeypatch.setattr(captioned_folder, "read_text", noted(captioned_folder.read_text))
-    monkeypatch.setattr(ListedSource, "_measure", noted(ListedSource._measure))
+    monkeypatch.setattr(caption_files, "read_text", noted(caption_files.read_text))
+    monkeypatch.setattr(ListedSource, "measure", noted(ListedSource.measure))
     for name, value in (("MANY", 3), ("FILES_IN_A_TASK", 2), ("logger", log)):
         monkeypatch.setattr(threaded_reading, name, value)
 
     def start():
         reads.clear()
         source = opened("captioned_folder", tmp_path, side=64, buckets=True)
-        return [(source.caption(n), source.buckets.ratios[source.bucket_of[n]]) for n in range(3)]
+        at_start = list(reads)
+        found = [(source.caption(n), source.buckets.ratios[source.bucket_of[n]]) for n in range(3)]
+        reads[:] = at_start
+        return found
 
     settle(tmp_path)
     assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
     assert threading.main_thread() not in reads
-    for doing in ("Reading captions", "Reading image sizes"):
-        log.info.assert_any_call("%s: %s files.", doing, "3")
+    for doing in ("captions", "image sizes"):
+        log.info.assert_any_call("Reading %s: %s files.", doing, "3")
     assert start() == [("🦊 0", 0.5), ("🦊 1", 0.5), ("🦊 2", 1)]
     assert len(reads) == 1  # The unreadable image.
 

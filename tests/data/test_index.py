@@ -31,7 +31,7 @@ def test_a_second_start_lists_no_class_and_nothing_is_written_among_the_data(roo
     listed.clear()
     second = opened("folder", root)
 
-    assert listed == ["images"]
+    assert listed == []
     assert second.fingerprint == first.fingerprint
     np.testing.assert_equal(read_all(second), read_all(first))
     assert {path.stat().st_mtime for path in (root, *root.iterdir())} == {1e9}

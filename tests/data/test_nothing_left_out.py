@@ -11,12 +11,12 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from moediff.data.config import DataConfig
-from moediff.data.formats.captioned_folder import list_folders
 from moediff.data.formats.metadata import list_metadata
+from moediff.data.source import ModelInput, open_source
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
 from moediff.tools.evaluation.image_folder import Folder
-from tests.support.images import opened, png, read_all, save_tar, settle
+from tests.support.images import opened, opened_for, png, read_all, save_tar, settle
 from tests.support.text import pixart_recipe, save_captioned_folder, save_tiny_pixart
 
 COLOUR = (200, 100, 40)
@@ -70,7 +70,7 @@ def test_what_pillow_reads_is_read_in_every_kind_of_data(tmp_path, skipped):
         assert 127.5 * (values.mean(axis=(2, 3)) + 1) == pytest.approx(
             np.tile(COLOUR, (len(files), 1)), abs=3
         )
-    assert len(list_folders(folder, DataConfig(kind="captioned_folder", path="."))) == len(files)
+    assert len(opened_for("text", "captioned_folder", folder)) == len(files)
     assert len(Folder(folder)) == len(files)
     assert skipped == []
 
@@ -87,7 +87,7 @@ def test_class_folders_count_what_they_skip_also_from_a_stored_index(tmp_path, s
     others = ["ant/a.heic", "ant/b.heic", "ant/more/c.png", "ant/more/still/d.png", "e.png", "ant/.DS_Store"]
     root = settle(save(tmp_path / "images", dict.fromkeys(["ant/0.png", *others], png(0))))
     for _ in range(2):
-        assert len(opened("folder", root)) == 1
+        assert len(opened("folder", root, subfolders=False)) == 1
     assert skipped == 2 * [
         (2, "a.heic", "do not have the suffix of any image format"),
         (2, "c.png", "are in a subfolder, which is not read"),
@@ -106,12 +106,16 @@ def test_shards_count_what_they_skip(tmp_path, skipped):
 def test_a_captioned_folder_counts_what_it_skips_and_its_hint_reads_more(tmp_path, skipped):
     names = ["0.png", "0.txt", "1.heic", "1.txt", "007, it's/2.png", "007, it's/2.txt"]
     save(tmp_path, dict.fromkeys(names, b"a fox"))
-    overrides = ["data.kind=captioned_folder", f"data.path={tmp_path}"]
-    assert len(list_folders(tmp_path, load_recipe_config("pixart_digits", overrides, print).data)) == 1
-    assert [line[:2] for line in skipped] == [(2, "2.png"), (1, "1.heic"), (1, "1.txt")]
+    overrides = ["data.kind=captioned_folder", f"data.path={tmp_path}", "data.subfolders=false"]
 
-    overrides += shlex.split(skipped[0][2].partition("as in ")[2])
-    assert len(list_folders(tmp_path, load_recipe_config("pixart_digits", overrides, print).data)) == 2
+    def count():
+        data = load_recipe_config("pixart_digits", overrides, print).data
+        return len(open_source(data, ModelInput((3, 8, 8), condition="text")))
+
+    assert count() == 1
+    assert [line[:2] for line in skipped] == [(1, "1.heic"), (1, "1.txt"), (2, "2.png")]
+    overrides += shlex.split(skipped[2][2].partition("as in ")[2])
+    assert count() == 2
 
 
 def listed(tmp_path, text, **settings):

@@ -88,7 +88,7 @@ def test_an_image_reads_the_same_however_it_was_saved(form, tmp_path):
 
 
 def test_folder_mistakes_are_named(folder):
-    with pytest.raises(UserError, match="no images in class folders"):
+    with pytest.raises(UserError, match="has images but no class folders"):
         source("folder", folder / "ant")
     with pytest.raises(UserError, match="1 for grey or 3 for colour"):
         source("folder", folder, shape=(4, 8, 8))

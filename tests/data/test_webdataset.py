@@ -8,14 +8,15 @@ import tarfile
 import numpy as np
 import pytest
 
-from moediff.data.config import DataConfig
 from moediff.data.formats import webdataset
-from moediff.data.source import ModelInput, View, open_source
+from moediff.data.source import View
 from moediff.errors import UserError
 from tests.support.images import (
+    assert_same_captioned,
     assert_same_samples,
     flip_byte,
     opened,
+    opened_for,
     png,
     random_image,
     read_all,
@@ -189,11 +190,6 @@ def test_an_unreadable_image_is_named_with_its_shard(tmp_path, warned):
     assert f"bad.jpg in {path}" in warned()[0]
 
 
-def opened_for(condition, kind, path, **keys):
-    model = ModelInput((3, 64, 64), condition=condition, patch_size=2)
-    return open_source(DataConfig(kind=kind, path=str(path), **keys), model)
-
-
 def captioned_members():
     """As img2dataset writes them. The last image has no caption."""
     for number, size in enumerate([(30, 60), (40, 40), (60, 30)]):
@@ -216,8 +212,7 @@ def test_shards_with_captions_read_as_the_same_files_in_a_folder(tmp_path, bucke
     assert [source.caption(index) for index in range(3)] == ["🦊 0", "🦊 1", ""]
     assert len(set(source.bucket_of.tolist())) == (3 if buckets else 1)
     twin = opened_for("text", "captioned_folder", folder, buckets=buckets)
-    for index in range(3):
-        np.testing.assert_equal(*(tuple(one.read(index, View(True, (0.3, 0.9)))) for one in (source, twin)))
+    assert_same_captioned(source, twin)
 
 
 def test_the_fingerprint_of_shards_follows_their_captions(tmp_path):

@@ -51,6 +51,17 @@ def opened(kind, path, shape=(3, 16, 16), vae=None, **settings):
     return open_source(DataConfig(kind=kind, path=str(path), **settings), ModelInput(shape, vae))
 
 
+def opened_for(condition, kind, path, side=64, **keys):
+    model = ModelInput((3, side, side), condition=condition, patch_size=2)
+    return open_source(DataConfig(kind=kind, path=str(path), **keys), model)
+
+
+def assert_same_captioned(source, other):
+    assert source.bucket_of.tolist() == other.bucket_of.tolist()
+    for index in range(len(source)):
+        np.testing.assert_equal(*(tuple(one.read(index, View(True, (0.3, 0.9)))) for one in (source, other)))
+
+
 def read_all(source, mirrored=False):
     """The values, the labels and, for latents, the stds."""
     samples = (source.read(index, View(mirrored)) for index in range(len(source)))

@@ -39,7 +39,7 @@ def listed_size(entry: Mapping[str, Any]) -> Size:
 
 
 def identity(path: str, captions: list[str]) -> bytes:
-    """What an image adds to its data set's fingerprint. Runs resume only on the same, so it must not change."""
+    """What an image adds to its data set's fingerprint. Stored runs rely on it, so it must not change."""
     return json.dumps([unicodedata.normalize("NFC", path), captions]).encode()
 
 

@@ -1,4 +1,4 @@
-"""The dataset.json of EDM2, REPA and StyleGAN, which gives each file's label. Folders there are no classes."""
+"""The dataset.json of EDM2, REPA and StyleGAN, which gives each file's label, whatever its folder."""
 
 import hashlib
 import os
@@ -43,7 +43,9 @@ class Labels(NamedTuple):
         try:
             index["labels"] = np.array([self.by_name[composed(name)] for name in names], dtype="<i4")
         except KeyError as error:
-            raise UserError(f"{self.file} has no label for {error.args[0]}. Add one, or remove that file.") from None
+            raise UserError(
+                f"{self.file} has no label for {error.args[0]}. Add one, or remove that file."
+            ) from None
         digest.update(index["labels"].tobytes())
         if absent := self.by_name.keys() - set(map(composed, names)):
             index["absent"] = pack_json([len(absent), min(absent)])
@@ -109,7 +111,7 @@ def _parse(text: str, file: Path) -> Labels | None:
                     raise UserError(f"{file} gives {name} two labels, {by_name[name]} and {label}. Keep one.")
             case _:
                 raise UserError(
-                    f"{file}, entry {number}, is {str(entry)[:60]}. Each should be a file's path and its class, "
-                    f'a whole number from 0 to {MAX_CLASSES - 1:,}, as in ["00000/img00000000.png", 6].'
+                    f"{file}, entry {number}, is {str(entry)[:60]}. Each should be a file's path and its "
+                    f'class, a whole number below {MAX_CLASSES:,}, as in ["00000/img00000000.png", 6].'
                 )
     return Labels(file, by_name)

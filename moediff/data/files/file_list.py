@@ -26,7 +26,9 @@ class FileList:
         self.is_zip = "members" in index
         SkippedFiles(index).report(root)
         if absent := json_at(index, "absent"):
-            warn_once(f"{absent[0]:,} file(s) that dataset.json lists are not in {root}, such as {absent[1]}.")
+            warn_once(
+                f"{absent[0]:,} file(s) that dataset.json lists are not in {root}, such as {absent[1]}."
+            )
 
     def __len__(self) -> int:
         return len(self.index["name_starts"]) - 1

@@ -59,7 +59,8 @@ class _Lister:
             return pack_names([names]) | _fingerprint([names])
         if has_own and not any(groups):
             raise UserError(
-                f"{self.root} has {wanted.noun}s but no class folders, and the model is conditioned on labels.\n"
+                f"{self.root} has {wanted.noun}s but no class folders, and the model is conditioned on "
+                "labels.\n"
                 "Move them into a folder for each class, or into a single one to train without classes. "
                 "An unconditional model, such as that of recipe=pixel, takes the folder as it is."
             )

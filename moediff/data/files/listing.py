@@ -25,7 +25,9 @@ def listed_folder(path: Path, prefix: str = "") -> Folder:
     return Folder(path, prefix, files, [entry.name for entry in entries if entry.is_dir()])
 
 
-def walk(folder: Folder, leaving_out: Collection[Path] = (), above: tuple[Path, ...] = ()) -> Iterator[Folder]:
+def walk(
+    folder: Folder, leaving_out: Collection[Path] = (), above: tuple[Path, ...] = ()
+) -> Iterator[Folder]:
     """`folder` and then those below it, depth first. Links are followed, and `above` notices a loop."""
     if (real := folder.path.resolve()) in above:
         raise UserError(f"{folder.path} is a link to a folder that holds it. Remove the link.")

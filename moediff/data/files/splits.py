@@ -16,7 +16,9 @@ SPLIT_WORDS = {
 
 def split_in(name: str) -> str | None:
     """The split that one of the words in `name` stands for."""
-    return next((SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS), None)
+    return next(
+        (SPLIT_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in SPLIT_WORDS), None
+    )
 
 
 def refuse_split_folders(folder: Folder) -> None:

@@ -1,4 +1,4 @@
-"""`data.kind=captioned_folder`: images with a caption file of the same stem, as kohya and img2dataset have."""
+"""`data.kind=captioned_folder`: images beside their caption files, as kohya and img2dataset have them."""
 
 import hashlib
 import zlib
@@ -64,8 +64,9 @@ class CaptionedFolderSource(ListedSource):
             with suppress(OSError):
                 self._stored_at.unlink()
             warn(
-                f"The caption of {self.image_file(index)} has been edited since the folder was listed. Its new "
-                "text is used, and the next start lists the folder again. A run resumes only on unedited data."
+                f"The caption of {self.image_file(index)} has been edited since the folder was listed. Its "
+                "new text is used, and the next start lists the folder again. A run resumes only on "
+                "unedited data."
             )
         return [caption]
 

@@ -36,7 +36,7 @@ class LatentFileSource(FileSource):
     def require_shape(self, path: str, name: str, shape: tuple[int, ...], allowed: list[Shape]) -> None:
         if shape not in allowed:
             raise UserError(
-                f"{path} holds a {name} of {spell_shape(shape)}, but a model of {spell_shape(self.model.shape)} "
-                f"needs {spell_shape(allowed[0])}.\n"
+                f"{path} holds a {name} of {spell_shape(shape)}, but a model of "
+                f"{spell_shape(self.model.shape)} needs {spell_shape(allowed[0])}.\n"
                 "Set model.input_size and model.in_channels to match, or use the cache of another image size."
             )

@@ -38,9 +38,13 @@ class NpySource(LatentFileSource):
             root /= REPA_FOLDER
         self.label_folder: Path | None = None
         if root.is_file() or (root / dataset_json.NAME).is_file():
-            files = list_labelled(root, Wanted((".npy",), "latent", ".npy", model.condition == "label"), config)
+            files = list_labelled(
+                root, Wanted((".npy",), "latent", ".npy", model.condition == "label"), config
+            )
             if isinstance(files.classes, list):  # They were taken for class folders.
-                raise UserError(f'{root / dataset_json.NAME} has no key "labels", so it is not EDM2\'s. Check data.path.')
+                raise UserError(
+                    f'{root / dataset_json.NAME} has no key "labels", so it is not EDM2\'s. Check data.path.'
+                )
         else:
             folders = features, self.label_folder = _fast_dit_folders(root)
             files = FileList(features, stored_index("fast-DiT", folders, lambda: _index_pairs(*folders)))
@@ -64,8 +68,8 @@ class NpySource(LatentFileSource):
         mean, std = np.split(values, 2)
         if std.min() < 0:
             raise UserError(
-                f"{path} should hold a mean and a std, as EDM2's latents do, but its second half has negative "
-                "values. If that is a log-variance, encode the images again with `moediff cache`."
+                f"{path} should hold a mean and a std, as EDM2's latents do, but its second half has "
+                "negative values. If that is a log-variance, encode the images again with `moediff cache`."
             )
         return Sample(mean, std)
 
@@ -86,8 +90,8 @@ def _fast_dit_folders(root: Path) -> tuple[Path, Path]:
         )
     if not (found and labels_of(found[0]).is_dir()):
         raise UserError(
-            f"{root} has no {dataset_json.NAME}, as EDM2's and REPA's latents have, and no pair of folders such "
-            "as imagenet256_features and imagenet256_labels, as fast-DiT's have. Check data.path."
+            f"{root} has no {dataset_json.NAME}, as EDM2's and REPA's latents have, and no pair of folders "
+            "such as imagenet256_features and imagenet256_labels, as fast-DiT's have. Check data.path."
         )
     return found[0], labels_of(found[0])
 
@@ -100,8 +104,8 @@ def _index_pairs(features: Path, labels: Path) -> Index:
     labelled = set(files_in(labels, (".npy",), skipped, "label"))
     if bare := set(names) - labelled:
         raise UserError(
-            f"{len(bare):,} latent(s) have no label of the same name in {labels}, such as {features / min(bare)}. "
-            "Remove them, or extract the features again."
+            f"{len(bare):,} latent(s) have no label of the same name in {labels}, such as "
+            f"{features / min(bare)}. Remove them, or extract the features again."
         )
     for name in sorted(labelled.difference(names)):
         skipped.add("are labels with no latent of the same name", labels / name)

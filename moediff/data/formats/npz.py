@@ -21,7 +21,9 @@ LOG_VARIANCE_RANGE = (-30, 20)  # As diffusers clamps it.
 class NpzSource(LatentFileSource):
     def __init__(self, config: DataConfig, model: ModelInput) -> None:
         root, self.vae = existing_path(config), required_vae(config, model)
-        super().__init__(config, model, list_labelled(root, Wanted((".npz",), "latent", ".npz", True), config))
+        super().__init__(
+            config, model, list_labelled(root, Wanted((".npz",), "latent", ".npz", True), config)
+        )
 
     def read_values(self, index: int, size: Size, view: View) -> Sample:
         content, path = self.files.read(index)

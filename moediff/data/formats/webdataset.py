@@ -17,7 +17,14 @@ from moediff.config.limits import MAX_CLASSES
 from moediff.data.config import ConditionKind, DataConfig
 from moediff.data.files.catalog import listed_size
 from moediff.data.files.img2dataset import describes_shard, parse_record, recorded_caption
-from moediff.data.files.index import Index, fingerprint_of, name_at, pack_fingerprint, pack_names, stored_index
+from moediff.data.files.index import (
+    Index,
+    fingerprint_of,
+    name_at,
+    pack_fingerprint,
+    pack_names,
+    stored_index,
+)
 from moediff.data.files.skipped import SkippedFiles, files_below
 from moediff.data.files.tars import Members, check_regular, find_shards, list_samples
 from moediff.data.files.text_files import as_text, clean_caption

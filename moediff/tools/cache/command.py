@@ -45,7 +45,10 @@ def data_to_cache(config: Any, out: Path, trust_code: bool = False) -> TrainingD
             "The config has no vae section and its model brings no VAE, so there are no latents to store. "
             "Set vae.path, or train on the images."
         )
-    return start.open_data()
+    opened = start.open_data()
+    if opened.config.is_cache:
+        raise UserError(f"{data.path} is a cache already. Set data.path to the images.")
+    return opened
 
 
 def make_cache(writer: CacheWriter, out: Path, cluster: Cluster) -> None:

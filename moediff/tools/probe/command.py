@@ -127,10 +127,8 @@ def _data(stored: StoredModel, request: Request) -> DataConfig:
     values = {} if is_export(folder) else dict(Checkpoint(find_checkpoint(folder)).run.config["data"])
     if request.data_kind not in (None, values.get("kind")):
         values = {"kind": request.data_kind, "workers": values.get("workers", 0)}
-    if not values:
-        raise UserError(
-            f"{stored.origin} does not say what it was trained on. Give --data-kind and --data-path."
-        )
+    if not (values or request.data_path):
+        raise UserError(f"{stored.origin} does not say what it was trained on. Give --data-path.")
     return validate(_Data, {"data": values | ({"path": request.data_path} if request.data_path else {})}).data
 
 

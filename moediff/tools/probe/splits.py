@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from moediff.data.config import DataConfig
+from moediff.data.detection import with_found_kind
 from moediff.data.shapes import Shape
 from moediff.data.source import ModelInput, Source, View, open_source, open_test_source
 from moediff.data.stream import Batch, Example, collate
 from moediff.data.workers import in_workers
 from moediff.distributed.cluster import Cluster
-from moediff.errors import UserError
+from moediff.errors import UserError, either
 from moediff.seeding import random_stream
 
 MAX_PADDING = 4  # Images below 32 pixels get an eighth of their size.
+TEST_PATH_KINDS = ("folder", "parquet", "webdataset")
 VALIDATION_SHARE = 10  # One training image in this many is held out.
 
 
@@ -76,6 +78,7 @@ def open_splits(
     data: DataConfig, test_path: str | None, shape: Shape, limit: int | None, must_choose: bool
 ) -> Splits:
     """`limit` caps the training and validation images together. The split does not depend on the seed."""
+    data, _ = with_found_kind(data, "label")
     source, test = open_source(data, ModelInput(shape)), _test_source(data, test_path, shape)
     if test.num_classes > source.num_classes or test.class_names != source.class_names:
         raise UserError("The test images have other classes than the training images. Give both the same.")
@@ -95,15 +98,16 @@ def _test_source(data: DataConfig, path: str | None, shape: Shape) -> Source:
         if (source := open_test_source(data, ModelInput(shape))) is None:
             raise UserError(
                 f"data.kind={data.kind} has no test split. Give data of a kind that has one, "
-                "or for folder and webdataset a --test-path."
+                f"or a --test-path for {either(TEST_PATH_KINDS)}."
             )
         return source
-    if data.kind not in ("folder", "webdataset"):
+    if data.kind not in TEST_PATH_KINDS:
         raise UserError(
-            f"--test-path is for folder and webdataset, not for data.kind={data.kind}. Leave it out."
+            f"--test-path is for {either(TEST_PATH_KINDS)}, not for data.kind={data.kind}. Leave it out."
         )
     # Replacing an unreadable test image by another would count that one twice.
-    return open_source(data.model_copy(update={"path": path, "max_unreadable": 0.0}), ModelInput(shape))
+    changes = {"path": path, "split": None, "subset": None, "max_unreadable": 0.0}
+    return open_source(data.model_copy(update=changes), ModelInput(shape))
 
 
 def _random_crop(image: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -44,7 +44,9 @@ def choose_columns(file: Path, schema: pa.Schema, config: DataConfig, condition:
             tried = [*map(list, USUAL_NAMES[key]), *further, [given]]
         for names in tried:
             if len(found := [name for name in suitable if name in names]) > 1:
-                raise UserError(f"{file} has {CONTENTS[key]} in several columns. Set data.{key} to {either(found)}.")
+                raise UserError(
+                    f"{file} has {CONTENTS[key]} in several columns. Set data.{key} to {either(found)}."
+                )
             if found:
                 return found[0]
         raise _missing(file, schema, key, given, suitable)
@@ -54,11 +56,15 @@ def choose_columns(file: Path, schema: pa.Schema, config: DataConfig, condition:
     label = caption = None
     if condition == "label":
         declared = [name for name, feature in features.items() if feature.get("_type") == "ClassLabel"]
-        label = choose("label_column", lambda kind: types.is_integer(_plain(kind)) or _is_text(kind), declared)
+        label = choose(
+            "label_column", lambda kind: types.is_integer(_plain(kind)) or _is_text(kind), declared
+        )
     elif condition == "text" and config.prompt is None:
         caption = choose("caption_column", _holds_text)
     names = features.get(label or "", {}).get("names")
-    return Columns(image, label, caption, list(map(str, names)) if isinstance(names, list) and names else None)
+    return Columns(
+        image, label, caption, list(map(str, names)) if isinstance(names, list) and names else None
+    )
 
 
 def _missing(file: Path, schema: pa.Schema, key: str, given: str, suitable: list[str]) -> UserError:

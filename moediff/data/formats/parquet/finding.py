@@ -46,7 +46,9 @@ def _named_files(path: Path, config: DataConfig) -> list[Path]:
     if not path.exists() and glob.has_magic(str(path)):
         matches = glob.glob(str(path), recursive=True)  # noqa: PTH207
         if not (files := sorted(Path(name) for name in matches if name.lower().endswith(SUFFIXES))):
-            raise UserError(f"No .parquet file matches data.path, {path} (the working folder is {Path.cwd()}).")
+            raise UserError(
+                f"No .parquet file matches data.path, {path} (the working folder is {Path.cwd()})."
+            )
     else:
         files = [existing_path(config)]
     split = config.split and SPLIT_WORDS.get(config.split.lower(), config.split)
@@ -74,7 +76,9 @@ def _download(config: DataConfig) -> Found:
     def snapshot(revision: str | None, names: list[str]) -> Path:
         patterns = list(map(glob.escape, names))
         try:
-            return Path(snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
+            )
         except Exception as error:  # The network and the disk can fail in many ways.
             raise _refusal(str(config.path), error) from error
 
@@ -98,10 +102,12 @@ def _refusal(path: str, error: Exception) -> UserError:
     name = path.partition("@")[0]
     if isinstance(error, errors.GatedRepoError):
         return UserError(
-            f"{name} is gated. Ask for access at https://huggingface.co/datasets/{name}, and run `hf auth login`."
+            f"{name} is gated. Ask for access at https://huggingface.co/datasets/{name}, and run `hf auth "
+            "login`."
         )
     return UserError(
         f"data.path is {path}, which does not exist here (the working folder is {Path.cwd()}), and cannot be "
-        f"had from Hugging Face. {summary(error)}.\nCorrect the path or the name. On a machine with a network, "
-        f"`hf download {name} --repo-type dataset` puts the data set into the Hub's cache."
+        f"had from Hugging Face. {summary(error)}.\n"
+        f"Correct the path or the name. On a machine with a network, `hf download {name} --repo-type "
+        "dataset` puts the data set into the Hub's cache."
     )

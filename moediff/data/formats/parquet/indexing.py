@@ -102,7 +102,10 @@ class _Indexer:
             for number in range(table.num_row_groups):
                 group, self.cursor = table.metadata.row_group(number), None
                 for chunk in map(group.column, range(group.num_columns)):
-                    if chunk.path_in_schema in (image, f"{image}.bytes") and chunk.compression == "UNCOMPRESSED":
+                    if (
+                        chunk.path_in_schema in (image, f"{image}.bytes")
+                        and chunk.compression == "UNCOMPRESSED"
+                    ):
                         self.cursor = chunk.dictionary_page_offset or chunk.data_page_offset
                 for batch in table.iter_batches(ROWS_AT_ONCE, [number], names, use_threads=False):
                     yield from batch.to_pylist()
@@ -149,7 +152,9 @@ class _Indexer:
         if self.columns.caption is None:
             return (0, 0, 0), 0
         cell = cells[self.columns.caption]
-        captions = [clean_caption(one, origin) for one in (cell if isinstance(cell, list) else [cell])] or [""]
+        captions = [clean_caption(one, origin) for one in (cell if isinstance(cell, list) else [cell])] or [
+            ""
+        ]
         return self._packed(json.dumps(captions).encode()), len(captions)
 
     def _label(self, cells: dict[str, Any], origin: str) -> int:
@@ -160,7 +165,8 @@ class _Indexer:
             return self.label_names.setdefault(name, len(self.label_names))
         if not (isinstance(label, int) and 0 <= label < limit):
             raise UserError(
-                f"{origin}, has {label!r} as its {column}, and not a class from 0 to {limit - 1:,}. Test splits "
-                "often have no labels: set data.split to one that has, or data.label_column to another column."
+                f"{origin}, has {label!r} as its {column}, and not a class from 0 to {limit - 1:,}. Test "
+                "splits often have no labels: set data.split to one that has, or data.label_column to "
+                "another column."
             )
         return label

@@ -65,7 +65,9 @@ class Card:
                 for feature in info.get("features", []):
                     kind = feature.get("dtype")
                     if isinstance(kind, dict) and (names := kind.get("class_label", {}).get("names")):
-                        ordered = [names[n] for n in sorted(names, key=int)] if isinstance(names, dict) else names
+                        ordered = (
+                            [names[n] for n in sorted(names, key=int)] if isinstance(names, dict) else names
+                        )
                         self.class_names[feature["name"]] = list(map(str, ordered))
 
 
@@ -74,8 +76,8 @@ def files_of_split(names: Sequence[str], card: Card, config: DataConfig) -> list
     names = sorted(name for name in names if name.lower().endswith(SUFFIXES))
     if not names:
         raise UserError(
-            f"{config.path} has no .parquet files. Check data.path and data.kind. For a data set on the Hub in "
-            "another format, add @refs/convert/parquet to its name."
+            f"{config.path} has no .parquet files. Check data.path and data.kind. For a data set on the Hub "
+            "in another format, add @refs/convert/parquet to its name."
         )
     splits = _splits(names, card, config)
     by_word = {SPLIT_WORDS.get(name.lower(), name): name for name in splits}
@@ -93,7 +95,9 @@ def files_of_split(names: Sequence[str], card: Card, config: DataConfig) -> list
             f"{', '.join(card.patterns[split])}. Download them, or set data.split to another."
         )
     if split and (unsorted := splits.get("")):
-        warn_once(f"Skipped {len(unsorted):,} file(s) in {config.path}, such as {unsorted[0]}. They name no split.")
+        warn_once(
+            f"Skipped {len(unsorted):,} file(s) in {config.path}, such as {unsorted[0]}. They name no split."
+        )
     return splits[split]
 
 
@@ -102,11 +106,15 @@ def warn_of_missing(files: Sequence[Path]) -> None:
     found: dict[tuple[Path, str, int], set[int]] = {}
     for file in files:
         if match := NUMBERED.match(file.name):
-            found.setdefault((file.parent, match["stem"], int(match["count"])), set()).add(int(match["number"]))
+            found.setdefault((file.parent, match["stem"], int(match["count"])), set()).add(
+                int(match["number"])
+            )
     for (folder, stem, count), numbers in found.items():
         if len(numbers) < count:
             example = folder / f"{stem}-{min(set(range(count)) - numbers):05d}-of-{count:05d}"
-            warn_once(f"Only {len(numbers):,} of {count:,} parquet files are read. {example} is not among them.")
+            warn_once(
+                f"Only {len(numbers):,} of {count:,} parquet files are read. {example} is not among them."
+            )
 
 
 def _splits(names: list[str], card: Card, config: DataConfig) -> dict[str, list[str]]:

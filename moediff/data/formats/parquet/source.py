@@ -107,7 +107,11 @@ class ParquetSource(ListedSource):
         offset, length, checksum = span.item()
         content = read_at(file, offset, length)
         if zlib.crc32(content) != checksum:
-            cure = "Restore it" if file == shard.file else f"Delete it, and the next start copies {shard.file} again"
+            cure = (
+                "Restore it"
+                if file == shard.file
+                else f"Delete it, and the next start copies {shard.file} again"
+            )
             raise UserError(f"{file} has changed at byte {offset:,} since it was indexed. {cure}.")
         return content
 
@@ -150,17 +154,21 @@ def _labels(shards: list[Shard], on_card: dict[str, list[str]]) -> tuple[np.ndar
         is_text = [bool(each.notes["label_names"]) for each in (first, shard)]
         if shard.notes["class_names"] != first.notes["class_names"] or is_text[0] != is_text[1]:
             raise UserError(
-                f"{first.file} and {shard.file} have different classes. Set data.path to the files of one data set."
+                f"{first.file} and {shard.file} have different classes. Set data.path to the files of one "
+                "data set."
             )
     if names := sorted({name for shard in shards for name in shard.notes["label_names"]}):
         number_of = {name: number for number, name in enumerate(names)}
-        parts = [np.array([number_of[name] for name in each.notes["label_names"]])[each.rows["label"]] for each in shards]
+        parts = [
+            np.array([number_of[name] for name in each.notes["label_names"]])[each.rows["label"]]
+            for each in shards
+        ]
         return np.concatenate(parts).astype("<i4"), names
     labels = np.concatenate([shard.rows["label"] for shard in shards])
     declared = first.notes["class_names"] or on_card.get(first.notes["label_column"])
     if declared and labels.max() >= len(declared):
         raise UserError(
-            f"The card beside {first.file} names {len(declared):,} classes, but the labels go up to {labels.max()}. "
-            "Correct its README.md."
+            f"The card beside {first.file} names {len(declared):,} classes, but the labels go up to "
+            f"{labels.max()}. Correct its README.md."
         )
     return labels, declared
