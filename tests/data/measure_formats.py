@@ -1,6 +1,6 @@
 """The formats' figures in docs/2-train/data.md: `python -m tests.data.measure_formats SCRATCH_FOLDER`.
 
-It makes its data once, and needs 12 GB and 3.3 million files there. Each figure comes from a forked process.
+It makes its data once, and needs 20 GB and 3.3 million files there. Each figure comes from a forked process.
 """
 
 import argparse
@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +51,7 @@ def jpegs(side):
 
 
 def make(name, root, samples, side):
-    (kind, condition), images = FORMATS[name], jpegs(side)
+    (kind, condition), images = FORMATS[name], cycle(islice(jpegs(side), 10_000))
     for shard in range(samples // SHARD):
         rows = {f"{shard * SHARD + n:09d}": image for n, image in enumerate(islice(images, SHARD))}
         texts = {key: f"a photograph of a temple or of a flower, number {key}" for key in rows}
@@ -59,7 +59,9 @@ def make(name, root, samples, side):
             columns = {"image": [{"bytes": image, "path": f"{key}.jpg"} for key, image in rows.items()]}
             table = pa.table(columns | {"label": [shard] * SHARD, "text": list(texts.values())})
             compression = "snappy" if "snappy" in name else "none"
-            parquet.write_table(table, root / f"train-{shard}.parquet", 100, compression=compression)
+            parquet.write_table(
+                table, root / f"train-{shard}.parquet", 100, compression=compression, use_dictionary=False
+            )
             continue
         files = []
         for key, image in rows.items():
@@ -77,7 +79,7 @@ def make(name, root, samples, side):
 
 
 class Images:
-    """The samples as a loader reads them, without the noise, whose cost would hide the formats' differences."""
+    """The samples as a loader reads them, without the noise, whose cost would hide any difference."""
 
     def __init__(self, source):
         self.source = source
