@@ -34,9 +34,9 @@ class Adapter(NamedTuple):
 def read_adapter(read: RangeReader, target: Target, settings: LoraSettings, index: int) -> Adapter:
     """The adapter of matrix number `index` of the target."""
     return Adapter(
-        _read_slice(read, target.key("lora_A"), index, settings.rank, target.columns),
-        _read_slice(read, target.key("lora_B"), index, target.rows, settings.rank),
-        _read_slice(read, target.key("lora_magnitude_vector"), index, target.rows) if settings.dora else None,
+        read_slice(read, target.key("lora_A"), index, settings.rank, target.columns),
+        read_slice(read, target.key("lora_B"), index, target.rows, settings.rank),
+        read_slice(read, target.key("lora_magnitude_vector"), index, target.rows) if settings.dora else None,
     )
 
 
@@ -47,7 +47,7 @@ def initial_weights(
     makers: dict[str, Callable[[int, int], Tensor]] = {}
     for target in targets:
         draw = partial(_draw_a, target, settings, seed)
-        makers[target.key("lora_A")] = partial(_from_matrices, draw, settings.rank * target.columns)
+        makers[target.key("lora_A")] = partial(from_matrices, draw, settings.rank * target.columns)
         makers[target.key("lora_B")] = partial(_initial_b, base, target, settings)
         makers[target.key("lora_magnitude_vector")] = partial(_row_lengths, base, target)
 
@@ -67,23 +67,23 @@ def merged_weights(
 
     def merge(target: Target, index: int) -> Tensor:
         # Merge in fp64, so that the result's checksum does not depend on a machine's order of summation.
-        weight = _read_slice(base, target.weight, index, target.rows, target.columns).double()
+        weight = read_slice(base, target.weight, index, target.rows, target.columns).double()
         return read_adapter(adapter, target, settings, index).applied_to(weight, settings.scale).float()
 
     def read(name: str, start: int, stop: int) -> Tensor:
         if (target := by_weight.get(name)) is None:
             return base(name, start, stop)
-        return _from_matrices(partial(merge, target), target.rows * target.columns, start, stop)
+        return from_matrices(partial(merge, target), target.rows * target.columns, start, stop)
 
     return read
 
 
-def _read_slice(read: RangeReader, name: str, index: int, *shape: int) -> Tensor:
+def read_slice(read: RangeReader, name: str, index: int, *shape: int) -> Tensor:
     size = math.prod(shape)
     return read(name, index * size, (index + 1) * size).view(shape)
 
 
-def _from_matrices(make: Callable[[int], Tensor], size: int, start: int, stop: int) -> Tensor:
+def from_matrices(make: Callable[[int], Tensor], size: int, start: int, stop: int) -> Tensor:
     """A flat range of a stack of matrices with `size` elements each. Only the matrices in range are made."""
     first = start // size
     matrices = [make(index).flatten() for index in range(first, -(-stop // size))]

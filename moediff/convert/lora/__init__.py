@@ -1,0 +1,1 @@
+"""LoRA files of peft, diffusers and kohya's trainer, in and out."""
