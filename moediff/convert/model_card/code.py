@@ -1,0 +1,118 @@
+"""The Python code that loads an export. Users' text enters it only through `repr`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import diffusers
+
+from moediff.checkpoint.pretrained import INDEX_FILE
+from moediff.convert.lora.files import DIFFUSERS_FILE, KOHYA_FILE
+from moediff.diffusion.consistency import TIMESTEP_SCALING
+from moediff.errors import UserError
+from moediff.families.base.stored import StoredModel
+from moediff.files import read_json
+from moediff.hub import is_hub_name, open_repository
+
+if TYPE_CHECKING:  # peft is slow to import, and a whole model needs none of it.
+    from moediff.convert.lora.writing import TrainedAdapter
+
+PATH = 'path = "."  # This folder, or its name on the Hub.'
+DEFAULT_PROMPT = "a red fox in the snow"
+
+
+class Code(NamedTuple):
+    imports: list[str]
+    lines: list[str]
+
+    @property
+    def needs_moediff(self) -> bool:
+        return any("moediff" in line for line in self.imports)
+
+    def __str__(self) -> str:
+        return "\n".join([*self.imports, "", PATH, *self.lines])
+
+
+def model_code(stored: StoredModel, folder: Path) -> Code:
+    """For the whole model that has been written to `folder`."""
+    network, index = stored.network, folder / INDEX_FILE
+    name = read_json(index)["_class_name"] if index.exists() else network.class_name
+    if name == "MoEDiffPipeline":
+        is_image = stored.usage.vae or network.sample_shape[0] in (1, 3)
+        call = _call("[0]", {"seed": 0} | ({} if is_image else {"output_type": "np"}))
+        opening = _call("path", _trust(stored))
+        lines = [f"pipeline = {name}.from_pretrained({opening})", f"images = pipeline({call}).images"]
+        return Code([f"from moediff import {name}"], lines)
+    if not hasattr(diffusers, name):
+        call = _call("path", {"weights": stored.weights} | _trust(stored))
+        return Code(["import moediff"], [f"model = moediff.load_model({call})"])
+    if index.exists():
+        lines = [f"pipeline = {name}.from_pretrained(path)", _generation(stored)]
+        return Code([f"from diffusers import {name}"], lines)
+    return Code([f"from diffusers import {name}"], [f"model = {name}.from_pretrained(path)"])
+
+
+def adapter_code(adapter: "TrainedAdapter", folder: Path) -> Code:
+    """For the adapter that has been written to `folder`. diffusers alone serves if the base is a pipeline."""
+    stored, base, is_kohya = adapter.stored, str(adapter.notes.base), (folder / KOHYA_FILE).exists()
+    pipeline_class = _pipeline_class(base) if stored.network.condition == "text" else None
+    has_loader = hasattr(pipeline_class, "load_lora_weights")
+    if pipeline_class is None or (is_kohya and not has_loader):
+        return _code_through_moediff(adapter, is_kohya)
+
+    name, revision = split_revision(base)
+    opening = _call(repr(name), {"revision": revision} if revision else {})
+    imports = [f"from diffusers import {pipeline_class.__name__}"]
+    lines = [f"pipeline = {pipeline_class.__name__}.from_pretrained({opening})"]
+    if has_loader:
+        lines.append(f"pipeline.load_lora_weights(path, weight_name={KOHYA_FILE if is_kohya else DIFFUSERS_FILE!r})")
+    else:
+        network = f"pipeline.{stored.network.component}"
+        imports.append("from peft import PeftModel")
+        lines.append(f"{network} = PeftModel.from_pretrained({network}, path).merge_and_unload()")
+    if (sample := stored.usage.sample).solver == "lcm":
+        grid = {"original_inference_steps": sample.grid_steps, "timestep_scaling": TIMESTEP_SCALING}
+        settings = _call("pipeline.scheduler.config", grid | {"clip_sample": False})
+        imports[0] += ", LCMScheduler"
+        lines.append(f"pipeline.scheduler = LCMScheduler.from_config({settings})")
+    return Code(imports, [*lines, _generation(stored)])
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """A Hub name and its revision. A path may have an @ of its own."""
+    name, _, revision = source.partition("@") if is_hub_name(source) else (source, "", "")
+    return name, revision or None
+
+
+def _code_through_moediff(adapter: "TrainedAdapter", is_kohya: bool) -> Code:
+    notes, trust = adapter.notes, _trust(adapter.stored)
+    if is_kohya:
+        call = _call("path", {"base": notes.base} | trust)
+        return Code(["import moediff"], [f"model = moediff.load_model({call})"])
+    call = _call(repr(notes.base), {"weights": notes.base_weights} | trust)
+    lines = [f"base = moediff.load_model({call})", "model = PeftModel.from_pretrained(base, path)"]
+    return Code(["import moediff", "from peft import PeftModel"], lines)
+
+
+def _pipeline_class(base: str) -> type | None:
+    """diffusers' class for the base, or `None` if the base is no pipeline or is out of reach."""
+    try:
+        repository = open_repository(base, local_files_only=True)
+        index = read_json(repository.folder / INDEX_FILE)
+    except UserError:
+        return None
+    return getattr(diffusers, str(index.get("_class_name")), None)
+
+
+def _generation(stored: StoredModel) -> str:
+    network, prompts = stored.network, stored.usage.sample.prompts
+    conditions = {"text": repr(prompts[0] if prompts else DEFAULT_PROMPT), "label": "[0]", "none": ""}
+    return f"images = pipeline({_call(conditions[network.condition], network.pipeline_call(stored.usage))}).images"
+
+
+def _trust(stored: StoredModel) -> dict[str, object]:
+    return {"trust_code": True} if stored.network.own_classes else {}
+
+
+def _call(first: str, arguments: Mapping[str, object]) -> str:
+    return ", ".join(filter(None, [first, *(f"{name}={value!r}" for name, value in arguments.items())]))
