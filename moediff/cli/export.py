@@ -10,10 +10,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trained_model(parser)
     parser.add_argument(
         "--format",
-        choices=["pipeline", "dit", "peft", "model"],
+        choices=["pipeline", "dit", "peft", "kohya", "model"],
         default="pipeline",
         help="pipeline (default): MoEDiffPipeline for our DiT, else diffusers' own; "
-        "dit: diffusers' DiTPipeline; peft: a LoRA's adapter alone; model: the network alone",
+        "dit: diffusers' DiTPipeline; peft: a LoRA's adapter, for peft and diffusers; "
+        "kohya: a LoRA's adapter, for ComfyUI; model: the network alone",
     )
 
 

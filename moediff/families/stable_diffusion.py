@@ -32,6 +32,7 @@ class StableDiffusionFamily(BuiltInFamily):
     default_objective = "ddpm"
     output_weight = "conv_out.weight"
     takes_controlnet = True
+    component = "unet"
     default_caption_tokens = 77
 
     @classmethod
@@ -53,7 +54,7 @@ class StableDiffusionFamily(BuiltInFamily):
         constants: Mapping[str, Tensor] | None = None,
         downscale: int = 8,
     ) -> TextConditioning:
-        kind = SdxlConditioning if _is_sdxl(self.architecture) else StableDiffusionConditioning
+        kind = SdxlConditioning if is_sdxl(self.architecture) else StableDiffusionConditioning
         return kind(self.architecture, text_encoder, constants, downscale)
 
     def exporters(self) -> Mapping[str, Exporter]:
@@ -88,15 +89,15 @@ class SdxlConditioning(StableDiffusionConditioning):
         return condition | {"pooled": torch.zeros(1, width, device=device)}
 
 
-def _is_sdxl(architecture: Mapping[str, Any]) -> bool:
+def is_sdxl(architecture: Mapping[str, Any]) -> bool:
     return architecture.get("addition_embed_type") == "text_time"
 
 
 def _write_pipeline(stored: StoredModel, folder: Path) -> None:
-    is_sdxl = _is_sdxl(stored.network.architecture)
+    is_xl = is_sdxl(stored.network.architecture)
     # These pipelines insist on a `steps_offset` of 1.
-    encoder, parts = text_pipeline_parts(stored, [], applies_latent_statistics=is_sdxl, steps_offset=1)
-    if is_sdxl:
+    encoder, parts = text_pipeline_parts(stored, [], applies_latent_statistics=is_xl, steps_offset=1)
+    if is_xl:
         zeros = encoder.pipeline_settings.get("force_zeros_for_empty_prompt", True)
         pipeline = diffusers.StableDiffusionXLPipeline(
             unet=stored.load(), force_zeros_for_empty_prompt=zeros, **parts

@@ -31,7 +31,8 @@ class BuiltInConfig(RunConfig):
 
     init_from: str | None = None
     """A run, a checkpoint, an export or a diffusers pipeline to start from. Where the recipe has a `base`,
-    this is another way to name it.
+    this is another way to name it. For `lora` and `lcm_lora` it may be an adapter to train further: a folder
+    or file of peft, diffusers or kohya's trainer, or, beside `base.path`, a LoRA run.
     """
     init_weights: Literal["ema", "live"] | None = None
     """Which weights of `init_from` to start from. Default: its `sample.weights`."""

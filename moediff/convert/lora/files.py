@@ -1,7 +1,7 @@
 """Finding an adapter's file, and what is recorded with it. Configs need this, so it imports no torch."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from moediff.errors import UserError, either, explain_os_errors
 from moediff.files import is_stray, read_json
+from moediff.hub import Repository, is_hub_name, open_repository
 
 PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
 DIFFUSERS_FILE, DIFFUSERS_CONFIG_KEY = "pytorch_lora_weights.safetensors", "lora_adapter_metadata"
@@ -20,7 +21,8 @@ CARD_FILE = "README.md"
 USUAL_FILES = (PEFT_FILE, "adapter_model.bin", DIFFUSERS_FILE, "pytorch_lora_weights.bin", KOHYA_FILE)
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # A folder with one of these is a model or a run, even if an adapter lies beside it.
-MODEL_MARKS = ("model_index.json", "config.json", "transformer/config.json", "manifest.json", "checkpoints")
+MODEL_FILES = ("model_index.json", "config.json", "transformer/config.json", "unet/config.json")
+RUN_FILES = ("manifest.json", "rank-*.safetensors", "checkpoints/step-*/manifest.json")
 
 
 @dataclass(frozen=True)
@@ -56,23 +58,52 @@ class AdapterFile:
 
 
 def is_adapter(path: Path) -> bool:
-    """Whether `path` is a file of weights, or a folder that holds such a file and no model."""
-    if not path.is_dir():
-        return path.suffix in SUFFIXES and path.exists()
-    if any((path / name).exists() for name in MODEL_MARKS) or any(path.glob("rank-*.safetensors")):
-        return False
-    return (path / PEFT_CONFIG).exists() or bool(adapter_names(_file_names(path)))
+    return bool(adapter_candidates(Repository(path, str(path))))
 
 
-def adapter_names(names: Collection[str]) -> list[str]:
-    """Which of the files in a folder could be its adapter."""
-    usual = [name for name in USUAL_FILES if name in names]
-    return usual[:1] or sorted(name for name in names if name.endswith(".safetensors") and not is_stray(name))
+def find_adapter_file(source: str | Path) -> AdapterFile | None:
+    """The adapter in a file, a folder or a repository on the Hub, or `None` if that is no adapter."""
+    return adapter_file_in(open_repository(source))
 
 
-def open_adapter_file(path: Path) -> AdapterFile:
-    """`path` is the file or its folder. No tensor is read."""
-    file = path / only_adapter(path, _file_names(path)) if path.is_dir() else path
+def adapter_file_in(repository: Repository) -> AdapterFile | None:
+    if not (files := adapter_candidates(repository)):
+        return None
+    if len(files) > 1:
+        fetch = "Fetch one with `hf download`, and give" if is_hub_name(repository.origin) else "Give"
+        raise UserError(
+            f"{repository.origin} holds several files that could be the adapter. {fetch} the path of "
+            f"{either(file.name for file in files[:10])}."
+        )
+    if files[0] == repository.folder:  # A card describes its folder, and says nothing of one file among many.
+        return _open(files[0], None)
+    if files[0].name not in repository.fetch(files[0].name, CARD_FILE):
+        raise UserError(f"{repository.origin} has no {files[0].name}. Download or save the adapter again.")
+    return _open(files[0], repository.folder / CARD_FILE)
+
+
+def adapter_candidates(repository: Repository) -> list[Path]:
+    """The files that could be the adapter. There are none in a model's folder, or in a run's."""
+    folder = repository.folder
+    with explain_os_errors(f"read {repository.origin}"):
+        if folder.is_file():
+            return [folder] * (folder.suffix in SUFFIXES)
+        if any(map(repository.fetch, MODEL_FILES)) or any(map(repository.matching, RUN_FILES)):
+            return []
+        missing = [PEFT_FILE] if repository.fetch(PEFT_CONFIG) else []
+        if usual := next(filter(repository.fetch, USUAL_FILES), None):
+            return [folder / usual]
+        others = [name for name in repository.matching("*.safetensors") if not is_stray(name)]
+    return [folder / name for name in missing or others]
+
+
+def split_revision(source: str) -> tuple[str, str | None]:
+    """A Hub name and its revision. A path may have an @ of its own."""
+    name, _, revision = source.partition("@") if is_hub_name(source) else (source, "", "")
+    return name, revision or None
+
+
+def _open(file: Path, card: Path | None) -> AdapterFile:
     metadata = _metadata(file)
     if file.stem == Path(PEFT_FILE).stem:
         if not file.with_name(PEFT_CONFIG).exists():
@@ -83,25 +114,10 @@ def open_adapter_file(path: Path) -> AdapterFile:
     base = config.get("base_model_name_or_path") or metadata.get("base_model")
     if base and config.get("revision") and not Path(str(base)).exists():
         base = f"{base}@{config['revision']}"
-    # A card describes its folder, and so says nothing about one file among many.
-    base = base or (_base_in_card(path / CARD_FILE) if path.is_dir() else None)
+    base = base or (card and _base_in_card(card))
     sample = _json_in(metadata, "moediff_sample", file)
     weights, checksum = metadata.get("base_weights"), metadata.get("base_checksum")
-    return AdapterFile(file, config, AdapterNotes(base and str(base), weights, checksum, sample or None))
-
-
-def only_adapter(folder: object, names: Collection[str]) -> str:
-    found = adapter_names(names)
-    if not found:
-        raise UserError(f"{folder} has no {PEFT_FILE} and no other adapter. Give the adapter's file.")
-    if len(found) > 1:
-        raise UserError(f"{folder} holds several files that could be the adapter. Name {either(found[:10])}.")
-    return found[0]
-
-
-def _file_names(folder: Path) -> list[str]:
-    with explain_os_errors(f"read {folder}"):
-        return [file.name for file in folder.iterdir()]
+    return AdapterFile(file, config, AdapterNotes(str(base) if base else None, weights, checksum, sample or None))
 
 
 def _metadata(file: Path) -> dict[str, str]:

@@ -20,6 +20,7 @@ from moediff.convert.lora.files import (
     KOHYA_FILE,
     PEFT_FILE,
     AdapterNotes,
+    split_revision,
 )
 from moediff.convert.lora.names import kohya_names, peft_layers
 from moediff.errors import UserError
@@ -67,8 +68,8 @@ def write_peft(adapter: TrainedAdapter, folder: Path) -> None:
             f"{EXPORT_MERGED}"
         )
     config = peft_config(adapter.targets, adapter.settings)
-    config.base_model_name_or_path, _, revision = (adapter.notes.base or ""), "", None
-    config.revision, config.inference_mode = revision, True
+    config.base_model_name_or_path, config.revision = split_revision(str(adapter.notes.base))
+    config.inference_mode = True
     config.save_pretrained(str(folder))
     tensors = {f"{path}.{end}": each for path, parts in adapter.layers.values() for end, each in parts.items()}
     save_file(tensors, folder / PEFT_FILE, replace(adapter.notes, base=None).as_metadata())

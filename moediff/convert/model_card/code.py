@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import diffusers
 
 from moediff.checkpoint.pretrained import INDEX_FILE
-from moediff.convert.lora.files import DIFFUSERS_FILE, KOHYA_FILE
+from moediff.convert.lora.files import DIFFUSERS_FILE, KOHYA_FILE, split_revision
 from moediff.diffusion.consistency import TIMESTEP_SCALING
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel
 from moediff.files import read_json
-from moediff.hub import is_hub_name, open_repository
+from moediff.hub import open_repository
 
 if TYPE_CHECKING:  # peft is slow to import, and a whole model needs none of it.
     from moediff.convert.lora.writing import TrainedAdapter
@@ -76,12 +76,6 @@ def adapter_code(adapter: "TrainedAdapter", folder: Path) -> Code:
         imports[0] += ", LCMScheduler"
         lines.append(f"pipeline.scheduler = LCMScheduler.from_config({settings})")
     return Code(imports, [*lines, _generation(stored)])
-
-
-def split_revision(source: str) -> tuple[str, str | None]:
-    """A Hub name and its revision. A path may have an @ of its own."""
-    name, _, revision = source.partition("@") if is_hub_name(source) else (source, "", "")
-    return name, revision or None
 
 
 def _code_through_moediff(adapter: "TrainedAdapter", is_kohya: bool) -> Code:

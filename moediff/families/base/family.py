@@ -31,7 +31,7 @@ from moediff.moe.layer import moe_layers
 from moediff.seeding import random_stream
 
 if TYPE_CHECKING:
-    from moediff.families.base.stored import StoredModel
+    from moediff.families.base.stored import StoredModel, Usage
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,7 @@ class Family(ABC):
     takes_controlnet: ClassVar[bool] = False
     has_decoder_blocks: ClassVar[bool] = False  # Whether `moediff probe` can read its features.
     uses_moediff_pipeline: ClassVar[bool] = False  # Whether it is exported as a `MoEDiffPipeline`.
+    component: ClassVar[str] = "transformer"  # Its name in a diffusers pipeline, and in an adapter's file.
     default_caption_tokens: ClassVar[int] = 0
     drawn_inputs: ClassVar[tuple[str, ...]] = ()  # The keys that `draw` returns.
 
@@ -243,6 +244,16 @@ class Family(ABC):
     def exporters(self) -> Mapping[str, Exporter]:
         """The functions that write one of diffusers' own pipelines, by `export --format`."""
         return {}
+
+    def pipeline_call(self, usage: "Usage") -> dict[str, object]:
+        """The arguments with which diffusers' own pipeline samples as the run does. No file can store them."""
+        sample = usage.sample
+        call: dict[str, object] = {"num_inference_steps": sample.steps}
+        if self.condition != "none":
+            call["guidance_scale"] = sample.guidance
+        if self.condition == "text" and sample.eta:
+            call["eta"] = sample.eta
+        return call
 
     def new_model(self, seed: int) -> nn.Module:
         with seeded_globals(random_stream(seed, "set-up")):

@@ -52,14 +52,10 @@ def text_pipeline_parts(
     return encoder, parts
 
 
-def save_text_pipeline(pipeline: Any, stored: StoredModel, folder: Path, **call: object) -> None:
-    """`call` has the family's own arguments that make the pipeline sample as the run does."""
+def save_text_pipeline(pipeline: Any, stored: StoredModel, folder: Path) -> None:
     pipeline.save_pretrained(folder)
-    # No file can store these arguments, and the pipelines' defaults would guide a distilled student twice.
-    sample = stored.usage.sample
-    call = {"num_inference_steps": sample.steps, "guidance_scale": sample.guidance, **call}
-    if sample.eta:
-        call["eta"] = sample.eta
+    # The pipelines' defaults would guide a distilled student twice.
+    call = stored.network.pipeline_call(stored.usage)
     arguments = ", ".join(f"{name}={value}" for name, value in call.items())
     logger.info("Call this %s with %s.", type(pipeline).__name__, arguments)
 

@@ -14,7 +14,7 @@ from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Exporter
-from moediff.families.base.stored import StoredModel
+from moediff.families.base.stored import StoredModel, Usage
 from moediff.families.base.text_conditioning import TextConditioning
 from moediff.families.base.text_pipeline import save_text_pipeline, text_pipeline_parts
 from moediff.families.pixart.config import CLASS_NAME, PixArtModelConfig, has_micro_conditions
@@ -70,6 +70,10 @@ class PixArtFamily(BuiltInFamily):
     def exporters(self) -> Mapping[str, Exporter]:
         return {"pipeline": _write_pipeline}
 
+    def pipeline_call(self, usage: Usage) -> dict[str, object]:
+        length = (usage.text_encoder and usage.text_encoder.max_length) or ALPHA_CAPTION_LENGTH
+        return super().pipeline_call(usage) | {"max_sequence_length": length, "use_resolution_binning": False}
+
 
 class PixArtConditioning(TextConditioning):
     kind, names = "t5", ("caption", "mask")
@@ -100,6 +104,4 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     is_alpha = takes_sizes or encoder.length <= ALPHA_CAPTION_LENGTH
     pipeline_class = diffusers.PixArtAlphaPipeline if is_alpha else diffusers.PixArtSigmaPipeline
     pipeline = pipeline_class(transformer=stored.load(), **parts)
-    save_text_pipeline(
-        pipeline, stored, folder, max_sequence_length=encoder.length, use_resolution_binning=False
-    )
+    save_text_pipeline(pipeline, stored, folder)

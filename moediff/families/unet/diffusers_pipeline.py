@@ -77,10 +77,9 @@ def _diffusers_pipeline(stored: StoredModel) -> Any:
         "clip_sample": settings.clip,
         "timestep_spacing": "linspace" if settings.spacing == "even" else settings.spacing,
     }
-    arguments = f"num_inference_steps={settings.steps}"
+    arguments = ", ".join(f"{name}={value}" for name, value in stored.network.pipeline_call(stored.usage).items())
     if settings.solver == "ddim":
         pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler(**schedule))
-        arguments += f", eta={settings.eta}, use_clipped_model_output=True"
     else:
         variance = "fixed_large" if unet.config.out_channels == unet.config.in_channels else "learned_range"
         pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(**schedule, variance_type=variance))

@@ -26,6 +26,7 @@ class UNetFamily(BuiltInFamily):
     changeable_keys = ("dropout",)
     output_weight = "conv_out.weight"
     has_decoder_blocks = True
+    component = "unet"
     drawn_inputs = ("dropout_seeds",)
 
     @classmethod
@@ -77,3 +78,7 @@ class UNetFamily(BuiltInFamily):
 
     def exporters(self) -> Mapping[str, Exporter]:
         return {"pipeline": write_unet_pipeline}
+
+    def pipeline_call(self, usage: Usage) -> dict[str, object]:
+        for_ddim = {"eta": usage.sample.eta, "use_clipped_model_output": True}
+        return super().pipeline_call(usage) | (for_ddim if usage.sample.solver == "ddim" else {})

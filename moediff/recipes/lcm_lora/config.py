@@ -1,15 +1,24 @@
 """The schema of `recipe: lcm_lora`."""
 
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
+from pydantic import WrapValidator
+
 from moediff.adapters.lora.settings import LoraSettings
-from moediff.config.section import section_defaults
 from moediff.recipes.lcm.config import DistillationConfig
 
 PUBLISHED_LORA: dict[str, Any] = {"rank": 32, "init": "kaiming"}
 
 
+def _with_published_defaults(values: Any, check: Callable[[Any], LoraSettings]) -> LoraSettings:
+    """The defaults do not count as given, so that an adapter in `init_from` can replace them."""
+    if not isinstance(values, Mapping):
+        return check(values)
+    return LoraSettings.model_construct(set(values), **dict(check({**PUBLISHED_LORA, **values})))
+
+
 class LcmLoraConfig(DistillationConfig):
     recipe: Literal["lcm_lora"] = "lcm_lora"
     """An LCM student that consists of low-rank adapters on its teacher."""
-    lora: Annotated[LoraSettings, section_defaults(PUBLISHED_LORA)] = LoraSettings(**PUBLISHED_LORA)
+    lora: Annotated[LoraSettings, WrapValidator(_with_published_defaults)] = LoraSettings.model_construct(set(), **PUBLISHED_LORA)

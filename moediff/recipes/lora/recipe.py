@@ -13,7 +13,9 @@ from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
 from moediff.engine.job import OWN_CHECKPOINT, TrainingJob
 from moediff.families.base.stored import WeightsName
-from moediff.inference.peft_export import fits_peft, write_peft_folder
+from moediff.convert.lora.writing import fits_peft, write_peft
+from moediff.inference.adapter_export import trained_adapter
+from moediff.recipes.lora.starting_adapter import StartingAdapter
 from moediff.recipes.from_base import FromBaseRecipe
 from moediff.recipes.inheriting import Sections
 from moediff.recipes.start import Start
@@ -26,6 +28,10 @@ class WithAdapters(FromBaseRecipe):
     """
 
     def set_up(self, start: Start, notes: Sequence[str]) -> None:
+        assert start.stored is not None
+        self.starting_adapter = StartingAdapter(start.config, start.stored) if start.config.init_from else None
+        if self.starting_adapter:
+            start = replace(start, config=start.config.model_copy(update={"lora": self.starting_adapter.settings}))
         super().set_up(start, notes)
         self.targets = find_targets(self.network.build(), self.config.lora.targets)
 
@@ -43,6 +49,7 @@ class WithAdapters(FromBaseRecipe):
             *super().describe(),
             f"{'DoRA' if lora.dora else 'LoRA'}: rank {lora.rank}, scale {lora.scale:.3g}, "
             f"on {len(self.targets)} weights, {parameters:,} parameters",
+            *([f"It began as the adapter {self.config.init_from}"] if self.config.init_from else []),
         ]
 
     def defines_run(self, key: str) -> bool:
@@ -53,11 +60,12 @@ class WithAdapters(FromBaseRecipe):
         return self.extra_losses.attached_to(model, model)
 
     def initial_weights(self) -> RangeReader:
-        return initial_weights(super().initial_weights(), self.targets, self.config.lora, self.config.seed)
+        fresh = initial_weights(super().initial_weights(), self.targets, self.config.lora, self.config.seed)
+        return self.starting_adapter.weights(fresh, self.targets) if self.starting_adapter else fresh
 
 
 def _write_adapter(checkpoint: Path, weights: WeightsName, folder: Path) -> None:
-    write_peft_folder(checkpoint, weights, OWN_CHECKPOINT, folder)
+    write_peft(trained_adapter(checkpoint, weights, OWN_CHECKPOINT), folder)
 
 
 class LoraRecipe(WithAdapters):
