@@ -7,6 +7,7 @@ from moediff.checkpoint.manifest import MANIFEST_FILE
 from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.weight_files import fetch_weights
 from moediff.convert.export_notes import CONSTANTS_FILE, NOTES_FILE
+from moediff.convert.lora.files import adapter_file_in
 from moediff.errors import UserError
 from moediff.files import read_json
 from moediff.hub import Repository, is_hub_name, open_repository
@@ -19,12 +20,6 @@ SETTINGS_FILES = (
     "scheduler_config.json",
     "scheduler/scheduler_config.json",
     *(f"{part}/config.json" for part in ("transformer", "unet", "vae", "text_encoder")),
-)
-# An adapter's weights, in peft's and in diffusers' layout. Only the first that exists is needed.
-ADAPTER_FILES = tuple(
-    f"{stem}.{suffix}"
-    for suffix in ("safetensors", "bin")
-    for stem in ("adapter_model", "pytorch_lora_weights")
 )
 
 
@@ -43,7 +38,7 @@ def fetch_model(repository: Repository, *patterns: str) -> None:
         return
     further = repository.fetch(*(file for pattern in patterns for file in repository.matching(pattern)))
     if not (
-        _fetch_checkpoint(repository) or _fetch_denoiser(repository) or _fetch_adapter(repository) or further
+        _fetch_checkpoint(repository) or _fetch_denoiser(repository) or adapter_file_in(repository) or further
     ):
         raise UserError(
             f"{repository.origin} has no {INDEX_FILE}, no config.json, no checkpoint and no adapter. "
@@ -70,11 +65,3 @@ def _fetch_denoiser(repository: Repository) -> bool:
             repository.fetch(CONSTANTS_FILE)
             return True
     return INDEX_FILE in found
-
-
-def _fetch_adapter(repository: Repository) -> bool:
-    repository.fetch("adapter_config.json")
-    if any(repository.fetch(file) for file in ADAPTER_FILES):
-        return True
-    files = repository.matching("*.safetensors")  # kohya's files have no fixed name.
-    return len(files) == 1 and bool(repository.fetch(*files))

@@ -1,12 +1,16 @@
-"""`moediff export`: a trained model as a diffusers folder."""
+"""`moediff export`: a trained model as a diffusers folder, or its adapter alone, with a model card."""
 
 from pathlib import Path
 
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
+from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
 from moediff.convert.downloading import model_folder
 from moediff.convert.export_notes import write_network, write_notes
+from moediff.convert.model_card.card import write_adapter_card, write_model_card
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel, WeightsName
-from moediff.inference.loading import OpenOptions, open_model
+from moediff.hub import open_repository
+from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.inference.pipeline import pipeline_of
 from moediff.output_folders import new_folder
 
@@ -14,12 +18,31 @@ from moediff.output_folders import new_folder
 def export(run: str | Path, out: Path, weights: WeightsName | None, kind: str, options: OpenOptions) -> None:
     """`kind` is the `--format`. `out` appears whole or not at all."""
     with new_folder(out) as draft:
-        if kind == "peft":
-            from moediff.inference.peft_export import write_peft_folder  # peft is slow to import.
-
-            write_peft_folder(model_folder(run), weights, options, draft)
+        if kind in ("peft", "kohya"):
+            _export_adapter(model_folder(run), draft, weights, kind, options)
         else:
-            write_export(open_model(run, weights, options), draft, kind)
+            stored = open_model(run, weights, options)
+            write_export(stored, draft, kind)
+            write_model_card(stored, _run_behind(stored), draft)
+
+
+def _export_adapter(
+    run: Path, folder: Path, weights: WeightsName | None, kind: str, options: OpenOptions
+) -> None:
+    # peft is slow to import.
+    from moediff.convert.lora.writing import write_kohya, write_peft
+    from moediff.inference.adapter_export import trained_adapter
+
+    adapter = trained_adapter(run, weights, options)
+    (write_peft if kind == "peft" else write_kohya)(adapter, folder)
+    write_adapter_card(adapter, _run_behind(adapter.stored), folder)
+
+
+def _run_behind(stored: StoredModel) -> RunState | None:
+    """What the model's checkpoint records. An export or a pipeline has none."""
+    folder = open_repository(stored.origin, local_files_only=True).folder
+    has_checkpoint = (folder / MANIFEST_FILE).exists() or list_checkpoints(folder)
+    return read_manifest(find_checkpoint(folder)).run if has_checkpoint and not is_export(folder) else None
 
 
 def write_export(stored: StoredModel, folder: Path, kind: str) -> None:

@@ -18,14 +18,15 @@ from moediff.convert.diffusers_folder import (
 )
 from moediff.convert.downloading import fetch_model
 from moediff.convert.export_notes import noted_code_folders
+from moediff.convert.lora.files import AdapterFile, adapter_file_in
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.families.registry import stored_network
-from moediff.files import read_json
-from moediff.hub import is_hub_name, open_repository, with_revision
+from moediff.files import located, read_json
+from moediff.hub import is_hub_name, is_pinned_as, open_repository, with_revision
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 EXPORT_FORMAT_VERSION = 1
@@ -73,7 +74,9 @@ def open_model(
     repository = open_repository(source)
     fetch_model(repository, *["*.py"] * options.trust_code)
     path = repository.folder
-    if is_export(path):
+    if adapter := adapter_file_in(repository):
+        stored = _open_adapter(adapter, repository.origin, options)
+    elif is_export(path):
         stored = _open_export(path.resolve(), repository.origin, weights, options.trust_code)
     else:
         stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, options)
@@ -160,6 +163,23 @@ def with_moved_parts(stored: StoredModel, options: OpenOptions) -> StoredModel:
             raise UserError(f"{stored.origin} needs no {title}. Leave out --{name.replace('_', '-')}.")
         usage = usage.model_copy(update={name: section.model_copy(update={"path": path, **change})})
     return replace(stored, usage=usage)
+
+
+def _open_adapter(file: AdapterFile, origin: str, options: OpenOptions) -> StoredModel:
+    """An adapter's files stand for their base with the adapter merged into it."""
+    from moediff.inference.stored_adapter import merged_file  # peft is slow to import.
+
+    notes, cure = file.notes, "Give it with --base, or as base.path with recipe=lora."
+    source = options.base or notes.base
+    if source is None or is_pinned_as(located(source), origin):
+        raise UserError(f"{origin} is an adapter, and does not name its base. {cure}")
+    try:
+        base = open_model(source, notes.base_weights, OpenOptions(trust_code=options.trust_code))
+    except UntrustedCodeError:
+        raise
+    except UserError as error:
+        raise UserError(f"Cannot open the base of the adapter {origin}. {error}\n{cure}") from error
+    return merged_file(file, base, origin)
 
 
 def _open_checkpoint(

@@ -11,6 +11,7 @@ from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
+from moediff.convert.lora.files import adapter_file_in
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.hub import open_repository
@@ -37,12 +38,15 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     base, source = values.get("base") or {}, values.get("init_from")
     if not (isinstance(source, str) and isinstance(base, dict)):
         return values
+    if values["recipe"] in ("lora", "lcm_lora") and (named := _base_under_adapter(values, source, base)):
+        return values | {"base": named}
     takes_adapters = values["recipe"] == "conditional_lora"
     if "path" in base:
         if takes_adapters:
             return values
         raise UserError(
-            f"For recipe={values['recipe']}, init_from and base.path both name the base. Give one."
+            f"For recipe={values['recipe']}, init_from and base.path both name the base. Give one.\n"
+            "Beside base.path, only recipe=lora and lcm_lora take an init_from, which must be an adapter."
         )
     if not (takes_adapters and (stored := _config_at(source)).get("adapters")):
         named = {"path": source, "weights": values.get("init_weights")}
@@ -53,6 +57,35 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     }
     inherited = {name: stored[name] for name in ("controlnet", "objective", "vae")} | {"adapters": adapters}
     return inherited | values | {"base": stored["base"] | base}
+
+
+def _base_under_adapter(values: dict[str, Any], source: str, base: dict[str, Any]) -> dict[str, Any] | None:
+    """The `base` section if `source` is an adapter to train further, and `None` if it names the base.
+
+    A LoRA run is an adapter only beside `base.path`. Alone, it stands for its merged model.
+    """
+    own = _config_at(user_path(str(values.get("output_dir"))))
+    if own.get("recipe") == values["recipe"] and own.get("init_from"):  # The adapter may be gone by now.
+        return base if "path" in base else {key: own["base"][key] for key in ("path", "weights")} | base
+    try:
+        repository = open_repository(source)
+    except UserError as error:
+        if "path" in base:
+            raise UserError(f"init_from: {error}") from error
+        return None  # It is reported when the base is opened, which `plan` can do without.
+    file = adapter_file_in(repository)
+    if "path" in base:
+        if not (file or repository.folder.exists()):
+            raise UserError(
+                f"init_from: {source} does not exist. Give an adapter's folder or file, or a LoRA run."
+            )
+        return base if file or _config_at(source).get("lora") else None
+    if file is None:
+        return None
+    if not file.notes.base:
+        raise UserError(f"init_from {source} is an adapter, and does not name its base. Set base.path.")
+    identity = {"weights": file.notes.base_weights, "checksum": file.notes.base_checksum}
+    return {"path": file.notes.base} | ({} if "weights" in base else identity) | base
 
 
 def with_inherited_settings(values: dict[str, Any], trust_code: bool) -> dict[str, Any]:

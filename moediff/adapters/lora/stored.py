@@ -43,7 +43,9 @@ class StoredAdapter:
     ) -> "StoredAdapter":
         layers = {}
         for target in targets:
-            a, b, lengths = zip(*(read_adapter(read, target, settings, n) for n in range(target.count)), strict=True)
+            a, b, lengths = zip(
+                *(read_adapter(read, target, settings, n) for n in range(target.count)), strict=True
+            )
             magnitude = torch.stack(lengths) if settings.dora else None
             layers[target.name] = StoredLayer(torch.stack(a), torch.stack(b), magnitude, settings.scale)
         return cls(origin, layers, settings.rslora)
@@ -53,7 +55,9 @@ class StoredAdapter:
         layers = self.layers.values()
         rank, dora = max(layer.rank for layer in layers), any(layer.magnitude is not None for layer in layers)
         own = {"rank": rank, "dora": dora, "rslora": self.rslora, "targets": _endings(model, self.layers)}
-        settings: LoraSettings = validate(section_schema("lora", LoraSettings), {"lora": own | dict(given)}).lora
+        settings: LoraSettings = validate(
+            section_schema("lora", LoraSettings), {"lora": own | dict(given)}
+        ).lora
         if settings.rank < rank:
             raise UserError(
                 f"{self.origin} has rank {rank}, which does not fit into a lora.rank of {settings.rank}.\n"

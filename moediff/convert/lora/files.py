@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from safetensors import SafetensorError, safe_open
@@ -30,7 +30,7 @@ class AdapterNotes:
     """What an adapter says about its training. Other tools record at most the base's name."""
 
     base: str | None = None
-    base_weights: str | None = None
+    base_weights: Literal["ema", "live"] | None = None
     base_checksum: str | None = None
     sample: Mapping[str, Any] | None = None  # The run's `sample` section.
 
@@ -116,8 +116,11 @@ def _open(file: Path, card: Path | None) -> AdapterFile:
         base = f"{base}@{config['revision']}"
     base = base or (card and _base_in_card(card))
     sample = _json_in(metadata, "moediff_sample", file)
-    weights, checksum = metadata.get("base_weights"), metadata.get("base_checksum")
-    return AdapterFile(file, config, AdapterNotes(str(base) if base else None, weights, checksum, sample or None))
+    weights: Any = metadata.get("base_weights") if metadata.get("base_weights") in ("ema", "live") else None
+    checksum = metadata.get("base_checksum")
+    return AdapterFile(
+        file, config, AdapterNotes(str(base) if base else None, weights, checksum, sample or None)
+    )
 
 
 def _metadata(file: Path) -> dict[str, str]:

@@ -16,7 +16,9 @@ from moediff.families.pixart.family import PixArtFamily
 from moediff.families.stable_diffusion import StableDiffusionFamily, is_sdxl
 
 PEFT_PREFIX = "base_model.model."
-_PREFIX = re.compile(r"base_model\.model\.|(unet|transformer|diffusion_model)\.|lora_(unet|transformer)_|lycoris_")
+_PREFIX = re.compile(
+    r"base_model\.model\.|(unet|transformer|diffusion_model)\.|lora_(unet|transformer)_|lycoris_"
+)
 
 # The names of diffusers' UNet in the original latent diffusion (LDM) code.
 _LDM_OUTER = {
@@ -47,7 +49,9 @@ def kohya_names(network: Family, layers: Iterable[str]) -> dict[str, str]:
     }
 
 
-def peft_layers(network: Family, targets: Sequence[Target], settings: LoraSettings) -> dict[str, tuple[str, Any]]:
+def peft_layers(
+    network: Family, targets: Sequence[Target], settings: LoraSettings
+) -> dict[str, tuple[str, Any]]:
     """By target: the path of its adapter in peft's files, and peft's layer on the meta device."""
     model = network.build()
     with torch.device("meta"):
@@ -57,7 +61,10 @@ def peft_layers(network: Family, targets: Sequence[Target], settings: LoraSettin
         if isinstance(layer, LoraLayer):
             # For two stacks of one module, peft puts a wrapper inside a wrapper.
             name = path.removeprefix(PEFT_PREFIX).removesuffix(".base_layer")
-            layers[f"{name}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else name] = path, layer
+            layers[f"{name}.{layer.parameter_name}" if isinstance(layer, ParamWrapper) else name] = (
+                path,
+                layer,
+            )
     return layers
 
 

@@ -71,7 +71,9 @@ def write_peft(adapter: TrainedAdapter, folder: Path) -> None:
     config.base_model_name_or_path, config.revision = split_revision(str(adapter.notes.base))
     config.inference_mode = True
     config.save_pretrained(str(folder))
-    tensors = {f"{path}.{end}": each for path, parts in adapter.layers.values() for end, each in parts.items()}
+    tensors = {
+        f"{path}.{end}": each for path, parts in adapter.layers.values() for end, each in parts.items()
+    }
     save_file(tensors, folder / PEFT_FILE, replace(adapter.notes, base=None).as_metadata())
     if not any(target.is_stack for target in adapter.targets):  # diffusers adapts only whole layers.
         _write_diffusers(adapter, folder)
@@ -92,7 +94,9 @@ def _write_diffusers(adapter: TrainedAdapter, folder: Path) -> None:
         "use_dora": settings.dora,
     }
     described = json.dumps({f"{component}.{key}": value for key, value in config.items()})
-    save_file(tensors, folder / DIFFUSERS_FILE, adapter.notes.as_metadata() | {DIFFUSERS_CONFIG_KEY: described})
+    save_file(
+        tensors, folder / DIFFUSERS_FILE, adapter.notes.as_metadata() | {DIFFUSERS_CONFIG_KEY: described}
+    )
 
 
 def write_kohya(adapter: TrainedAdapter, folder: Path) -> None:

@@ -85,7 +85,9 @@ def _model_rows(stored: StoredModel, is_adapter: bool) -> Rows:
     which = "The moving average (EMA)" if stored.weights == "ema" else "The live weights"
     rows: dict[str, object] = {
         "Network": _text(network.describe()),
-        "Parameters of the base" if is_adapter else "Parameters": f"{sum(map(math.prod, stored.shapes.values())):,}",
+        "Parameters of the base"
+        if is_adapter
+        else "Parameters": f"{sum(map(math.prod, stored.shapes.values())):,}",
         "Weights": stored.step and f"{which} at step {stored.step:,}",
     }
     if not network.is_denoiser:
@@ -144,7 +146,9 @@ def _on_hub(source: Any, kind: str) -> str | None:
 
 def _table(rows: Rows) -> str:
     """Rows with an empty value are left out."""
-    return "\n".join(["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in rows.items() if value)])
+    return "\n".join(
+        ["| | |", "| --- | --- |", *(f"| {name} | {value} |" for name, value in rows.items() if value)]
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

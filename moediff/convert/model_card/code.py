@@ -65,7 +65,9 @@ def adapter_code(adapter: "TrainedAdapter", folder: Path) -> Code:
     imports = [f"from diffusers import {pipeline_class.__name__}"]
     lines = [f"pipeline = {pipeline_class.__name__}.from_pretrained({opening})"]
     if has_loader:
-        lines.append(f"pipeline.load_lora_weights(path, weight_name={KOHYA_FILE if is_kohya else DIFFUSERS_FILE!r})")
+        lines.append(
+            f"pipeline.load_lora_weights(path, weight_name={KOHYA_FILE if is_kohya else DIFFUSERS_FILE!r})"
+        )
     else:
         network = f"pipeline.{stored.network.component}"
         imports.append("from peft import PeftModel")

@@ -77,7 +77,9 @@ def _diffusers_pipeline(stored: StoredModel) -> Any:
         "clip_sample": settings.clip,
         "timestep_spacing": "linspace" if settings.spacing == "even" else settings.spacing,
     }
-    arguments = ", ".join(f"{name}={value}" for name, value in stored.network.pipeline_call(stored.usage).items())
+    arguments = ", ".join(
+        f"{name}={value}" for name, value in stored.network.pipeline_call(stored.usage).items()
+    )
     if settings.solver == "ddim":
         pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler(**schedule))
     else:

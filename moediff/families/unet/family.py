@@ -12,6 +12,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Exporter
+from moediff.families.base.stored import Usage
 from moediff.families.unet.config import PUBLISHED_SECTIONS, UNetConfig
 from moediff.families.unet.diffusers_pipeline import write_unet_pipeline
 from moediff.models.dropout import SEED_LIMIT

@@ -21,4 +21,6 @@ def _with_published_defaults(values: Any, check: Callable[[Any], LoraSettings]) 
 class LcmLoraConfig(DistillationConfig):
     recipe: Literal["lcm_lora"] = "lcm_lora"
     """An LCM student that consists of low-rank adapters on its teacher."""
-    lora: Annotated[LoraSettings, WrapValidator(_with_published_defaults)] = LoraSettings.model_construct(set(), **PUBLISHED_LORA)
+    lora: Annotated[LoraSettings, WrapValidator(_with_published_defaults)] = LoraSettings.model_construct(
+        set(), **PUBLISHED_LORA
+    )

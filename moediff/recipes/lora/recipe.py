@@ -11,13 +11,13 @@ from moediff.adapters.lora.layers import add_adapters
 from moediff.adapters.lora.targets import find_targets
 from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
+from moediff.convert.lora.writing import fits_peft, write_peft
 from moediff.engine.job import OWN_CHECKPOINT, TrainingJob
 from moediff.families.base.stored import WeightsName
-from moediff.convert.lora.writing import fits_peft, write_peft
 from moediff.inference.adapter_export import trained_adapter
-from moediff.recipes.lora.starting_adapter import StartingAdapter
 from moediff.recipes.from_base import FromBaseRecipe
 from moediff.recipes.inheriting import Sections
+from moediff.recipes.lora.starting_adapter import StartingAdapter
 from moediff.recipes.start import Start
 
 
@@ -27,11 +27,13 @@ class WithAdapters(FromBaseRecipe):
     Put it first among the recipe's base classes.
     """
 
+    starting_adapter: StartingAdapter | None
+
     def set_up(self, start: Start, notes: Sequence[str]) -> None:
-        assert start.stored is not None
-        self.starting_adapter = StartingAdapter(start.config, start.stored) if start.config.init_from else None
-        if self.starting_adapter:
-            start = replace(start, config=start.config.model_copy(update={"lora": self.starting_adapter.settings}))
+        config, self.starting_adapter = start.config, None
+        if config.init_from:
+            self.starting_adapter = StartingAdapter(config, start.network, start.stored)
+            start = replace(start, config=config.model_copy(update={"lora": self.starting_adapter.settings}))
         super().set_up(start, notes)
         self.targets = find_targets(self.network.build(), self.config.lora.targets)
 

@@ -22,6 +22,7 @@ from moediff.inference.conditional.adapter_setup import adapted_model
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.upstream_yaml import read_settings
 from moediff.recipes.inheriting import given_keys, inherited_network
+from moediff.recipes.lora.starting_adapter import StartingAdapter
 from moediff.recipes.own.config import OwnRecipeConfig
 from moediff.recipes.registry import allow_own_classes, load_recipe_config, recipe_name
 from moediff.recipes.setting_up import make_recipe, starting_point
@@ -47,6 +48,7 @@ def workload_from_config(config: Any, trust_code: bool = False) -> Workload:
     network, length = _network(config, trust_code)
     model = network.build()
     if lora := getattr(config, "lora", None):
+        lora = StartingAdapter(config, network).settings if config.init_from else lora
         add_adapters(model, find_targets(model, lora.targets), lora)
     elif config.recipe == "conditional_lora":
         downscale = 1 if network.sample_shape[0] in (1, 3) else VAE_DOWNSCALE
