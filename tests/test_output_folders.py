@@ -94,6 +94,7 @@ def test_a_folder_in_use_is_refused_and_a_killed_jobs_is_not(home, tmp_path, nam
         ("sample", "settings.json"),
         ("sweep", "step-00000001-guidance-2/grid.png"),
         ("export", "notes.txt"),
+        ("export", "README.md"),
         ("bench", "experts.json"),
         ("bench", "experts.png"),
     ],

@@ -18,7 +18,7 @@ from moediff.convert.diffusers_folder import (
 )
 from moediff.convert.downloading import fetch_model
 from moediff.convert.export_notes import noted_code_folders
-from moediff.convert.lora.files import AdapterFile, adapter_file_in
+from moediff.convert.lora.files import NO_BASE, AdapterFile, adapter_file_in
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
@@ -169,16 +169,16 @@ def _open_adapter(file: AdapterFile, origin: str, options: OpenOptions) -> Store
     """An adapter's files stand for their base with the adapter merged into it."""
     from moediff.inference.stored_adapter import merged_file  # peft is slow to import.
 
-    notes, cure = file.notes, "Give it with --base, or as base.path with recipe=lora."
+    notes, how = file.notes, "with --base, or as base.path with recipe=lora"
     source = options.base or notes.base
     if source is None or is_pinned_as(located(source), origin):
-        raise UserError(f"{origin} is an adapter, and does not name its base. {cure}")
+        raise UserError(f"{origin} {NO_BASE.format(how=how)}")
     try:
         base = open_model(source, notes.base_weights, OpenOptions(trust_code=options.trust_code))
     except UntrustedCodeError:
         raise
     except UserError as error:
-        raise UserError(f"Cannot open the base of the adapter {origin}. {error}\n{cure}") from error
+        raise UserError(f"Cannot open the base of the adapter {origin}. {error}\nGive it {how}.") from error
     return merged_file(file, base, origin)
 
 

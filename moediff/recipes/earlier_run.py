@@ -11,7 +11,7 @@ from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
-from moediff.convert.lora.files import adapter_file_in
+from moediff.convert.lora.files import NO_BASE, adapter_file_in
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.hub import open_repository
@@ -83,7 +83,7 @@ def _base_under_adapter(values: dict[str, Any], source: str, base: dict[str, Any
     if file is None:
         return None
     if not file.notes.base:
-        raise UserError(f"init_from {source} is an adapter, and does not name its base. Set base.path.")
+        raise UserError(f"init_from {source} {NO_BASE.format(how='as base.path')}")
     identity = {"weights": file.notes.base_weights, "checksum": file.notes.base_checksum}
     return {"path": file.notes.base} | ({} if "weights" in base else identity) | base
 

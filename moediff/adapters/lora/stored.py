@@ -69,8 +69,8 @@ class StoredAdapter:
         if lost := [name for name in self.layers if name not in covered]:
             cure = f"[{','.join(own['targets'])}]" if own["targets"] else "null"  # type: ignore[arg-type]
             raise UserError(
-                f"{self.origin} adapts {len(lost)} layer(s) that lora.targets leaves out, such as {lost[0]}.\n"
-                f"Leave lora.targets out, or set lora.targets={cure}."
+                f"{self.origin} adapts {len(lost)} layer(s) that lora.targets leaves out, such as "
+                f"{lost[0]}.\nLeave lora.targets out, or set lora.targets={cure}."
             )
         if "alpha" in given:
             return settings

@@ -23,6 +23,10 @@ SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 # A folder with one of these is a model or a run, even if an adapter lies beside it.
 MODEL_FILES = ("model_index.json", "config.json", "transformer/config.json", "unet/config.json")
 RUN_FILES = ("manifest.json", "rank-*.safetensors", "checkpoints/step-*/manifest.json")
+NO_BASE = (
+    "is read as an adapter, and does not name its base. Give that {how}.\n"
+    "For a whole model, give the folder of its run or its pipeline, or convert the file with `moediff import`."
+)
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ def _json_in(metadata: Mapping[str, str], key: str, file: Path) -> dict[str, Any
 
 
 def _denoiser_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A pipeline's `save_lora_weights` puts the name of the component before each key, and a model's does not."""
+    """A pipeline saves each key under the name of its component, and a model saves them bare."""
     parts = ((*key.rpartition(".")[::2], value) for key, value in config.items())
     return {key: value for component, key, value in parts if component in ("", "unet", "transformer")}
 

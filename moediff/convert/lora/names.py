@@ -72,7 +72,7 @@ class LayerFinder:
     """Finds a network's layer by the name that an adapter's file has for it, in any of the formats."""
 
     def __init__(self, network: Family, targets: Sequence[Target], stacks: Sequence[Target]) -> None:
-        """`stacks` are those that the file is said to adapt, since peft's name for one depends on the rest."""
+        """`stacks` are those that the file adapts, since peft's name for one depends on the others."""
         layers = {target.name: target for target in targets if not target.is_stack}
         self._targets = {_flat(ldm): layers[name] for name, ldm in _ldm_names(network, layers).items()}
         self._targets |= {_flat(name): target for name, target in layers.items()} | layers

@@ -66,8 +66,8 @@ def read_adapter_file(file: AdapterFile, network: Family) -> StoredAdapter:
     found = {name: target for name in grouped if (target := finder.find(name))}
     if unknown := [name for name in grouped if name not in found]:
         raise UserError(
-            f"{file.path} adapts {len(unknown)} layer(s) that this {network.class_name} lacks or keeps frozen, "
-            f"such as {unknown[0]}.\nGive the base that it was trained on."
+            f"{file.path} adapts {len(unknown)} layer(s) that this {network.class_name} lacks or keeps "
+            f"frozen, such as {unknown[0]}.\nGive the base that it was trained on."
         )
     layers = {}
     for name, target in found.items():
@@ -115,9 +115,9 @@ def _denoiser_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} adapts only the text encoder, which moediff keeps frozen.\n{MERGE_IT}")
     if left_out := len(tensors) - len(kept):
         logger.warning(
-            "%s also adapts the text encoder. moediff keeps that frozen, so these %d tensors are left out, and "
-            "images will differ from the whole adapter's. To keep their effect, merge them into the base's "
-            "text encoder.",
+            "%s also adapts the text encoder. moediff keeps that frozen, so these %d tensors are left "
+            "out, and images will differ from the whole adapter's. To keep their effect, merge them into "
+            "the base's text encoder.",
             path,
             left_out,
         )
@@ -150,9 +150,9 @@ def _layer(file: AdapterFile, target: Target, parts: Mapping[str, Tensor]) -> St
     shapes = [(len(each), each.shape[1:].numel()) for each in (a, b) if each.ndim > 1]
     if not rank or shapes != [(count * rank, target.columns), (target.rows, rank * count)]:
         raise UserError(
-            f"{file.path} does not fit the base: its factors for {target.name} have the shapes {list(a.shape)} "
-            f"and {list(b.shape)}, and the layer has {target.columns} inputs and {target.rows} outputs.\n"
-            "Give the base that it was trained on."
+            f"{file.path} does not fit the base: its factors for {target.name} have the shapes "
+            f"{list(a.shape)} and {list(b.shape)}, and the layer has {target.columns} inputs and "
+            f"{target.rows} outputs.\nGive the base that it was trained on."
         )
     # peft joins the experts' factors along the rank: A's expert by expert, and B's interleaved.
     a, b = a.reshape(count, rank, -1), b.reshape(-1, rank, count).permute(2, 0, 1)
@@ -190,6 +190,6 @@ def _scale(file: AdapterFile, target: Target, rank: int, stored: Tensor | None) 
             raise ValueError(f"It is {alpha}")
     except (AttributeError, RuntimeError, TypeError, ValueError, re.error) as error:
         raise UserError(
-            f"Cannot read the alpha of {target.name} in {file.path}. {summary(error)}. Save the adapter again."
+            f"Cannot read the alpha of {target.name} in {file.path}. {summary(error)}. Save it again."
         ) from error
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -80,7 +80,7 @@ def write_peft(adapter: TrainedAdapter, folder: Path) -> None:
 
 
 def _write_diffusers(adapter: TrainedAdapter, folder: Path) -> None:
-    """B is multiplied by the scale, because a loader that is given only the tensors takes alpha as the rank."""
+    """B includes the scale, because a loader that gets only the tensors takes alpha to be the rank."""
     component, settings = adapter.stored.network.component, adapter.settings
     tensors = {
         f"{component}.{name}.{end}": values * settings.scale if end == "lora_B.weight" else values

@@ -103,7 +103,8 @@ def _pipeline_class(base: str) -> type | None:
 def _generation(stored: StoredModel) -> str:
     network, prompts = stored.network, stored.usage.sample.prompts
     conditions = {"text": repr(prompts[0] if prompts else DEFAULT_PROMPT), "label": "[0]", "none": ""}
-    return f"images = pipeline({_call(conditions[network.condition], network.pipeline_call(stored.usage))}).images"
+    call = _call(conditions[network.condition], network.pipeline_call(stored.usage))
+    return f"images = pipeline({call}).images"
 
 
 def _trust(stored: StoredModel) -> dict[str, object]:

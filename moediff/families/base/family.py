@@ -246,7 +246,7 @@ class Family(ABC):
         return {}
 
     def pipeline_call(self, usage: "Usage") -> dict[str, object]:
-        """The arguments with which diffusers' own pipeline samples as the run does. No file can store them."""
+        """The arguments with which diffusers' own pipeline samples as the run does. No file stores them."""
         sample = usage.sample
         call: dict[str, object] = {"num_inference_steps": sample.steps}
         if self.condition != "none":
