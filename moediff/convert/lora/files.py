@@ -25,7 +25,7 @@ MODEL_FILES = ("model_index.json", "config.json", "transformer/config.json", "un
 RUN_FILES = ("manifest.json", "rank-*.safetensors", "checkpoints/step-*/manifest.json")
 NO_BASE = (
     "is read as an adapter, and does not name its base. Give that {how}.\n"
-    "For a whole model, give the folder of its run or its pipeline, or convert the file with `moediff import`."
+    "For a whole model, give the folder of its run or its pipeline, or use `moediff import`."
 )
 
 
