@@ -2,17 +2,20 @@
 
 import argparse
 from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
 from typing import Any, get_args
 
 from moediff.cli.arguments import add_local_rank, add_trained_model, at_least
 from moediff.config.limits import MAX_INTEGER
+from moediff.data.files.text_files import clean_caption, read_text
 from moediff.diffusion.config import SamplePrecision, Solver
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.kernels.names import KernelName
 
+MAX_PROMPT_FILE_BYTES = 2**28
 RUN_SETTINGS = (
-    "prompts",
     "steps",
     "solver",
     "spacing",
@@ -53,6 +56,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="prompts",
         metavar="TEXT",
         help="may be repeated; the images then cycle through the prompts",
+    )
+    settings.add_argument(
+        "--prompts",
+        action="append",
+        type=user_path,
+        metavar="FILE",
+        help="a text file with one prompt on each line",
+    )
+    settings.add_argument(
+        "--class",
+        action="append",
+        dest="classes",
+        metavar="NAME_OR_NUMBER",
+        help="may be repeated; the images then cycle through these classes",
     )
     settings.add_argument("--steps", type=at_least(1), help="solver steps")
     settings.add_argument(
@@ -107,9 +124,6 @@ def _add_adapter_arguments(group: Any) -> None:
         )
     group.add_argument("--controlnet", metavar="PATH", help="where the ControlNet is now, if it has moved")
     group.add_argument(
-        "--class", action="append", dest="classes", metavar="NAME_OR_NUMBER", help="like --prompt, for a DiT"
-    )
-    group.add_argument(
         "--withhold-prompt",
         type=at_least(0),
         default=0,
@@ -139,7 +153,18 @@ def step_or_all(text: str) -> int | str:
     return text if text == "all" else int(text)
 
 
+def _read_prompts(file: Path) -> list[str]:
+    lines = enumerate(read_text(file, MAX_PROMPT_FILE_BYTES).split("\n"), start=1)
+    prompts = [clean_caption(line, f"{file}, line {number}") for number, line in lines]
+    if not any(prompts):
+        raise UserError(f"{file} holds no prompt. Write one on each line.")
+    return [prompt for prompt in prompts if prompt]
+
+
 def run(arguments: argparse.Namespace) -> None:
+    given = (_read_prompts(each) if isinstance(each, Path) else [each] for each in arguments.prompts or ())
+    prompts = list(chain.from_iterable(given)) or None
+
     from moediff.distributed.cluster import join_ranks  # Slow to import.
     from moediff.inference.conditional.loading import Changes
     from moediff.inference.loading import OpenOptions
@@ -156,12 +181,12 @@ def run(arguments: argparse.Namespace) -> None:
         kernel=arguments.kernel,
         checkpoints=arguments.checkpoints,
         guidances=arguments.guidance,
-        overrides={key: getattr(arguments, key) for key in RUN_SETTINGS},
+        overrides={key: getattr(arguments, key) for key in RUN_SETTINGS} | {"prompts": prompts},
         options=OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code),
+        classes=tuple(arguments.classes or ()),
         conditions=ConditionRequest(
             images=_by_name(arguments, "condition"),
             encoded=_by_name(arguments, "encoded"),
-            classes=tuple(arguments.classes or ()),
             withheld_steps=arguments.withhold_prompt,
             changes=Changes(
                 _by_name(arguments, "scale"), _by_name(arguments, "encoder"), arguments.controlnet

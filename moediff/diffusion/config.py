@@ -55,8 +55,10 @@ class DdpmConfig(Section):
     """The first β of the schedule."""
     beta_end: Annotated[float, Field(gt=0, lt=1)] = 0.02
     """The last β."""
-    beta_schedule: Literal["linear", "scaled_linear"] = "linear"
-    """`scaled_linear` is linear in √β, as in Stable Diffusion."""
+    beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2"] = "linear"
+    """`scaled_linear` is linear in √β, as in Stable Diffusion.
+    `squaredcos_cap_v2` is diffusers' name for the cosine schedule, which ignores the first and last β.
+    """
     prediction: Literal["noise", "velocity"] = "noise"
     """What the model predicts."""
     variance_loss: bool = True
@@ -76,7 +78,8 @@ class DdpmConfig(Section):
     @model_validator(mode="after")
     def _check_signal(self) -> Self:
         # The last step's signal is about exp(-Σβ / 2), and the sampler divides by it.
-        if self.num_train_timesteps * (self.beta_start + self.beta_end) / 2 > 40:
+        total = self.num_train_timesteps * (self.beta_start + self.beta_end) / 2
+        if total > 40 and self.beta_schedule != "squaredcos_cap_v2":
             raise ValueError("these betas leave no signal at the last timestep. Lower them, or the timesteps")
         return self
 

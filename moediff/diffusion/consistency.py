@@ -4,6 +4,7 @@ A student keeps its teacher's objective. Only the reading of its output and the 
 """
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Protocol
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from moediff.diffusion.config import BaseFlowConfig, DdpmConfig, ObjectiveConfig
 from moediff.diffusion.ddpm import Ddpm
 from moediff.diffusion.flow import Flow, sampling_levels
-from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
 from moediff.errors import UserError
 
 TIMESTEP_SCALING = 10
@@ -93,13 +94,21 @@ def boundary_scalings(timestep: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def sample_consistency(
-    consistency: Consistency, model: Model, noises: Iterator[Tensor], steps: int
+    consistency: Consistency,
+    model: Model,
+    noises: Iterator[Tensor],
+    steps: int,
+    after_step: AfterStep = unchanged,
 ) -> Tensor:
     """Denoise and add fresh noise in turn, at the times that diffusers' LCMScheduler picks."""
     x, intervals = next(noises), len(consistency.grid) - 1
-    for index in range(steps):
-        time = consistency.grid[intervals - index * intervals // steps].to(x.device).expand(len(x))
-        if index > 0:
-            x, _ = consistency.objective.model_inputs(x, next(noises), time)
+    times = [
+        consistency.grid[intervals - index * intervals // steps].to(x.device).expand(len(x))
+        for index in range(steps)
+    ]
+    for time, next_time in zip_longest(times, times[1:]):
         x = consistency.origin(model(x, consistency.timestep(time)), x, time)
+        if next_time is not None:
+            x, _ = consistency.objective.model_inputs(x, next(noises), next_time)
+        x = after_step(x)
     return x

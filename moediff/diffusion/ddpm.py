@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moediff.diffusion.config import DdpmConfig, SampleConfig
 from moediff.diffusion.ddpm_schedule import Step, kept_timesteps, step_table
-from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
 from moediff.diffusion.solvers import Estimate, ancestral, ddim
 
 # Half the gap between two pixel values in [-1, 1]. The published models use it for latents too.
@@ -25,9 +25,7 @@ class Ddpm(Objective):
 
     def __init__(self, config: DdpmConfig) -> None:
         self.config, self.total = config, config.num_train_timesteps
-        power = 2 if config.beta_schedule == "scaled_linear" else 1
-        ends = config.beta_start ** (1 / power), config.beta_end ** (1 / power)
-        self.alpha_bar = (1 - torch.linspace(*ends, self.total, dtype=torch.float64) ** power).cumprod(0)
+        self.alpha_bar = (1 - _betas(config)).cumprod(0)
         self._table = step_table(self.alpha_bar)
 
     def draw_time(self, random: np.random.Generator) -> float:
@@ -64,7 +62,13 @@ class Ddpm(Objective):
             terms["vb"] = nats / math.log(2)
         return {name: values.mean((1, 2, 3)) for name, values in terms.items()}
 
-    def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
+    def sample(
+        self,
+        model: Model,
+        noises: Iterator[Tensor],
+        settings: SampleConfig,
+        after_step: AfterStep = unchanged,
+    ) -> Tensor:
         x, timesteps = next(noises), kept_timesteps(self.total, settings.steps, settings.spacing)
         steps = [Step(*row) for row in step_table(self.alpha_bar[timesteps]).to(x.device)]
         for index in reversed(range(len(steps))):
@@ -76,6 +80,7 @@ class Ddpm(Objective):
                 x = ddim(estimate, step, steps[index - 1], settings.eta, noises)
             else:
                 x = ancestral(estimate, x, step, noises)
+            x = after_step(x)
         return x
 
     def noise_in(self, x: Tensor, predicted: Tensor, step: Step) -> Tensor:
@@ -99,6 +104,17 @@ class Ddpm(Objective):
             data = data.clamp(-1, 1)
             noise = step.noise_between(x, data)
         return Estimate(data, noise, step.log_variance(variance[0]) if variance else step.log_beta)
+
+
+def _betas(config: DdpmConfig) -> Tensor:
+    total = config.num_train_timesteps
+    if config.beta_schedule == "squaredcos_cap_v2":  # Nichol and Dhariwal, equation 17.
+        time = torch.linspace(0, 1, total + 1, dtype=torch.float64)
+        alpha_bar = ((time + 0.008) / 1.008 * math.pi / 2).cos() ** 2
+        return (1 - alpha_bar[1:] / alpha_bar[:-1]).clamp(max=0.999)
+    power = 2 if config.beta_schedule == "scaled_linear" else 1
+    ends = config.beta_start ** (1 / power), config.beta_end ** (1 / power)
+    return torch.linspace(*ends, total, dtype=torch.float64) ** power
 
 
 def _gaussian_kl(mean_gap: Tensor, log_variance: Tensor, model_log_variance: Tensor) -> Tensor:

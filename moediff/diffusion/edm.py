@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moediff.diffusion.config import EdmConfig, SampleConfig
-from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
 from moediff.diffusion.solvers import ODE_SOLVERS, euler
 
 # With `sample.eta`, a step that starts in this range of σ first adds noise (the paper's S_tmin and S_tmax).
@@ -56,7 +56,13 @@ class Edm(Objective):
         roots = np.linspace(config.sigma_max ** (1 / config.rho), config.sigma_min ** (1 / config.rho), steps)
         return [*(roots**config.rho).tolist(), 0.0]
 
-    def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
+    def sample(
+        self,
+        model: Model,
+        noises: Iterator[Tensor],
+        settings: SampleConfig,
+        after_step: AfterStep = unchanged,
+    ) -> Tensor:
         def slope_at(x: Tensor, sigma: float) -> Tensor:
             data = self.denoise(model, x.float(), torch.full((len(x),), sigma, device=x.device))
             return (x - (data.clamp(-1, 1) if settings.clip else data)) / sigma
@@ -69,7 +75,7 @@ class Edm(Objective):
                 raised = sigma * (1 + settings.eta * (math.sqrt(2) - 1))
                 x, sigma = x + math.sqrt(raised**2 - sigma**2) * CHURN_EXCESS * next(noises), raised
             # The slope is undefined at σ = 0, so the last step must not evaluate it there.
-            x = (solver if next_sigma else euler)(slope_at, x, sigma, next_sigma)
+            x = after_step((solver if next_sigma else euler)(slope_at, x, sigma, next_sigma))
         return x.float()
 
     def _inputs(self, x: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from moediff.diffusion.config import DiffMoEFlowConfig, FlowConfig, SampleConfig
-from moediff.diffusion.objective import Model, Objective, per_sample
+from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
 from moediff.diffusion.solvers import ODE_SOLVERS
 
 
@@ -58,7 +58,13 @@ class Flow(Objective):
             "mse": (output[:, : data.shape[1]].float() - self.sign * (noise - data)).square().mean((1, 2, 3))
         }
 
-    def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
+    def sample(
+        self,
+        model: Model,
+        noises: Iterator[Tensor],
+        settings: SampleConfig,
+        after_step: AfterStep = unchanged,
+    ) -> Tensor:
         def velocity(x: Tensor, sigma: float) -> Tensor:
             time = torch.full((len(x),), sigma, dtype=torch.float32, device=x.device)
             return self.sign * model(x, self.timestep(time))[:, : x.shape[1]]
@@ -67,7 +73,7 @@ class Flow(Objective):
         sigmas = sampling_levels(settings.steps, settings.shift or self.config.shift)
         x = next(noises)
         for sigma, next_sigma in pairwise(sigmas):
-            x = solver(velocity, x, sigma, next_sigma)
+            x = after_step(solver(velocity, x, sigma, next_sigma))
         return x
 
     def timestep(self, sigma: Tensor) -> Tensor:

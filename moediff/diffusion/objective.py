@@ -12,6 +12,11 @@ from moediff.diffusion.config import SampleConfig
 Model = Callable[[Tensor, Tensor], Tensor]  # (x, t) → all output channels
 Condition = dict[str, Tensor]  # The model's inputs other than x and t. The first axis is the batch.
 ConditionedModel = Callable[[Tensor, Tensor, Condition], Tensor]
+AfterStep = Callable[[Tensor], Tensor]  # The samples at the end of a step → those that the next starts from
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 class Objective(Protocol):
@@ -48,7 +53,13 @@ class Objective(Protocol):
         present. DDPM adds `vb` if the output has a second half of channels for the variance.
         """
 
-    def sample(self, model: Model, noises: Iterator[Tensor], settings: SampleConfig) -> Tensor:
+    def sample(
+        self,
+        model: Model,
+        noises: Iterator[Tensor],
+        settings: SampleConfig,
+        after_step: AfterStep = unchanged,
+    ) -> Tensor:
         """Generate samples, starting from the first of `noises`. A stochastic solver consumes more."""
 
 

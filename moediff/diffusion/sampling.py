@@ -4,7 +4,8 @@ Each sample's noise and label depend on the seed and on its number, never on the
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,14 @@ OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
     "ddpm": Ddpm,
     "edm": Edm,
 }
+
+
+class Steering(NamedTuple):
+    """Lets a caller watch and change the samples, and the guidance scale, between the steps of any solver."""
+
+    # (the step's index, the model's time input at its start, the samples at its end) → the samples
+    after_step: Callable[[int, Tensor, Tensor], Tensor]
+    guidance: Callable[[], float]
 
 
 def make_objective(config: ObjectiveConfig) -> Objective:
@@ -53,11 +62,21 @@ def sample(
     null: Condition | None,
     config: ObjectiveConfig,
     settings: SampleConfig,
+    steering: Steering | None = None,
 ) -> Tensor:
-    objective = make_objective(config)
-    predict = guided(model, condition, null, settings, objective.guides_in_one_batch)
+    objective, indices, times = make_objective(config), count(), list[Tensor]()
+
+    def predict(x: Tensor, t: Tensor) -> Tensor:
+        times.append(t[0])
+        now = settings.model_copy(update={"guidance": steering.guidance()}) if steering else settings
+        return guided(model, condition, null, now, objective.guides_in_one_batch)(x, t)
+
+    def after_step(x: Tensor) -> Tensor:
+        start = times[0]  # Heun's solver also calls the model at the end of its step.
+        times.clear()
+        return steering.after_step(next(indices), start, x) if steering else x
+
     if settings.solver == "lcm":
-        return sample_consistency(
-            make_consistency(config, settings.grid_steps), predict, noises, settings.steps
-        )
-    return objective.sample(predict, noises, settings)
+        consistency = make_consistency(config, settings.grid_steps)
+        return sample_consistency(consistency, predict, noises, settings.steps, after_step)
+    return objective.sample(predict, noises, settings, after_step)

@@ -15,7 +15,7 @@ from moediff.data.images import samples_to_bytes
 from moediff.data.shapes import Shape
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig, SamplePrecision
 from moediff.diffusion.objective import Condition
-from moediff.diffusion.sampling import numbered_labels, numbered_noises, sample
+from moediff.diffusion.sampling import Steering, numbered_labels, numbered_noises, sample
 from moediff.distributed.device import tf32_matmuls
 from moediff.families.base.conditioning import Conditioning, Forward
 from moediff.families.base.stored import StoredModel, Usage
@@ -31,6 +31,7 @@ class ImageMaker:
     settings: SampleConfig
     device: torch.device
     precision: SamplePrecision = field(default="fp32", kw_only=True)
+    classes: Sequence[int] = field(default=(), kw_only=True)  # The labels to cycle through. If empty, all.
 
     def __post_init__(self) -> None:
         self.settings.require_fit(self.objective, self.shape[0], self.conditioning.has_null)
@@ -41,6 +42,8 @@ class ImageMaker:
 
     def labels(self, seed: int, numbers: Sequence[int]) -> list[int]:
         """Which of the `prompts` each of these samples shows."""
+        if self.classes:
+            return [self.classes[number % len(self.classes)] for number in numbers]
         return numbered_labels(seed, numbers, len(self.prompts), self.settings)
 
     def noises(self, seed: int, numbers: Sequence[int]) -> Iterator[Tensor]:
@@ -59,15 +62,18 @@ class ImageMaker:
         """uint8 [N, H, W, C]"""
         return as_images(self.samples_for(condition, noises), self.vae)
 
-    def samples_for(self, condition: Condition, noises: Iterator[Tensor]) -> Tensor:
+    def samples_for(
+        self, condition: Condition, noises: Iterator[Tensor], steering: Steering | None = None
+    ) -> Tensor:
         """Samples in the model's own space, before the VAE decodes them."""
 
         def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
             with computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
                 return self.conditioning.predict(self.model, x, t, condition).sample.float()
 
-        null = self.conditioning.null(condition) if self.settings.guidance != 1 else None
-        return sample(predict, noises, condition, null, self.objective, self.settings)
+        may_guide = self.settings.guidance != 1 or (steering and self.conditioning.has_null)
+        null = self.conditioning.null(condition) if may_guide else None
+        return sample(predict, noises, condition, null, self.objective, self.settings, steering)
 
 
 def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:

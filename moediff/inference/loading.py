@@ -7,28 +7,29 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
-from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import (
+    index_in,
     is_diffusers_folder,
     open_component,
+    open_denoiser,
     open_pipeline,
 )
 from moediff.convert.downloading import fetch_model
-from moediff.convert.export_notes import noted_code_folders
+from moediff.convert.export_notes import NOTES_FILE, noted_code_folders
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.families.registry import stored_network
-from moediff.files import read_json
 from moediff.hub import is_hub_name, open_repository, with_revision
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 EXPORT_FORMAT_VERSION = 1
+OWN_PIPELINE = "MoEDiffPipeline"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,13 @@ def load_model(
     if weights not in ("ema", "live"):
         raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
     options = OpenOptions(base=None if base is None else str(base), trust_code=trust_code)
-    return open_model(with_revision(path, revision), weights, options).load()
+    source = with_revision(path, revision)
+    repository = open_repository(source)
+    fetch_model(repository)
+    if is_export(repository.folder) and not _is_ours(repository.folder):  # Its scheduler does not matter.
+        network, read = open_denoiser(repository.folder, trust_code)
+        return StoredModel(repository.origin, network, read, Usage()).load()
+    return open_model(repository.origin if is_hub_name(source) else source, weights, options).load()
 
 
 def open_model(
@@ -142,6 +149,11 @@ def is_export(path: Path) -> bool:
     return is_diffusers_folder(path) and not list_checkpoints(path)
 
 
+def _is_ours(export: Path) -> bool:
+    is_own_pipeline = index_in(export).get("_class_name") == OWN_PIPELINE
+    return is_own_pipeline or (export / NOTES_FILE).exists()
+
+
 def check_export_version(version: object) -> None:
     if version != EXPORT_FORMAT_VERSION:
         raise UserError(
@@ -188,8 +200,8 @@ def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
 
 
 def _open_export(folder: Path, origin: str, weights: WeightsName | None, trust_code: bool) -> StoredModel:
-    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
-    is_ours = index.get("_class_name") == "MoEDiffPipeline"
+    index = index_in(folder)
+    is_ours = index.get("_class_name") == OWN_PIPELINE
     stored = (
         _open_own_pipeline(folder, origin, index, trust_code)
         if is_ours

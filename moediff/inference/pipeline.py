@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
-from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
+from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.weight_files import fetch_weights
 from moediff.config.dotted import code_folders
 from moediff.config.section import validate
@@ -23,14 +23,18 @@ from moediff.convert.diffusers_folder import open_component
 from moediff.convert.downloading import fetch_model
 from moediff.convert.export_notes import noted_code_folders
 from moediff.data.encoders.vae import Vae, load_vae
-from moediff.errors import UserError
+from moediff.errors import UserError, either
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.files import user_path
 from moediff.hub import open_repository, with_revision
-from moediff.inference.generation import ImageMaker, with_overrides
+from moediff.inference.callbacks import TENSOR_INPUTS, StepCallback, samples_with_callback
+from moediff.inference.class_names import find_label
+from moediff.inference.generation import ImageMaker, as_images, with_overrides
 from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
 from moediff.models.dit import DiT
+
+OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 
 
 class MoEDiffPipeline(DiffusionPipeline):
@@ -42,6 +46,9 @@ class MoEDiffPipeline(DiffusionPipeline):
 
     model_cpu_offload_seq = "transformer->vae"
     _optional_components = ["vae"]  # noqa: RUF012
+    _callback_tensor_inputs = list(TENSOR_INPUTS)  # noqa: RUF012
+    # These describe the call in progress, under the names that diffusers' callbacks read and set.
+    _guidance_scale, _num_timesteps, _interrupt = 1.0, 0, False
 
     def __init__(
         self,
@@ -86,13 +93,25 @@ class MoEDiffPipeline(DiffusionPipeline):
         options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Otherwise diffusers would warn.
         root = _export_folder(pretrained_model_name_or_path, trust_code, options)
         folder = root / "transformer"
-        if (folder / WEIGHTS_FILE).exists() and "transformer" not in options:
+        if "transformer" not in options:
             # This is strict, where diffusers would only warn of tensors that are missing or unknown.
             network, read = open_component(folder, trust_code, root, *noted_code_folders(root))
             if network.own_classes:
                 model = StoredModel(str(root), network, read, Usage()).load()
                 options["transformer"] = model.to(options.get("dtype") or options.get("torch_dtype"))
         return super().from_pretrained(root, **options)
+
+    @property
+    def guidance_scale(self) -> float:
+        return self._guidance_scale
+
+    @property
+    def num_timesteps(self) -> int:
+        return self._num_timesteps
+
+    @property
+    def interrupt(self) -> bool:
+        return self._interrupt
 
     def __call__(
         self,
@@ -105,15 +124,21 @@ class MoEDiffPipeline(DiffusionPipeline):
         generator: torch.Generator | list[torch.Generator] | None = None,
         output_type: str = "pil",
         return_dict: bool = True,
+        callback_on_step_end: StepCallback | None = None,
+        callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> ImagePipelineOutput | tuple[Any]:
         """Generate one image for each label or class name, in one batch. Defaults are the run's settings.
 
         With `seed`, image i starts from the same noise as image i of `moediff sample`. Otherwise the noise
-        comes from `generator`, or from torch's global one. `output_type` is `"pil"`, or `"np"` for floats [N,
-        H, W, C] in [0, 1].
+        comes from `generator`, or from torch's global one. `output_type` is `"pil"`, `"np"` or `"pt"` for
+        floats in [0, 1], [N, H, W, C] or [N, C, H, W], or `"latent"` for the solver's result, undecoded.
+
+        `callback_on_step_end(pipeline, step, timestep, tensors)` is called after each step, with those of
+        `latents` and `class_labels` that `callback_on_step_end_tensor_inputs` names. The tensors that it
+        returns replace them.
         """
-        if output_type not in ("pil", "np"):
-            raise UserError(f"output_type should be 'pil' or 'np', not {output_type!r}.")
+        if output_type not in OUTPUT_TYPES:
+            raise UserError(f"output_type should be {either(map(repr, OUTPUT_TYPES))}, not {output_type!r}.")
         if seed is not None and generator is not None:
             raise UserError("Give a seed or a generator, not both.")
         maker = image_maker(
@@ -131,19 +156,28 @@ class MoEDiffPipeline(DiffusionPipeline):
             while True:
                 yield randn_tensor(shape, generator=generator, device=maker.device, dtype=torch.float32)
 
-        pixels = maker.images(labels, noises() if seed is None else maker.noises(seed, range(len(labels))))
+        self._guidance_scale, self._num_timesteps = maker.settings.guidance, maker.settings.steps
+        self._interrupt = False
+        condition = maker.conditioning.encode(labels, maker.shape, maker.device)
+        drawn = noises() if seed is None else maker.noises(seed, range(len(labels)))
+        if callback_on_step_end is None:
+            samples = maker.samples_for(condition, drawn)
+        else:
+            samples = samples_with_callback(
+                self, maker, condition, drawn, callback_on_step_end, callback_on_step_end_tensor_inputs
+            )
+        images = (
+            samples if output_type == "latent" else _converted(as_images(samples, maker.vae), output_type)
+        )
         self.maybe_free_model_hooks()
-        images = pixels.astype(np.float32) / 255 if output_type == "np" else list(map(_to_image, pixels))
         return ImagePipelineOutput(images=images) if return_dict else (images,)
 
     def _label(self, label: Any) -> int:
         if isinstance(label, str):
-            numbers = {name: int(number) for number, name in self.config.id2label.items()}
-            if label not in numbers:
-                raise UserError(
-                    f"The model has no class named {label!r}. Give its number, or a name in config.id2label."
-                )
-            return numbers[label]
+            known, classes = self.config.id2label, self.transformer.settings.num_classes
+            names = {int(number): name for number, name in known.items()}
+            listed = [names.get(number, str(number)) for number in range(classes)] if names else []
+            return find_label(label, listed, classes)
         if not 0 <= operator.index(label) < (rows := self.transformer.label_embedding.num_embeddings):
             raise UserError(f"There is no label {label}: they run from 0 to {rows - 1}.")
         return operator.index(label)
@@ -192,6 +226,13 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
         with_overrides(usage.sample, overrides),
         pipeline._execution_device,
     )
+
+
+def _converted(pixels: np.ndarray, output_type: str) -> Any:
+    if output_type == "pil":
+        return list(map(_to_image, pixels))
+    floats = pixels.astype(np.float32) / 255
+    return floats if output_type == "np" else torch.from_numpy(floats).permute(0, 3, 1, 2)
 
 
 def _to_image(pixels: np.ndarray) -> Image.Image:

@@ -20,6 +20,7 @@ from moediff.errors import UserError
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import select_backend, use_kernel
 from moediff.kernels.weights import matmul_dtype
+from moediff.models.diffusers_parts import BlockEmbedding
 from moediff.models.dit_blocks import Block, Head
 from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
@@ -67,6 +68,7 @@ class DiT(ModelMixin, ConfigMixin):
         attention_settings: Mapping[str, Any] = {},
         norm: str = "layer_norm",
         norm_settings: Mapping[str, Any] = {},
+        diffusers: Mapping[str, Any] | None = None,
         kernel: KernelName = "auto",
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in DiTConfig.model_fields}
@@ -81,8 +83,17 @@ class DiT(ModelMixin, ConfigMixin):
                 torch.empty(1, config.tokens_per_sample, hidden_size), requires_grad=False
             )
             self.patch_embedding = nn.Conv2d(in_channels, hidden_size, patch_size, stride=patch_size)
-            self.timestep_embedding = TimestepEmbedding(hidden_size)
-            self.label_embedding = nn.Embedding(num_classes + (config.null_label is not None), hidden_size)
+            self.timestep_embedding = TimestepEmbedding(
+                hidden_size, frequency_shift=int(bool(config.diffusers))
+            )
+            labels = num_classes + (config.null_label is not None)
+            self.label_embedding = nn.Embedding(labels, hidden_size)
+            # By the block's index. The first block and the head use the two embeddings above.
+            self.block_embeddings: nn.ModuleDict | None = None
+            if config.diffusers and config.diffusers.block_embeddings:
+                self.block_embeddings = nn.ModuleDict(
+                    {str(index): BlockEmbedding(hidden_size, labels) for index in range(1, depth)}
+                )
             self.blocks = nn.ModuleList(Block(config, index) for index in range(depth))
             self.head = Head(config, out_channels=2 * in_channels if learn_sigma else in_channels)
         use_kernel(self, kernel)
@@ -121,7 +132,10 @@ class DiT(ModelMixin, ConfigMixin):
         metrics: dict[str, Tensor] = {}
         statistics, loss_terms = {}, []
         for index, block in enumerate(self.blocks):
-            output = block(stream, condition, is_null, context)
+            own = condition
+            if index and self.block_embeddings:
+                own = self.block_embeddings[str(index)](t, y, stream_dtype)
+            output = block(stream, own, is_null, context)
             stream = output.tokens
             for name, loss in output.losses.items():
                 losses[name] = losses.get(name, 0) + loss

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from moediff.config.dotted import is_dotted
 from moediff.distributed.sequence import SequenceGroup
 from moediff.errors import UserError
-from moediff.kernels.backend import Backend
+from moediff.kernels.backend import NORM_EPSILON, Backend
 from moediff.kernels.selection import KernelModule
 from moediff.kernels.weights import MlpShape, matmul_dtype
+from moediff.models.diffusers_parts import ACTIVATIONS, PlainMlp, PlainNorm
 from moediff.models.dit_config import DiTConfig
 from moediff.moe.context import RoutingContext
 from moediff.moe.experts import FeedForward
@@ -35,7 +36,8 @@ def modulate(
     """Normalise `stream`, and apply adaLN's shift and scale. Without a `norm`, it is a fused layer norm."""
     if norm is None:
         return backend.modulate(stream, shift, scale, dtype)
-    normalised = _checked(norm, norm(stream.to(parameter_dtype(norm, stream.dtype))), stream)
+    own_dtype = stream.dtype if isinstance(norm, PlainNorm) else parameter_dtype(norm, stream.dtype)
+    normalised = _checked(norm, norm(stream.to(own_dtype)), stream)
     return shift.unsqueeze(1).addcmul(normalised.to(stream.dtype), scale.unsqueeze(1) + 1).to(dtype)
 
 
@@ -58,6 +60,13 @@ def _own_part(config: DiTConfig, part: str, **arguments: int) -> nn.Module:
 
 def _norm(config: DiTConfig) -> nn.Module | None:
     return _own_part(config, "norm", hidden_size=config.hidden_size) if is_dotted(config.norm) else None
+
+
+def _mlp_norm(config: DiTConfig) -> nn.Module | None:
+    theirs = config.diffusers
+    if theirs and (theirs.norm_eps != NORM_EPSILON or theirs.norm_elementwise_affine):
+        return PlainNorm(config.hidden_size, theirs.norm_eps, theirs.norm_elementwise_affine)
+    return _norm(config)
 
 
 def _attention(config: DiTConfig) -> nn.Module:
@@ -122,12 +131,14 @@ class Block(KernelModule):
         self.gradient_checkpointing = self.is_compiled = False
         self.moe, self.grid_size = config.moe, config.input_size // config.patch_size
         self.modulation = nn.Linear(config.hidden_size, 6 * config.hidden_size)
-        self.attention_norm, self.mlp_norm = _norm(config), _norm(config)
+        self.attention_norm, self.mlp_norm = _norm(config), _mlp_norm(config)
         self.attention = _attention(config)
         swiglu = config.use_swiglu and (config.moe is None or router_class(config.moe).allows_swiglu)
-        self.mlp: FeedForward | MoELayer
+        self.mlp: FeedForward | MoELayer | PlainMlp
         if config.moe is not None and (index % 2 == 1 or not config.moe.interleave):
             self.mlp = MoELayer(config.hidden_size, config.mlp_width, swiglu=swiglu, config=config.moe)
+        elif config.diffusers and config.diffusers.activation_fn in ACTIVATIONS:
+            self.mlp = PlainMlp(config.hidden_size, config.mlp_width, config.diffusers.activation_fn)
         else:
             self.mlp = FeedForward(MlpShape(config.hidden_size, config.mlp_width, swiglu))
 

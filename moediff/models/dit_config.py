@@ -1,9 +1,9 @@
 """The `model` section: a preset, and changes to it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from moediff.config.dotted import is_dotted, name_or_class
 from moediff.config.limits import MAX_TOKENS, MAX_WIDTH, Depth, Side, Width
@@ -16,6 +16,19 @@ from moediff.moe.config import MoEConfig
 
 # Each of these keys can name a user's class, whose settings are under `<key>_settings`.
 REPLACEABLE_PARTS = ("attention", "norm")
+
+
+class DiffusersDiTConfig(Section):
+    activation_fn: Literal[
+        "gelu-approximate", "gelu", "geglu", "geglu-approximate", "swiglu", "linear-silu"
+    ] = "gelu-approximate"
+    """The MLPs' activation. Only the default runs in the fused kernels, and allows experts."""
+    norm_eps: PositiveFloat = 1e-5
+    """The epsilon of the norm before each MLP. The original DiT has 1e-6."""
+    norm_elementwise_affine: bool = False
+    """Gives the norm before each MLP a weight and a bias."""
+    block_embeddings: bool = False
+    """Gives each block its own timestep and label embeddings, as a DiT that was trained in diffusers has."""
 
 
 class DiTConfig(Section):
@@ -63,6 +76,10 @@ class DiTConfig(Section):
     """
     moe: MoEConfig | None = None
     """The MoE layers. Without this section the model is dense."""
+    diffusers: DiffusersDiTConfig | None = None
+    """With this section, the model computes as diffusers' DiT does, whose timestep embedding has other
+    frequencies than the original's. It is inherited from a `DiTPipeline`.
+    """
     kernel: KernelName = "auto"
     """The backend of the MLPs and the experts."""
 
@@ -108,7 +125,7 @@ class DiTConfig(Section):
 
         Parts that keep their default are left out, so that earlier releases can open such a model.
         """
-        left_out = {"preset", "kernel"}
+        left_out = {"preset", "kernel", *([] if self.diffusers else ["diffusers"])}
         for part in REPLACEABLE_PARTS:
             if getattr(self, part) == type(self).model_fields[part].default:
                 left_out |= {part, f"{part}_settings"}
@@ -152,6 +169,16 @@ class DiTConfig(Section):
                 raise ValueError(f"{part}_settings is for a class of your own, and {part} names none")
         if self.qk_norm and is_dotted(self.attention):
             raise ValueError(f"qk_norm would have no effect on {self.attention}. Put the norms in that class")
+        return self
+
+    @model_validator(mode="after")
+    def _check_diffusers(self) -> Self:
+        if self.diffusers and (self.use_swiglu or is_dotted(self.norm)):
+            raise ValueError(
+                "the diffusers section sets the MLPs and the norms. Leave out use_swiglu and norm"
+            )
+        if self.diffusers and self.moe and self.diffusers.activation_fn != "gelu-approximate":
+            raise ValueError(f"experts cannot compute {self.diffusers.activation_fn}. Leave out moe")
         return self
 
     def _require_divisor(self, key: str, whole_key: str) -> None:

@@ -53,6 +53,6 @@ class InitialWeights:
             return values.constant(1)
         if name.endswith(ZEROED):
             return values.constant(0)
-        if name.startswith(("label_embedding.", "timestep_embedding.")):
+        if "label_embedding." in name or "timestep_embedding." in name:
             return values.normal(0.02)
         return values.xavier(self._fans.get(name))

@@ -21,19 +21,25 @@ def position_table(grid_size: int, hidden_size: int) -> Tensor:
     return torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1).float()[None]
 
 
-def timestep_features(timesteps: Tensor) -> Tensor:
-    """[B] → [B, 256], cosines first. Always fp32: bf16 cannot tell 997 from 996."""
+def timestep_features(timesteps: Tensor, frequency_shift: int = 0) -> Tensor:
+    """[B] → [B, 256], cosines first. Always fp32: bf16 cannot tell 997 from 996.
+
+    diffusers' DiT has a `frequency_shift` of 1, and the original 0.
+    """
     index = torch.arange(TIMESTEP_FREQUENCIES, dtype=torch.float32, device=timesteps.device)
-    angles = timesteps.float()[:, None] * torch.exp(-math.log(MAX_PERIOD) * index / TIMESTEP_FREQUENCIES)
+    angles = timesteps.float()[:, None] * torch.exp(
+        -math.log(MAX_PERIOD) * index / (TIMESTEP_FREQUENCIES - frequency_shift)
+    )
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 class TimestepEmbedding(nn.Module):
-    def __init__(self, hidden_size: int) -> None:
+    def __init__(self, hidden_size: int, frequency_shift: int = 0) -> None:
         super().__init__()
+        self.frequency_shift = frequency_shift
         self.up = nn.Linear(2 * TIMESTEP_FREQUENCIES, hidden_size)
         self.down = nn.Linear(hidden_size, hidden_size)
 
     def forward(self, timesteps: Tensor) -> Tensor:
-        features = timestep_features(timesteps).to(matmul_dtype(self.up.weight))
+        features = timestep_features(timesteps, self.frequency_shift).to(matmul_dtype(self.up.weight))
         return self.down(F.silu(self.up(features)))

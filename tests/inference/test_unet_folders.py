@@ -9,8 +9,8 @@ import pytest
 import torch
 from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, DDPMScheduler, DiffusionPipeline, UNet2DModel
 
+from moediff.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
 from moediff.cli.main import main
-from moediff.convert.diffusers_folder import INDEX_FILE, WEIGHTS_FILE
 from moediff.diffusion.sampling import sample
 from moediff.errors import UserError
 from moediff.inference.generation import with_overrides

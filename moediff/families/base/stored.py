@@ -1,6 +1,7 @@
 """A trained model on disk, with all that it takes to use it. No weight is read until it is asked for."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +18,7 @@ from moediff.errors import UserError
 from moediff.families.base.family import Family
 
 WeightsName = Literal["ema", "live"]
+WORDNET_ID = re.compile(r"n\d{8}")
 
 
 class Usage(Section):
@@ -51,9 +53,12 @@ class StoredModel:
         )
 
     def renamed_class(self, names: Sequence[str] | None) -> str | None:
-        """Describe the first label whose name in `names` differs from the model's, if there is one."""
+        """Describe the first label whose name in `names` differs from the model's, if there is one.
+
+        ImageNet's folders have WordNet ids and its published models have words, for the same classes.
+        """
         for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
-            if was != now:
+            if was != now and bool(WORDNET_ID.fullmatch(was)) == bool(WORDNET_ID.fullmatch(now)):
                 return f"class {label} was {was!r} and is now {now!r}"
         return None
 

@@ -1,7 +1,6 @@
 """A dense DDPM DiT as diffusers' own `DiTPipeline`, which loads without moediff."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from moediff.data.encoders.vae import Vae, load_vae
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel, Usage
+from moediff.families.dit.diffusers_names import EMBEDDINGS, NULL_LABEL, diffusers_names
 from moediff.kernels.backend import NORM_EPSILON
 from moediff.models.dit import DiT
 from moediff.models.dit_config import DiTConfig
@@ -21,20 +21,8 @@ from moediff.models.embeddings import timestep_features
 
 logger = logging.getLogger(__name__)
 
-NULL_LABEL = 1000  # `DiTPipeline` takes no other.
 RIDGE = 1e-5  # Relative to the Gram matrix's diagonal. It keeps the fitted weights small enough for 16 bits.
 NOTABLE_ERROR = 0.01
-
-RENAMES = [
-    (r"^patch_embedding", "pos_embed.proj"),
-    (r"^head\.modulation", "proj_out_1"),
-    (r"^head\.linear", "proj_out_2"),
-    (r"^blocks", "transformer_blocks"),
-    (r"\.modulation", ".norm1.linear"),
-    (r"\.attention\.proj", ".attn1.to_out.0"),
-    (r"\.mlp\.up", ".ff.net.0.proj"),
-    (r"\.mlp\.down", ".ff.net.2"),
-]
 
 
 def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
@@ -47,6 +35,7 @@ def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
     assert isinstance(objective, DdpmConfig)
     assert vae is not None
     model = stored.load()
+    variant = config.diffusers.model_dump(exclude={"block_embeddings"}) if config.diffusers else {}
     transformer = diffusers.DiTTransformer2DModel(
         num_attention_heads=config.num_heads,
         attention_head_dim=config.hidden_size // config.num_heads,
@@ -56,18 +45,20 @@ def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
         sample_size=config.input_size,
         patch_size=config.patch_size,
         num_embeds_ada_norm=NULL_LABEL,
-        norm_eps=NORM_EPSILON,
+        **{"norm_eps": NORM_EPSILON} | variant,
     )
-    embedding = _embedding_state(
-        model, transformer.transformer_blocks[0].norm1.emb, objective.num_train_timesteps
-    )
-    # In diffusers' DiT, every block has its own copy of the embeddings.
+    state, first = _renamed_state(model), EMBEDDINGS.format(0)
+    if not config.diffusers:
+        their_embedding = transformer.transformer_blocks[0].norm1.emb
+        fitted = _fitted_timestep_layers(model, their_embedding, objective.num_train_timesteps)
+        state |= {first + name: values for name, values in fitted.items()}
     copies = {
-        f"transformer_blocks.{index}.norm1.emb.{name}": values
+        name.replace(first, EMBEDDINGS.format(index)): values
         for index in range(config.depth)
-        for name, values in embedding.items()
+        for name, values in state.items()
+        if name.startswith(first)
     }
-    transformer.load_state_dict(_renamed_state(model) | copies)
+    transformer.load_state_dict(copies | state)
     scheduler = diffusers.DDIMScheduler(**objective.scheduler_settings(), clip_sample=usage.sample.clip)
     names = {str(label): name for label, name in enumerate(stored.class_names or [])} or None
     pipeline = diffusers.DiTPipeline(transformer.eval(), vae.module_for_export(), scheduler, names)
@@ -96,23 +87,18 @@ def _misfits(config: DiTConfig, usage: Usage, vae: Vae | None) -> list[str]:
 
 
 def _renamed_state(model: DiT) -> dict[str, Tensor]:
-    state = {}
+    state: dict[str, Tensor] = {}
     for name, values in model.state_dict().items():
-        if name.startswith(("position_table", "timestep_embedding", "label_embedding")):
-            continue
-        for pattern, replacement in RENAMES:
-            name = re.sub(pattern, replacement, name)
-        if ".attention.qkv" in name:
-            for letter, part in zip("qkv", values.chunk(3), strict=True):
-                state[name.replace(".attention.qkv", f".attn1.to_{letter}")] = part
-        else:
-            state[name] = values
+        if name.endswith("label_embedding.weight"):
+            values = torch.cat([values[:-1], values[-1:].expand(NULL_LABEL + 2 - len(values), -1)])
+        if keys := diffusers_names(name):
+            state |= dict(zip(keys, values.chunk(len(keys)), strict=True))
     return state
 
 
 @torch.no_grad()
-def _embedding_state(model: DiT, their_embedding: Any, timesteps: int) -> dict[str, Tensor]:
-    """The embeddings' weights for diffusers' DiT.
+def _fitted_timestep_layers(model: DiT, their_embedding: Any, timesteps: int) -> dict[str, Tensor]:
+    """The timestep embedding's weights for diffusers' DiT.
 
     diffusers spaces its sinusoids' frequencies by 1/127 where DiT has 1/128, and has no setting for it. So
     both timestep layers are fitted to give our values from its sinusoids, as nearly as they can.
@@ -127,9 +113,7 @@ def _embedding_state(model: DiT, their_embedding: Any, timesteps: int) -> dict[s
         100 * error,
     )
 
-    table = model.label_embedding.weight
-    labels = torch.cat([table[:-1], table[-1:].expand(NULL_LABEL + 2 - len(table), -1)])
-    state = {"class_embedder.embedding_table.weight": labels}
+    state: dict[str, Tensor] = {}
     for name, layer in ("linear_1", up), ("linear_2", down):
         state |= {
             f"timestep_embedder.{name}.weight": layer[:, :-1],

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
+from moediff.config.loading import as_override
 from moediff.config.section import flatten
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel
@@ -19,6 +20,7 @@ LABEL_TABLE = "label_embedding.weight"
 
 def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence[str] | None) -> RangeReader:
     """The stored weights, upcycled if only `fresh` has experts. Other classes get a new label table."""
+    _require_same_variant(stored, fresh)
     upcycling = _upcycling(stored, fresh)
     old, new = flatten(stored.network.architecture), flatten(fresh.config.architecture())
     changes = {
@@ -32,7 +34,7 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
         if stored.shapes.get(name) != fresh.shapes.get(name) and not (upcycling and upcycling.replaces(name))
     ]
     # Another number of heads fits the same tensors, but would read them wrongly.
-    if set(misfits) - {LABEL_TABLE} or "num_heads" in changes:
+    if not all(name.endswith(LABEL_TABLE) for name in misfits) or "num_heads" in changes:
         raise UserError(
             f"init_from {stored.origin} does not fit this model: {'; '.join(changes.values())}.\n"
             "Keep the model's shape; only its classes may change, and a dense model may gain experts. "
@@ -48,13 +50,23 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
         logger.info("%s", upcycling.describe())
 
     def read(name: str, start: int, stop: int) -> Tensor:
-        if new_labels and name == LABEL_TABLE:
+        if new_labels and name.endswith(LABEL_TABLE):
             return fresh(name, start, stop)
         if upcycling and upcycling.replaces(name):
             return upcycling(name, start, stop)
         return stored.read(name, start, stop)
 
     return read
+
+
+def _require_same_variant(stored: StoredModel, fresh: InitialWeights) -> None:
+    """diffusers' DiT and the original have the same tensors, but compute other things from them."""
+    if (theirs := stored.network.settings.diffusers) != fresh.config.diffusers:
+        hint = as_override("model.diffusers", theirs and theirs.model_dump(exclude_defaults=True))
+        kind = "diffusers' DiT" if theirs else "the original DiT"
+        raise UserError(
+            f"init_from {stored.origin} holds {kind}, and model.diffusers describes another. Set {hint}."
+        )
 
 
 def _upcycling(stored: StoredModel, fresh: InitialWeights) -> Upcycling | None:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.hub import is_hub_name, open_repository
+from moediff.inference.class_names import find_label
 from moediff.inference.conditional.loading import open_adapted
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
 from moediff.inference.loading import OpenOptions, is_export, open_model
@@ -53,6 +55,7 @@ class Request:
     overrides: dict[str, Any]  # Changes to the run's `sample` section.
     options: OpenOptions
     conditions: ConditionRequest
+    classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
 
     @property
     def is_sweep(self) -> bool:
@@ -109,7 +112,11 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     with cluster.together():
         stored, module, default = _open(source, request, cluster.device)
         if request.overrides.get("prompts") and stored.network.condition != "text":
-            raise UserError(f"The model of {source} reads no text. Leave out --prompt.")
+            raise UserError(
+                f"The model of {source} reads no text. Leave out --prompt and --prompts"
+                f"{', or use --class' if stored.network.condition == 'label' else ''}."
+            )
+        classes = _labels(request, stored, source)
         model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
@@ -117,17 +124,24 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
                 default,
                 settings=with_overrides(default.settings, request.overrides | {"guidance": scale}),
                 precision=request.precision,
+                classes=classes,
             )
             for scale in guidances
         ]
-        num = request.num or makers[0].settings.num
+        asked = len(classes or request.overrides.get("prompts") or ())
+        combinations = default.combinations if isinstance(default, ConditionedMaker) else 1
+        num = request.num or makers[0].settings.num or asked * combinations or None
         if num is None:
             raise UserError("Say how many images with --num, as the run has no sample.num.")
         if num > MAX_IMAGES:
             raise UserError(f"--num {num} is too many. Ask for at most {MAX_IMAGES}.")
+        if num < combinations:
+            raise UserError(
+                f"The conditions make {combinations} combinations. Raise --num to {combinations} or more."
+            )
+        if num < asked:
+            logger.warning("%d images cannot show all %d classes or prompts. Raise --num.", num, asked)
         if isinstance(default, ConditionedMaker):
-            if num < (least := default.combinations):
-                raise UserError(f"The conditions make {least} combinations. Raise --num to {least} or more.")
             model |= default.record()
     if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
@@ -149,6 +163,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             **model,
             "seed": request.seed,
             "precision": request.precision,
+            "classes": classes,
             **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
         }
         # Another job may have a sweep's inner folder as its --out.
@@ -156,6 +171,18 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
             _fill(folder, settings, maker, request.seed, cluster)
+
+
+def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
+    if not request.classes:
+        return []
+    network = stored.network
+    if not (network.is_denoiser and network.num_classes):
+        cure = "Use --prompt" if network.condition == "text" else "Leave out --class"
+        raise UserError(f"The model of {source} has no classes. {cure}.")
+    if request.overrides.get("labels") == "random":
+        logger.warning("The images cycle through the classes of --class, so --labels random has no effect.")
+    return [find_label(text, stored.class_names or [], network.num_classes) for text in request.classes]
 
 
 def _open(source: str, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
@@ -204,7 +231,7 @@ def _fill(
     with cluster.together():
         if cluster.is_main:
             layout = maker.grid if isinstance(maker, ConditionedMaker) else None
-            samples, grid = folder.pack(len(maker.prompts), layout)
+            samples, grid = folder.pack(len(maker.classes or maker.prompts), layout)
             console.print(f"Samples: {samples}\nGrid: {grid}")
 
 

@@ -27,7 +27,6 @@ GRID_COLUMNS, GRID_SAMPLES = 20, 10
 class ConditionRequest:
     images: Mapping[str, Path] = field(default_factory=dict)
     encoded: Mapping[str, Path] = field(default_factory=dict)
-    classes: Sequence[str] = ()
     withheld_steps: int = 0
     changes: Changes = field(default_factory=Changes)
 
@@ -38,7 +37,6 @@ class ConditionedMaker(ImageMaker):
 
     conditioned: ConditionedModel
     files: Mapping[str, ConditionFiles]
-    classes: Sequence[int]  # If empty, all classes.
     withheld_steps: int
 
     @property
@@ -46,10 +44,7 @@ class ConditionedMaker(ImageMaker):
         return math.prod(map(len, self.files.values()))
 
     def labels(self, seed: int, numbers: Sequence[int]) -> list[int]:
-        turns = [number // self.combinations for number in numbers]
-        if self.classes:
-            return [self.classes[turn % len(self.classes)] for turn in turns]
-        return super().labels(seed, turns)
+        return super().labels(seed, [number // self.combinations for number in numbers])
 
     def numbered_images(self, seed: int, numbers: Sequence[int]) -> np.ndarray:
         prompts = [self.prompts[label] for label in self.labels(seed, numbers)]
@@ -66,7 +61,6 @@ class ConditionedMaker(ImageMaker):
             "conditions": {name: files.digest() for name, files in self.files.items()},
             "scales": _scales(self.conditioned),
             "cfg": {name: adapter.cfg for name, adapter in controls.enabled.items()},
-            "classes": self.classes,
             "withheld_steps": self.withheld_steps,
         }
 
@@ -125,12 +119,10 @@ def conditioned_maker(run: AdaptedRun, request: ConditionRequest) -> Conditioned
         raise UserError(
             "The base has no null condition to stand in for the prompt. Leave out --withhold-prompt."
         )
-    classes = [_label(run, text) for text in request.classes]
     return ConditionedMaker(
         **vars(run.maker),
         conditioned=run.conditioned,
         files=files,
-        classes=classes,
         withheld_steps=request.withheld_steps,
     )
 
@@ -139,14 +131,3 @@ def _scales(conditioned: ConditionedModel) -> dict[str, float]:
     controls = conditioned.setup.controls
     scales = {name: adapter.lora_scale for name, adapter in controls.enabled.items()}
     return scales | ({CONTROLNET: controls.controlnet.scale} if controls.controlnet else {})
-
-
-def _label(run: AdaptedRun, text: str) -> int:
-    classes, names = run.stored.network.num_classes, run.stored.class_names or []
-    if not classes:
-        raise UserError("The base is conditioned on captions, and has no classes. Use --prompt.")
-    if text in names:
-        return names.index(text)
-    if not (text.isdecimal() and int(text) < classes):
-        raise UserError(f"The base has no class {text}. Give a name, or a number up to {classes - 1}.")
-    return int(text)

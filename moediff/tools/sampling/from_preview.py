@@ -25,6 +25,7 @@ class PreviewMaker:
     settings: SampleConfig
     precision: SamplePrecision = "fp32"
     prompts: Sequence[int] = (0,)
+    classes: Sequence[int] = ()
     _latest: dict[tuple[int, int], np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -51,7 +51,7 @@ class SampleFolder:
             # A key that an older moediff did not write had its default then.
             before = (
                 SampleConfig().model_dump(mode="json")
-                | {"precision": "fp32"}
+                | {"precision": "fp32", "classes": []}
                 | json.loads(record.read_bytes())
             )
             changes = [
