@@ -48,8 +48,10 @@ def run_card(folder, *private):
     (code,) = [token.content for token in tokens(folder) if token.type == "fence"]
     names = {}
     with chdir(folder):
-        torch.manual_seed(0)
-        exec(code, names)
+        *loading, last = code.splitlines()
+        exec("\n".join(loading), names)
+        torch.manual_seed(0)  # Loading a model draws random numbers too.
+        exec(last, names)
     return names
 
 
@@ -71,7 +73,7 @@ def test_diffusers_dit_with_class_names_that_look_like_markup(tmp_path):
     first = min(images.iterdir())
     first.rename(first.with_name(MARKUP))
     data = "data.kind=folder", f"data.path={images}", f"vae.path={save_small_vae(tmp_path / 'vae')}"
-    keys = "model.in_channels=4", "objective.kind=ddpm", "sample.steps=2"
+    keys = "model.in_channels=4", "model.mlp_ratio=4", "model.num_heads=4", "objective.kind=ddpm"
     folder = export(save_run(tmp_path / "run", "dense", *data, *keys), tmp_path / "out", "--format", "dit")
     names = run_card(folder)
     assert (type(names["pipeline"]), len(names["images"])) == (diffusers.DiTPipeline, 1)
@@ -98,10 +100,10 @@ def test_unets(tmp_path, keys, name, kind):
 @pytest.mark.parametrize(
     ("base", "recipe", "kind"),
     [
-        ("sd", "lora", "pipeline"),
-        ("sd", "lora", "kohya"),
+        ("sd", "lcm_lora", "pipeline"),
+        ("sd", "lcm_lora", "kohya"),
         ("sd", "lcm_lora", "peft"),
-        ("pixart", "lcm_lora", "pipeline"),
+        ("pixart", "lora", "pipeline"),
         ("pixart", "lcm_lora", "peft"),
     ],
 )

@@ -12,6 +12,8 @@ from huggingface_hub.file_download import repo_folder_name
 from moediff import __version__
 from moediff.adapters.lora.settings import LoraSettings
 from moediff.checkpoint.manifest import IMPORTED, RunState
+from moediff.config.schema import RunConfig
+from moediff.config.section import validate
 from moediff.convert.lora.files import CARD_FILE, KOHYA_FILE
 from moediff.convert.model_card.code import Code, adapter_code, model_code
 from moediff.families.base.stored import StoredModel
@@ -108,7 +110,9 @@ def _training(run: RunState | None, base: str | None, dataset: str | None) -> st
     if run is None or run.data_fingerprint == IMPORTED:
         return "These weights were converted from files that do not record how they were trained."
     config, progress = run.config, run.progress
-    optimizer, data, ema = config["optimizer"], config.get("data") or {}, config["ema"]
+    # Validating fills in the keys that earlier releases lacked.
+    shared = validate(RunConfig, {key: config[key] for key in RunConfig.model_fields if key in config})
+    optimizer, ema, data = shared.optimizer, shared.ema, config.get("data") or {}
     recorded, lcm = config.get("base") or {}, config.get("lcm")
     rows = {
         "Recipe": _text(config.get("recipe", "pretrain")),
@@ -119,12 +123,12 @@ def _training(run: RunState | None, base: str | None, dataset: str | None) -> st
         "Distillation": lcm and f"Guidance {lcm['guidance']:g}, on a grid of {lcm['grid_steps']} steps",
         "Data": _text(", ".join(filter(None, [dataset, data.get("kind")]))),
         "Steps": f"{progress.step:,}, with {progress.examples_seen:,} samples in all",
-        "Global batch size": f"{config['train']['global_batch_size']:,}",
-        "Optimizer": f"{_text(optimizer['name'])}, learning rate {optimizer['lr']:g}, "
-        f"schedule {_text(optimizer['schedule'])}",
-        "EMA decay": ema["enabled"] and str(ema["decay"]),
-        "Precision": config["train"]["precision"],
-        "Seed": str(config["seed"]),
+        "Global batch size": f"{shared.train.global_batch_size:,}",
+        "Optimizer": f"{_text(optimizer.name)}, learning rate {optimizer.lr:g}, "
+        f"schedule {_text(optimizer.schedule)}",
+        "EMA decay": ema.enabled and str(ema.decay),
+        "Precision": shared.train.precision,
+        "Seed": str(shared.seed),
     }
     return _table(rows)
 
