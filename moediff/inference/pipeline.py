@@ -61,7 +61,7 @@ class MoEDiffPipeline(DiffusionPipeline):
         step: int = 0,
         format_version: int = EXPORT_FORMAT_VERSION,
         uses_latent_statistics: bool = False,
-        code_folders: Sequence[str] = (),
+        code_folders: Sequence[str] | None = None,
     ) -> None:
         """`objective` and `sample` are a run's sections. `weights` and `step` tell the model's origin.
 
@@ -79,7 +79,7 @@ class MoEDiffPipeline(DiffusionPipeline):
             step=step,
             format_version=format_version,
             uses_latent_statistics=uses_latent_statistics,
-            code_folders=list(code_folders),
+            code_folders=list(code_folders or ()),
         )
 
     @classmethod
@@ -176,7 +176,7 @@ class MoEDiffPipeline(DiffusionPipeline):
         if isinstance(label, str):
             known, classes = self.config.id2label, self.transformer.settings.num_classes
             names = {int(number): name for number, name in known.items()}
-            listed = [names.get(number, str(number)) for number in range(classes)] if names else []
+            listed = [names.get(number, str(number)) for number in range(max(names) + 1)] if names else []
             return find_label(label, listed, classes)
         if not 0 <= operator.index(label) < (rows := self.transformer.label_embedding.num_embeddings):
             raise UserError(f"There is no label {label}: they run from 0 to {rows - 1}.")

@@ -30,8 +30,8 @@ class BuiltInConfig(RunConfig):
     resumes_own_settings: ClassVar[bool] = False
 
     init_from: str | None = None
-    """A run, a checkpoint, an export or a diffusers pipeline to start from. Where the recipe has a `base`,
-    this is another way to name it.
+    """A run, a checkpoint, an export or a diffusers pipeline to start from, as a folder or as
+    `org/name[@revision]` on Hugging Face. Where the recipe has a `base`, this is another way to name it.
     """
     init_weights: Literal["ema", "live"] | None = None
     """Which weights of `init_from` to start from. Default: its `sample.weights`."""
@@ -44,8 +44,8 @@ class BuiltInConfig(RunConfig):
 
 class BaseModelConfig(Section):
     path: Annotated[str, Field(min_length=1)]
-    """A run, a checkpoint, an export, a snapshot, or a diffusers pipeline as a folder or a Hugging Face name.
-    For LCM it is the teacher.
+    """A run, a checkpoint, an export, a snapshot, or a diffusers pipeline, as a folder or as
+    `org/name[@revision]` on Hugging Face. For LCM it is the teacher.
     """
     weights: Literal["ema", "live"] | None = None
     """Which weights of the base to use. Default: its `sample.weights`."""

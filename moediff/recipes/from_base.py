@@ -1,6 +1,7 @@
 """Recipes that keep a trained model as their base: LCM, LoRA and conditional LoRA."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,12 +50,19 @@ class FromBaseRecipe(DenoisingRecipe):
         return self.start.stored
 
     def fitted_to_data(self, start: Start) -> Start:
-        """The base keeps its classes, so the data must have as many."""
+        """The base keeps its classes, so the data may not have more."""
         data, classes = self.data, start.network.num_classes
         if classes and start.stored:
-            if data.source.num_classes != classes:
+            if data.source.num_classes > classes:
                 raise UserError(
-                    f"The base has {classes} classes, but the data have {data.source.num_classes}."
+                    f"The base has {classes} classes, but the data have {data.source.num_classes}.\n"
+                    "To get a new label table, train all weights: recipe=denoise with init_from."
+                )
+            if data.source.num_classes < classes:
+                logger.warning(
+                    "The base has %d classes, and the data have %d, which train as its first ones.",
+                    classes,
+                    data.source.num_classes,
                 )
             if renamed := start.stored.renamed_class(data.class_names):
                 logger.warning(
@@ -62,6 +70,12 @@ class FromBaseRecipe(DenoisingRecipe):
                     renamed,
                 )
         return start
+
+    def set_up(self, start: Start, notes: Sequence[str]) -> None:
+        super().set_up(start, notes)
+        if names := self.class_names:  # The classes that the data lack keep the base's names.
+            others = self.base.class_names or list(map(str, range(self.num_classes)))
+            self.class_names = [*names, *others[len(names) :]]
 
     def make_job(self) -> TrainingJob:
         origin = Path(self.base.origin)

@@ -52,7 +52,9 @@ def open_adapted(
     checkpoint = Checkpoint(find_checkpoint(path).resolve())
     controls = _controls(checkpoint.run.config, changes or Changes())
     base, own = open_base(checkpoint, options), checkpoint_model(checkpoint, weights, options.trust_code)
-    stored = replace(own, network=base.network, read=base.read, class_names=base.class_names)
+    stored = replace(
+        own, network=base.network, read=base.read, class_names=base.class_names or own.class_names
+    )
     stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), options)
     maker = image_maker_of(stored, base.network.build(), device)  # It gets the loaded model below.
 

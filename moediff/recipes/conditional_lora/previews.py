@@ -103,4 +103,5 @@ class Previews:
     def _caption(self, prompt: str | int) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self.data.class_names[prompt] if self.data.class_names else f"class {prompt}"
+        names = self.data.class_names or []
+        return names[prompt] if prompt < len(names) else f"class {prompt}"
