@@ -40,8 +40,8 @@ class PlainNorm(nn.LayerNorm):
     """A layer norm with weights or an epsilon that the backends lack. It computes in its input's dtype."""
 
     def forward(self, stream: Tensor) -> Tensor:
-        weights = [each.to(stream.dtype) for each in (self.weight, self.bias) if each is not None]
-        return F.layer_norm(stream, self.normalized_shape, *weights, eps=self.eps)
+        weight, bias = (None if each is None else each.to(stream.dtype) for each in (self.weight, self.bias))
+        return F.layer_norm(stream, self.normalized_shape, weight, bias, self.eps)
 
 
 class BlockEmbedding(nn.Module):

@@ -139,7 +139,7 @@ def test_a_model_section_must_say_that_it_is_diffusers_dit(tmp_path, shares_embe
     theirs = their_dit(num_embeds_ada_norm=3, shares_embeddings=shares_embeddings)
     start = f"init_from={save_dit_pipeline(tmp_path / 'dit', theirs)}", f"vae.path={tmp_path / 'dit/vae'}"
     model = "model={input_size: 8, hidden_size: 16, num_heads: 2, depth: 2}"
-    with pytest.raises(UserError, match="Set 'model.diffusers=") as refusal:
+    with pytest.raises(UserError, match=r"Set 'model\.diffusers=") as refusal:
         recipe_for(tmp_path, *start, model).initial_weights()
     hint = str(refusal.value).split("'")[-2]
     assert_same_outputs(initial_model(recipe_for(tmp_path, *start, model, hint)), theirs)
