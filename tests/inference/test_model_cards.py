@@ -8,13 +8,14 @@ import diffusers
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import moediff
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from tests.support.adapters import assert_adapted, assert_same, export, output, save_lora_run
+from tests.support.hub import publish, use_cache
 from tests.support.images import save_images
 from tests.support.lora import save_dit
 from tests.support.pixel import PLAIN_UNET, save_untrained
@@ -66,6 +67,15 @@ def test_our_pipeline_and_network(tmp_path):
     assert "(EMA) at step 3" in card.text
     model = run_card(export(run, tmp_path / "model", "--format", "model", "--weights", "live"))["model"]
     assert_same(output(model), output(moediff.load_model(run)))
+
+
+def test_a_model_with_a_users_class_names_it_and_is_trusted(tmp_path):
+    router = "examples.own_router.router.SigmoidRouter"
+    run = save_run(tmp_path / "run", "dense", f"model.moe={{router: {router}, num_experts: 4}}")
+    for kind, name in ("pipeline", "images"), ("model", "model"):
+        folder = export(run, tmp_path / kind, "--format", kind, "--trust-code")
+        assert name in run_card(folder, Path.cwd())
+        assert f"It imports {router}" in card_of(folder).text
 
 
 def test_diffusers_dit_with_class_names_that_look_like_markup(tmp_path):
@@ -137,12 +147,8 @@ def test_an_adapter_for_one_of_our_models(home, tmp_path):
 
 
 def test_a_base_on_the_hub_is_in_the_metadata_and_no_local_path_is(home, tmp_path, monkeypatch):
-    repository, commit = tmp_path / "cache/models--lab--base", "b" * 40
-    save_tiny_pixart(repository / "snapshots" / commit, num_layers=1)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    commit = publish(home / "pixart", tmp_path / "cache", "lab/base").partition("@")[2]
+    use_cache(tmp_path / "cache", monkeypatch.setattr)
     folder = export(save_lora_run(home, tmp_path / "run", "lab/base"), tmp_path / "out", "--format", "peft")
     data, config = card_of(folder).data, json.loads((folder / "adapter_config.json").read_text())
     assert (data.base_model, data.base_model_relation, data.pipeline_tag) == (
@@ -152,7 +158,8 @@ def test_a_base_on_the_hub_is_in_the_metadata_and_no_local_path_is(home, tmp_pat
     )
     assert (config["base_model_name_or_path"], config["revision"]) == ("lab/base", commit)
     assert f"PixArtAlphaPipeline.from_pretrained('lab/base', revision='{commit}')" in card_of(folder).text
-    assert str(tmp_path.parent) not in str(card_of(folder))
+    adapted = run_card(folder, tmp_path.parent)["pipeline"].transformer
+    assert_same(output(adapted), output(moediff.load_model(tmp_path / "run")))
     assert open_model(folder).checksum == open_model(tmp_path / "run").checksum
 
 

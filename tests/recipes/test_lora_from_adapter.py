@@ -9,7 +9,6 @@ import peft
 import pytest
 import torch
 from diffusers.utils import convert_state_dict_to_diffusers
-from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import moediff
@@ -27,6 +26,7 @@ from tests.support.adapters import (
     output,
     save_lora_run,
 )
+from tests.support.hub import publish, serving
 from tests.support.lora import save_dit
 from tests.support.plain import filled
 from tests.support.ranks import start_training
@@ -220,17 +220,21 @@ def test_our_other_files_name_their_base_and_another_one_gets_a_warning(home, tm
 
 
 def test_a_hub_name_whose_card_names_the_base(home, tmp_path, monkeypatch):
-    """The Hub's cache is local, and downloads are turned off."""
-    repository, commit = tmp_path / "models--lab--style", "a" * 40
-    wanted = save_with_peft(home, repository / "snapshots" / commit, "pixart")
-    (repository / "snapshots" / commit / "README.md").write_text(f"---\nbase_model: {home / 'pixart'}\n---\n")
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    recipe = bare_recipe(home, "init_from=lab/style")
-    assert recipe.config.init_from == f"lab/style@{commit}"
-    assert_starts_as(recipe, wanted)
+    """The Hub is a local server."""
+    (upload := tmp_path / "upload").mkdir()
+    save_file(kohya_layer(Q, 2, 8.0, 16, 16), upload / "style.safetensors")
+    (upload / "README.md").write_text("---\nbase_model: lab/base\n---\n")
+    (upload / "preview.png").write_bytes(b"unneeded")
+    style, base = (
+        publish(upload, tmp_path / "hub", "lab/style"),
+        publish(home / "sd", tmp_path / "hub", "lab/base"),
+    )
+    with serving(tmp_path / "hub", tmp_path / "cache", monkeypatch) as server:
+        recipe = bare_recipe(home, "init_from=lab/style")
+        assert (recipe.config.init_from, recipe.config.base.path) == (style, base)
+        assert_starts_as(recipe, wanted := diffusers_output(home / "sd", upload))
+        assert_same(output(moediff.load_model("lab/style")), wanted)
+    assert "preview.png" not in server.downloads
 
 
 def test_a_plan_counts_the_adapters_parameters(home, tmp_path):
