@@ -15,7 +15,6 @@ from tests.support.adapters import assert_adapted, export, output, save_lora_run
 from tests.support.lora import save_dit
 from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tiny_sd, save_tiny_sdxl
 
-# As in the real SDXL, a level that upsamples has attention, and the last one has none.
 BASES = {"sd": save_tiny_sd, "sdxl": save_tiny_sdxl, "pixart": save_tiny_pixart}
 KINDS = {
     "plain": [],
@@ -35,7 +34,12 @@ def home(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("base", "kind"), [("sd", "rslora"), ("sd", "dora"), ("sd", "lcm"), ("sdxl", "plain")]
+    ("base", "kind"),
+    [
+        ("sd", "rslora"),
+        ("sdxl", "plain"),
+        *(pytest.param("sd", kind, marks=pytest.mark.thorough) for kind in ("dora", "lcm")),
+    ],
 )
 def test_the_pipelines_loader_gives_the_trained_model(home, tmp_path, base, kind):
     """By default every linear layer and every convolution is adapted."""
@@ -53,7 +57,7 @@ def test_the_pipelines_loader_gives_the_trained_model(home, tmp_path, base, kind
     assert_adapted(output(PeftModel.from_pretrained(pipeline.unet, adapter)), wanted, before)
 
 
-@pytest.mark.parametrize("kind", ["rslora", "dora"])
+@pytest.mark.parametrize("kind", ["dora", pytest.param("rslora", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("family", ["pixart", "dit"])
 def test_a_models_own_loader_gives_the_trained_model(home, tmp_path, family, kind):
     base = home / "pixart" if family == "pixart" else save_dit(tmp_path / "dit", "dense")

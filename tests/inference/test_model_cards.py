@@ -110,8 +110,8 @@ def test_unets(tmp_path, keys, name, kind):
 @pytest.mark.parametrize(
     ("base", "recipe", "kind"),
     [
-        ("sd", "lcm_lora", "pipeline"),
-        ("sd", "lcm_lora", "kohya"),
+        pytest.param("sd", "lcm_lora", "pipeline", marks=pytest.mark.thorough),
+        pytest.param("sd", "lcm_lora", "kohya", marks=pytest.mark.thorough),
         ("sd", "lcm_lora", "peft"),
         ("pixart", "lora", "pipeline"),
         ("pixart", "lcm_lora", "peft"),

@@ -119,7 +119,14 @@ def test_the_defaults_of_lcm_lora_yield_to_the_adapter(home, tmp_path):
         assert_starts_as(recipe, wanted)
 
 
-@pytest.mark.parametrize("style", ["metadata", "bare", "old names", "pickle", "model"])
+@pytest.mark.parametrize(
+    "style",
+    [
+        "metadata",
+        "bare",
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("old names", "pickle", "model")),
+    ],
+)
 def test_diffusers_file(home, tmp_path, style):
     unet, config = moediff.load_model(home / "sd"), lora_config(**MIXED)
     unet.add_adapter(config)
