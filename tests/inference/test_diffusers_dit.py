@@ -125,7 +125,7 @@ def test_a_run_starts_from_it_and_may_gain_experts_or_other_classes(tmp_path):
     start = f"init_from={save_dit_pipeline(tmp_path / 'dit', theirs)}"
     assert_same_outputs(initial_model(recipe_for(tmp_path, start)), theirs)
 
-    moe = "model.moe={router: expert_choice, num_experts: 4, shared_expert: true, shared_width: 64}"
+    moe = "model.moe={router: promoe_tc, num_experts: 4, shared_width: 64}"
     upcycled = initial_model(recipe_for(tmp_path, start, "recipe=denoise", moe))
     assert upcycled.blocks[1].mlp.experts.count == 4
     assert_same_outputs(upcycled, theirs)

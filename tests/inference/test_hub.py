@@ -1,5 +1,7 @@
 """Names on the Hub: from a cache on disk, from a local server through the real client, and from the Hub."""
 
+import json
+import os
 import re
 import shutil
 from functools import partial
@@ -176,6 +178,15 @@ def test_offline_a_name_that_is_not_cached_is_explained(cache):
         load_vae(VaeConfig(path="lab/typo"))
 
 
+def test_the_probe_takes_a_name_and_records_its_commit(cache):
+    pinned = publish(STORED / "inference/unet-export-version-1", cache, "lab/unet")
+    images = str(save_images(Path("images"), 6))
+    data = "--data-kind", "folder", "--data-path", images, "--test-path", images
+    training = "--epochs", "1", "--batch-size", "2", "--block", "1", "--level", "1"
+    assert main(["probe", "lab/unet", *data, *training, "--out", "probe.json"]) == 0
+    assert json.loads(Path("probe.json").read_text())["model"] == pinned
+
+
 def train(cache, config, *overrides):
     data = "data.kind=folder", f"data.path={cache.parent / 'images'}", f"output_dir={cache.parent / 'run'}"
     arguments = ["--config", str(config), *data, *overrides]
@@ -195,7 +206,27 @@ def test_a_lora_keeps_its_base_when_main_moves(cache, dits):
     assert np.array_equal(sampled("run", "after"), want)
     config, output = train(cache, *lora, "train.steps=2")
     assert "Resuming from" in output
+    assert f"base.path stays at {first}" in output
     assert config["base"]["path"] == config["vae"]["path"] == first
+
+
+def use_cache_of_rank(home):
+    use_cache(home / f"cache-{os.environ['RANK']}")
+
+
+@pytest.mark.thorough
+def test_hosts_that_find_different_commits_are_refused(dits, tmp_path):
+    for rank, folder in enumerate(dits):
+        publish(folder, tmp_path / f"cache-{rank}", "lab/dit")
+    arguments = [
+        "--config",
+        str(TINY.with_name("tiny_lora.yaml")),
+        "base.path=lab/dit",
+        "data.kind=synthetic",
+    ]
+    arguments.append(f"output_dir={tmp_path / 'run'}")
+    with start_training(2, tmp_path, arguments, partial(use_cache_of_rank, tmp_path)) as ranks:
+        assert "The hosts found different commits" in ranks.expect(2, 2)
 
 
 def test_a_run_keeps_its_start_and_its_encoders_when_main_moves(cache):
@@ -225,6 +256,7 @@ def test_a_run_keeps_its_start_and_its_encoders_when_main_moves(cache):
     assert names(f"vae.path={second[1]}")[1][1] == second[1]  # Resuming then refuses its fingerprint.
 
 
+@pytest.mark.thorough
 def test_a_real_text_encoder_loads_by_name_and_commit():
     commit = require_model("google-t5/t5-small", "config.json", "model.safetensors", "tokenizer.json").name
     encoder = TextEncoder("t5", TextEncoderConfig(path=f"google-t5/t5-small@{commit}"), torch.device("cpu"))

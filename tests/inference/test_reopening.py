@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from moediff.errors import UserError
 from moediff.inference.loading import load_model, open_model
 from moediff.recipes.registry import load_recipe_config, recipe_class
 from tests.support.ranks import start_training
-from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tiny_sd
+from tests.support.text import save_captioned_folder, save_tiny_pixart
 
 LORA = """
 recipe: lora
@@ -82,9 +83,12 @@ def test_a_pixart_alone_takes_its_encoders_from_the_config(place):
         recipe(place, "alone", encoders[1])
 
 
-def test_no_other_network_alone_is_guessed_at(tmp_path):
+@pytest.mark.parametrize(
+    "part", ["tools/export-version-1/transformer", "inference/unet-export-version-1/unet"]
+)
+def test_a_network_of_ours_alone_is_not_guessed_at(part):
     with pytest.raises(UserError, match="does not say what it was trained to predict"):
-        open_model(save_tiny_sd(tmp_path) / "unet")
+        open_model(Path(__file__).parents[1] / part)
 
 
 def test_a_student_is_no_base(place):
