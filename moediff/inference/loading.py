@@ -7,28 +7,31 @@ from typing import Any
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
-from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.reader import Checkpoint
 from moediff.config.dotted import UntrustedCodeError
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import (
+    index_in,
     is_diffusers_folder,
     open_component,
+    open_denoiser,
     open_pipeline,
 )
 from moediff.convert.downloading import fetch_model
-from moediff.convert.export_notes import noted_code_folders
+from moediff.convert.export_notes import NOTES_FILE, noted_code_folders
+from moediff.convert.lora.files import NO_BASE, AdapterFile, adapter_file_in
 from moediff.data.config import VaeConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.families.registry import stored_network
-from moediff.files import read_json
-from moediff.hub import is_hub_name, open_repository, with_revision
+from moediff.files import located
+from moediff.hub import is_hub_name, is_pinned_as, open_repository, with_revision
 from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
 
 EXPORT_FORMAT_VERSION = 1
+OWN_PIPELINE = "MoEDiffPipeline"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,13 @@ def load_model(
     if weights not in ("ema", "live"):
         raise UserError(f"weights should be 'ema' or 'live', not {weights!r}.")
     options = OpenOptions(base=None if base is None else str(base), trust_code=trust_code)
-    return open_model(with_revision(path, revision), weights, options).load()
+    source = with_revision(path, revision)
+    repository = open_repository(source)
+    fetch_model(repository)
+    if is_export(repository.folder) and not _is_ours(repository.folder):  # Its scheduler does not matter.
+        network, read = open_denoiser(repository.folder, trust_code)
+        return StoredModel(repository.origin, network, read, Usage()).load()
+    return open_model(repository.origin if is_hub_name(source) else source, weights, options).load()
 
 
 def open_model(
@@ -73,7 +82,9 @@ def open_model(
     repository = open_repository(source)
     fetch_model(repository, *["*.py"] * options.trust_code)
     path = repository.folder
-    if is_export(path):
+    if adapter := adapter_file_in(repository):
+        stored = _open_adapter(adapter, repository.origin, options)
+    elif is_export(path):
         stored = _open_export(path.resolve(), repository.origin, weights, options.trust_code)
     else:
         stored = _open_checkpoint(Checkpoint(find_checkpoint(path).resolve()), weights, options)
@@ -142,6 +153,11 @@ def is_export(path: Path) -> bool:
     return is_diffusers_folder(path) and not list_checkpoints(path)
 
 
+def _is_ours(export: Path) -> bool:
+    is_own_pipeline = index_in(export).get("_class_name") == OWN_PIPELINE
+    return is_own_pipeline or (export / NOTES_FILE).exists()
+
+
 def check_export_version(version: object) -> None:
     if version != EXPORT_FORMAT_VERSION:
         raise UserError(
@@ -160,6 +176,23 @@ def with_moved_parts(stored: StoredModel, options: OpenOptions) -> StoredModel:
             raise UserError(f"{stored.origin} needs no {title}. Leave out --{name.replace('_', '-')}.")
         usage = usage.model_copy(update={name: section.model_copy(update={"path": path, **change})})
     return replace(stored, usage=usage)
+
+
+def _open_adapter(file: AdapterFile, origin: str, options: OpenOptions) -> StoredModel:
+    """An adapter's files stand for their base with the adapter merged into it."""
+    from moediff.inference.stored_adapter import merged_file  # peft is slow to import.
+
+    notes, how = file.notes, "with --base, or as base.path with recipe=lora"
+    source = options.base or notes.base
+    if source is None or is_pinned_as(located(source), origin):
+        raise UserError(f"{origin} {NO_BASE.format(how=how)}")
+    try:
+        base = open_model(source, notes.base_weights, OpenOptions(trust_code=options.trust_code))
+    except UntrustedCodeError:
+        raise
+    except UserError as error:
+        raise UserError(f"Cannot open the base of the adapter {origin}. {error}\nGive it {how}.") from error
+    return merged_file(file, base, origin)
 
 
 def _open_checkpoint(
@@ -188,8 +221,8 @@ def stored_key(checkpoint: Checkpoint, name: str, weights: WeightsName) -> str:
 
 
 def _open_export(folder: Path, origin: str, weights: WeightsName | None, trust_code: bool) -> StoredModel:
-    index = read_json(folder / INDEX_FILE) if (folder / INDEX_FILE).exists() else {}
-    is_ours = index.get("_class_name") == "MoEDiffPipeline"
+    index = index_in(folder)
+    is_ours = index.get("_class_name") == OWN_PIPELINE
     stored = (
         _open_own_pipeline(folder, origin, index, trust_code)
         if is_ours

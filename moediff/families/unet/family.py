@@ -12,6 +12,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Exporter
+from moediff.families.base.stored import Usage
 from moediff.families.unet.config import PUBLISHED_SECTIONS, UNetConfig
 from moediff.families.unet.diffusers_pipeline import write_unet_pipeline
 from moediff.models.dropout import SEED_LIMIT
@@ -26,6 +27,7 @@ class UNetFamily(BuiltInFamily):
     changeable_keys = ("dropout",)
     output_weight = "conv_out.weight"
     has_decoder_blocks = True
+    component = "unet"
     drawn_inputs = ("dropout_seeds",)
 
     @classmethod
@@ -77,3 +79,7 @@ class UNetFamily(BuiltInFamily):
 
     def exporters(self) -> Mapping[str, Exporter]:
         return {"pipeline": write_unet_pipeline}
+
+    def pipeline_call(self, usage: Usage) -> dict[str, object]:
+        for_ddim = {"eta": usage.sample.eta, "use_clipped_model_output": True}
+        return super().pipeline_call(usage) | (for_ddim if usage.sample.solver == "ddim" else {})

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from moediff.checkpoint.manifest import MANIFEST_FILE
 from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
 from moediff.convert.downloading import model_folder
+from moediff.convert.lora.files import is_adapter
 from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.shared_folder import locking_together
@@ -24,6 +26,7 @@ from moediff.errors import DamagedCheckpointError, UserError, either
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.hub import is_hub_name, open_repository
+from moediff.inference.class_names import find_label
 from moediff.inference.conditional.loading import open_adapted
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
 from moediff.inference.loading import OpenOptions, is_export, open_model
@@ -53,6 +56,7 @@ class Request:
     overrides: dict[str, Any]  # Changes to the run's `sample` section.
     options: OpenOptions
     conditions: ConditionRequest
+    classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
 
     @property
     def is_sweep(self) -> bool:
@@ -89,7 +93,7 @@ def _sources(request: Request) -> list[str]:
     if not request.checkpoints:
         if is_hub_name(repository.origin):
             return [repository.origin]
-        return [str(run if is_export(run) else find_checkpoint(run))]
+        return [str(run if is_export(run) or is_adapter(run) else find_checkpoint(run))]
     repository.fetch(*repository.matching(f"checkpoints/*/{MANIFEST_FILE}"))
     saved = {step_of(folder): folder for folder in list_checkpoints(run)}
     if not saved:
@@ -109,7 +113,11 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     with cluster.together():
         stored, module, default = _open(source, request, cluster.device)
         if request.overrides.get("prompts") and stored.network.condition != "text":
-            raise UserError(f"The model of {source} reads no text. Leave out --prompt.")
+            raise UserError(
+                f"The model of {source} reads no text. Leave out --prompt and --prompts"
+                f"{', or use --class' if stored.network.condition == 'label' else ''}."
+            )
+        classes = _labels(request, stored, source)
         model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
@@ -117,17 +125,24 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
                 default,
                 settings=with_overrides(default.settings, request.overrides | {"guidance": scale}),
                 precision=request.precision,
+                classes=classes,
             )
             for scale in guidances
         ]
-        num = request.num or makers[0].settings.num
+        asked = len(classes or request.overrides.get("prompts") or ())
+        combinations = default.combinations if isinstance(default, ConditionedMaker) else 1
+        num = request.num or makers[0].settings.num or asked * combinations or None
         if num is None:
             raise UserError("Say how many images with --num, as the run has no sample.num.")
         if num > MAX_IMAGES:
             raise UserError(f"--num {num} is too many. Ask for at most {MAX_IMAGES}.")
+        if num < combinations:
+            raise UserError(
+                f"The conditions make {combinations} combinations. Raise --num to {combinations} or more."
+            )
+        if num < asked:
+            logger.warning("%d images cannot show all %d classes or prompts. Raise --num.", num, asked)
         if isinstance(default, ConditionedMaker):
-            if num < (least := default.combinations):
-                raise UserError(f"The conditions make {least} combinations. Raise --num to {least} or more.")
             model |= default.record()
     if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
@@ -149,6 +164,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             **model,
             "seed": request.seed,
             "precision": request.precision,
+            "classes": classes,
             **maker.settings.model_dump(mode="json", exclude={"num", "weights"}),
         }
         # Another job may have a sweep's inner folder as its --out.
@@ -158,9 +174,22 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             _fill(folder, settings, maker, request.seed, cluster)
 
 
+def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
+    if not request.classes:
+        return []
+    network = stored.network
+    if not (network.is_denoiser and network.num_classes):
+        cure = "Use --prompt" if network.condition == "text" else "Leave out --class"
+        raise UserError(f"The model of {source} has no classes. {cure}.")
+    if request.overrides.get("labels") == "random":
+        logger.warning("The images cycle through the classes of --class, so --labels random has no effect.")
+    return [find_label(text, stored.class_names or [], network.num_classes) for text in request.classes]
+
+
 def _open(source: str, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
     folder = model_folder(source)
-    if not is_export(folder) and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
+    is_run = not (is_export(folder) or is_adapter(folder))
+    if is_run and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
         run = open_adapted(folder, device, request.weights, request.options, request.conditions.changes)
         return run.stored, run.model, conditioned_maker(run, request.conditions)
     if request.conditions != ConditionRequest():
@@ -204,7 +233,7 @@ def _fill(
     with cluster.together():
         if cluster.is_main:
             layout = maker.grid if isinstance(maker, ConditionedMaker) else None
-            samples, grid = folder.pack(len(maker.prompts), layout)
+            samples, grid = folder.pack(len(maker.classes or maker.prompts), layout)
             console.print(f"Samples: {samples}\nGrid: {grid}")
 
 
