@@ -128,4 +128,4 @@ def test_a_split_layer_reads_the_device_once_even_in_a_routing_group_that_spans_
 
 def test_a_step_reads_nothing_for_the_log(results):
     # The one in stages.py is DeepSpeed's check for overflow.
-    assert results["step reads"] == {"dispatch.py": 1, "stages.py": 1}
+    assert results["step reads"] == {"dispatch.py": 1, "stepping.py": 1}

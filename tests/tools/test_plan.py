@@ -64,7 +64,7 @@ def measure(config, cluster):
     with patch.object(dist, "all_to_all_single", counting):
         trainer.step(trainer.batches())
     workload, setup = (
-        workload_of(trainer.job.recipe),
+        workload_of(trainer.job),
         Setup(config, trainer.layout, read_deepspeed_file(config)),
     )
     planned = estimate(workload, setup)
