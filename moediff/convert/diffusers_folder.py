@@ -63,8 +63,8 @@ def open_component(
     if class_name == DIT:
         return open_dit(config, folder)
     network, tensors = _network(class_name, config, folder, trust_code, *code_folders), StoredTensors(folder)
-    tensors.require(network.shapes)
-    return network, tensors.read
+    tensors.require(network.file_shapes)
+    return network, network.from_file(tensors.read)
 
 
 def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> StoredModel:

@@ -48,7 +48,7 @@ def write_notes(stored: StoredModel, folder: Path) -> None:
 
 def write_network(stored: StoredModel, folder: Path) -> None:
     """Write only the network and the notes. A built-in network opens with its class's `from_pretrained`."""
-    stored.network.save(stored.load(), folder)
+    stored.save(folder)
     write_notes(stored, folder)
 
 

@@ -241,6 +241,19 @@ class Family(ABC):
         state = model.state_dict()
         save_file({name: state[name].contiguous().clone() for name in self.shapes}, folder / WEIGHTS_FILE)
 
+    @property
+    def file_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tensors of a diffusers folder. A family may lay out its own otherwise, as for stacked experts."""
+        return self.shapes
+
+    def from_file(self, read: RangeReader) -> RangeReader:
+        """A reader of `shapes`, from one of `file_shapes`."""
+        return read
+
+    def to_file(self, read: RangeReader) -> RangeReader:
+        """The reverse of `from_file`."""
+        return read
+
     def exporters(self) -> Mapping[str, Exporter]:
         """The functions that write one of diffusers' own pipelines, by `export --format`."""
         return {}

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from torch import Tensor
@@ -77,6 +78,10 @@ class StoredModel:
     def load(self) -> Any:
         """The whole model, on the CPU, in fp32 and in eval mode."""
         return self.network.load({name: self.tensor(name) for name in self.shapes}).eval()
+
+    def save(self, folder: Path) -> None:
+        """Write the network's config.json and weights, as a diffusers model's folder has them."""
+        self.network.save(self.load(), folder)
 
     @cached_property
     def checksum(self) -> str:
