@@ -29,7 +29,7 @@ from moediff.data.grids import make_grid
 from moediff.data.source import ModelInput
 from moediff.distributed.device import processor_name
 from moediff.errors import UserError
-from moediff.families.dit.cost import active_parameters
+from moediff.moe.counting import active_parameters
 from moediff.files import read_json, replacing, write_json
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model

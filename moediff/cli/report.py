@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the number of samples on which routing is measured; 0 loads no model (default: 256)",
     )
-    for option, part in (("--vae", "VAE"), ("--base", "base model")):
+    for option, part in (("--vae", "VAE"), ("--text-encoder", "text encoder"), ("--base", "base model")):
         parser.add_argument(option, metavar="PATH", help=f"where the runs' {part} is now, if it has moved")
     add_trust_code(parser, "a run")
 
@@ -28,6 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.inference.loading import OpenOptions  # Slow to import.
     from moediff.tools.report.page import write_report
 
-    options = OpenOptions(vae=arguments.vae, base=arguments.base, trust_code=arguments.trust_code)
+    options = OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code)
     write_report(arguments.runs, arguments.out, arguments.samples, options)
     console.print(f"Report: {arguments.out}")

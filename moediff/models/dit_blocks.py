@@ -135,8 +135,9 @@ class Block(KernelModule):
         self.attention = _attention(config)
         swiglu = config.use_swiglu and (config.moe is None or router_class(config.moe).allows_swiglu)
         self.mlp: FeedForward | MoELayer | PlainMlp
-        if config.moe is not None and (index % 2 == 1 or not config.moe.interleave):
+        if config.moe is not None and config.moe.replaces_mlp(index):
             self.mlp = MoELayer(config.hidden_size, config.mlp_width, swiglu=swiglu, config=config.moe)
+            self.mlp.block_index = index
         elif config.diffusers and config.diffusers.activation_fn in ACTIVATIONS:
             self.mlp = PlainMlp(config.hidden_size, config.mlp_width, config.diffusers.activation_fn)
         else:

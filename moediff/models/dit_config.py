@@ -156,10 +156,8 @@ class DiTConfig(Section):
             raise ValueError(f"a sample has {self.tokens_per_sample:,} tokens; the limit is {MAX_TOKENS:,}")
         if self.mlp_width == 0:
             raise ValueError(f"mlp_ratio {self.mlp_ratio} leaves the MLPs with no units")
-        if self.moe is not None and self.moe.interleave and self.depth == 1:
-            raise ValueError(
-                "depth 1 has no second block to hold experts. Raise it, or set moe.interleave: false"
-            )
+        if self.moe is not None:
+            self.moe.check_depth(self.depth)
         return self
 
     @model_validator(mode="after")

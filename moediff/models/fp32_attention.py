@@ -9,10 +9,14 @@ from torch import Tensor, nn
 
 def use_fp32_self_attention(model: nn.Module) -> bool:
     """Whether `model` has diffusers' transformer blocks, whose self-attention now ignores autocast."""
-    blocks: list[Any] = [one for one in model.modules() if type(one).__name__ == "BasicTransformerBlock"]
+    blocks: list[Any] = [one for one in model.modules() if _is_transformer_block(one)]
     for block in blocks:
         block.attn1.set_processor(_Fp32SelfAttention())
     return bool(blocks)
+
+
+def _is_transformer_block(module: nn.Module) -> bool:
+    return any(kind.__name__ == "BasicTransformerBlock" for kind in type(module).__mro__)
 
 
 class _Fp32SelfAttention:

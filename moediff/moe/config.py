@@ -14,14 +14,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
     Tag,
+    model_serializer,
     model_validator,
 )
 
 from moediff.config.dotted import name_or_class
 from moediff.config.limits import ExpertCount, Width
 from moediff.config.own_settings import settings_with_defaults
-from moediff.config.section import Section
+from moediff.config.section import Section, validate
 
 ROUTER_KEY, SETTINGS_KEY = "model.moe.router", "model.moe.settings"
 
@@ -48,14 +51,55 @@ class BaseMoEConfig(Section):
     """If true, every second block has experts, starting with the second. If false, all blocks do."""
     expert_init_std: PositiveFloat | None = None
     """Initialises routed and unconditional experts from a normal distribution with this std, not Xavier."""
+    normalize_gates: bool = False
+    """Divides a token's gates by their sum. A token that no expert takes keeps gates of zero."""
+    exact_upcycling: bool | None = None
+    """Shapes the layers so that an upcycled model starts with its parent's outputs. `token_choice` then
+    defaults to 2 experts per token with normalised gates; other routers get the whole MLP as a shared expert.
+    Default: true for a PixArt that starts from a dense one, else false.
+    """
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
-        if self.experts_per_token > self.num_experts:
-            raise ValueError(f"experts_per_token can be at most num_experts, which is {self.num_experts}")
-        if self.shared_width is not None and not self.shared_expert:
+        config = self._made_exact() if self.exact_upcycling else self
+        if config.experts_per_token > config.num_experts:
+            raise ValueError(f"experts_per_token can be at most num_experts, which is {config.num_experts}")
+        if config.shared_width is not None and not config.shared_expert:
             raise ValueError("shared_width needs shared_expert: true")
-        return self
+        return config
+
+    def _made_exact(self) -> Self:
+        """With the keys that `exact_upcycling` implies, so that a run's config shows them."""
+        return self if self.gates_sum_to_one else self.model_copy(update={"shared_expert": True})
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo) -> Any:
+        """Earlier releases lack two keys. Their runs are compared with this section when they resume."""
+        keys = dump(self)
+        if self.exact_upcycling is None and not info.exclude_unset:
+            keys.pop("exact_upcycling", None)
+            if not self.normalize_gates:
+                keys.pop("normalize_gates", None)
+        return keys
+
+    @property
+    def gates_sum_to_one(self) -> bool:
+        """Whether every token's gates are sure to do so in a new layer, in train and in eval mode."""
+        return False
+
+    @property
+    def shares_whole_mlp(self) -> bool:
+        """Whether the shared expert must compute the MLP that the layer replaces, as the gates cannot."""
+        return bool(self.exact_upcycling) and not self.gates_sum_to_one
+
+    def replaces_mlp(self, block: int) -> bool:
+        return block % 2 == 1 or not self.interleave
+
+    def check_depth(self, depth: int) -> None:
+        if not any(map(self.replaces_mlp, range(depth))):
+            raise ValueError(
+                "depth 1 has no second block to hold experts. Raise it, or set moe.interleave: false"
+            )
 
     @property
     def class_path(self) -> str:
@@ -92,6 +136,18 @@ class TokenChoiceConfig(BaseMoEConfig):
     balance_weight: NonNegativeFloat = 0.01
     """The weight of the load-balance loss."""
 
+    @property
+    def gates_sum_to_one(self) -> bool:
+        return self.normalize_gates or self.experts_per_token == self.num_experts
+
+    def _made_exact(self) -> Self:
+        given, config = self.model_fields_set, self
+        if "experts_per_token" not in given:
+            config = config.model_copy(update={"experts_per_token": min(2, self.num_experts)})
+        if "normalize_gates" not in given:  # A single normalised gate would give the router no gradient.
+            config = config.model_copy(update={"normalize_gates": config.experts_per_token > 1})
+        return super(TokenChoiceConfig, config)._made_exact()
+
 
 class CapacitySchedule(Section):
     start_step: NonNegativeInt
@@ -109,6 +165,10 @@ class CapacitySchedule(Section):
 class ScheduledCapacityConfig(BaseMoEConfig):
     capacity_schedule: CapacitySchedule | None = None
     """Starts training at full capacity, and lowers it step by step."""
+
+    @property
+    def gates_sum_to_one(self) -> bool:
+        return self.experts_per_token == self.num_experts
 
     def is_settled(self, step: int | None) -> bool:
         return self.capacity_schedule is None or step is None or step >= self.capacity_schedule.end_step
@@ -150,6 +210,15 @@ class ProMoEConfig(BaseMoEConfig):
     contrastive_temperature: PositiveFloat = 0.07
     """The temperature of the routing contrastive loss."""
 
+    @model_validator(mode="after")
+    def _check_gates(self) -> Self:
+        if self.normalize_gates and self.score == "identity":
+            raise ValueError(
+                "normalize_gates would divide by a sum of cosines, which can be zero. "
+                "Set score to sigmoid or softmax"
+            )
+        return self
+
     @property
     def has_unconditional_expert(self) -> bool:
         return self.unconditional_expert
@@ -169,6 +238,11 @@ class ProMoETokenChoiceConfig(ProMoEConfig):
     """The weight of the load-balance loss."""
     balance_per_sample: bool = False
     """Computes the load-balance loss within each sample instead of each routing group."""
+
+    @property
+    def gates_sum_to_one(self) -> bool:
+        takes_all = self.score == "softmax" and self.experts_per_token == self.num_experts
+        return self.normalize_gates or takes_all
 
 
 class ProMoEExpertChoiceConfig(ProMoEConfig):
@@ -225,3 +299,11 @@ def _tag(section: Any) -> str:
 
 
 MoEConfig = Annotated[BuiltInConfig | Annotated[OwnRouterConfig, Tag(OWN_ROUTER)], Discriminator(_tag)]
+
+
+class _Holder(Section):
+    moe: MoEConfig
+
+
+def read_moe_section(keys: object) -> MoEConfig:
+    return validate(_Holder, {"moe": keys}).moe

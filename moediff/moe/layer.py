@@ -57,6 +57,8 @@ class MoELayer(KernelModule):
     >>> block.ff = MoELayer(1152, 4608, router="token_choice", num_experts=8, experts_per_token=2)
     """
 
+    block_index: int | None = None  # Its number in the log and in reports. Default: its place among the layers.
+
     def __init__(
         self,
         hidden_size: int,
@@ -80,9 +82,11 @@ class MoELayer(KernelModule):
             self.router = build_router(hidden_size, config)
             if swiglu and not self.router.allows_swiglu:
                 raise UserError(f"The router {config.router} has only GELU experts. Leave out swiglu.")
-            expert, shared = self.router.expert_shapes(
-                MlpShape(hidden_size, width or 4 * hidden_size, swiglu)
-            )
+            dense = MlpShape(hidden_size, width or 4 * hidden_size, swiglu)
+            expert, shared = self.router.expert_shapes(dense)
+            if config.shares_whole_mlp:
+                shared = dense
+                _require_room(config.shared_width, dense)
             expert = expert._replace(width=config.expert_width or expert.width)
             shared = shared._replace(width=config.shared_width or shared.width)
             self.experts = Experts(config.num_experts, expert)
@@ -196,6 +200,14 @@ class MoELayer(KernelModule):
         rows = self.unconditional(samples.index_select(0, chosen).view(-1, x.shape[1]), None)
         total = torch.zeros_like(samples) if total is None else total.view(samples.shape)
         return total.index_add(0, chosen, rows.view(nulls, samples.shape[1])).view(x.shape)
+
+
+def _require_room(shared_width: int | None, dense: MlpShape) -> None:
+    if shared_width is not None and shared_width < dense.width:
+        raise UserError(
+            f"For exact upcycling the shared expert must hold the MLP's {dense.width} units, but "
+            f"model.moe.shared_width is {shared_width}.\nLeave it out, or set model.moe.exact_upcycling=false."
+        )
 
 
 def moe_layers(model: nn.Module) -> list[MoELayer]:

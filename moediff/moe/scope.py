@@ -70,7 +70,8 @@ class _Listener:
     """Serves one bare layer. Activation checkpointing calls the layer again after the scope was left."""
 
     def __init__(self, layer: MoELayer, router_name: str, number: int) -> None:
-        self.router_name, self.number = router_name, number
+        self.router_name = router_name
+        self.number = number if layer.block_index is None else layer.block_index
         self.is_trained = any(parameter.requires_grad for parameter in layer.parameters())
         self._latest_context = RoutingContext()
         self._report: RoutingReport | None = None  # None outside the scope.

@@ -6,7 +6,7 @@ their random input weights, and start with output weights of zero.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
 import numpy as np
@@ -17,6 +17,7 @@ from moediff.checkpoint.reader import RangeReader
 from moediff.errors import UserError
 from moediff.kernels.weights import MlpShape
 from moediff.moe.context import RoutingContext
+from moediff.moe.counting import active_parameters
 from moediff.moe.initializers import materialize
 from moediff.moe.layer import MoELayer
 from moediff.moe.routers.base import Gating
@@ -52,15 +53,21 @@ class UpcycledLayers:
         """Whether this tensor, of either model, lies where the MoE layers are."""
         return self._layer_of(name) is not None
 
-    def describe(self) -> str:
+    def describe(self, parent_shapes: Mapping[str, Sequence[int]]) -> str:
         shared, routed = self.shared_units, self.routed_units
         parts = [f"{shared} in the shared expert"] if shared else []
         if routed:
             parts.append(f"{routed} in each routed expert, scaled by {self.gating.output_scale:.3g}")
         return (
             f"Upcycled {len(self.layers)} MLP(s) of {self.dense.width} units: {', and '.join(parts)}. "
-            f"{self.gating.verdict}."
+            f"{self.gating.verdict}. {self._describe_cost(parent_shapes)}"
         )
+
+    def _describe_cost(self, parent_shapes: Mapping[str, Sequence[int]]) -> str:
+        before = sum(map(math.prod, parent_shapes.values()))
+        kept = sum(math.prod(shape) for name, shape in parent_shapes.items() if not self.replaces(name))
+        after = kept + sum(active_parameters(fresh.layer) for fresh in self.layers.values())
+        return f"A token uses {after:,} active parameters, against the parent's {before:,} ({after / before - 1:+.0%})."
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
         fresh = self._layer_of(name)
@@ -118,7 +125,7 @@ class UpcycledLayers:
 
     def _check_fit(self, layer: MoELayer) -> None:
         expert, router, needed = layer.experts.shape, layer.router, self.routed_units
-        if expert.swiglu != self.dense.swiglu:
+        if needed and expert.swiglu != self.dense.swiglu:
             was, now = ("SwiGLU", "GELU") if self.dense.swiglu else ("GELU", "SwiGLU")
             cure = f"Set model.use_swiglu={str(self.dense.swiglu).lower()}"
             if router.expert_shapes(self.dense)[0].swiglu != self.dense.swiglu:
@@ -143,7 +150,10 @@ def _fitted_gating(fresh: LayerWeights, tokens_per_sample: int) -> Gating:
         return Gating(float(f"{1 / gates.mean():.5g}"), verdict=verdict)
     scale = float(f"{gates.mean().clamp(min=0) / gates.square().mean():.2g}")  # Least squares.
     error = (scale * gates - 1).square().mean().sqrt()
-    verdict = f"This is not exact: on random tokens, the gates leave the routed units off by {error:.0%}"
+    verdict = (
+        f"This is not exact: on random tokens, the gates leave the routed units off by {error:.0%}. "
+        "model.moe.exact_upcycling=true would make it exact"
+    )
     return Gating(scale, verdict=verdict)
 
 

@@ -14,7 +14,7 @@ from moediff.engine.plan import plan_run
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError
 from moediff.families.dit.activations import Activations
-from moediff.families.dit.cost import active_parameters
+from moediff.moe.counting import active_parameters
 from moediff.models.dit import meta_model
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe

@@ -64,6 +64,10 @@ class TextConditioning(ABC):
         """The size conditions for images that were `original` [B, 2] and are cropped to `size`."""
         return {}
 
+    def null_flags(self, features: Condition, dropped: Tensor) -> Condition:
+        """For a network that must know which samples have no caption. `dropped` is boolean [B]."""
+        return {}
+
     def tidy(self, prompt: str) -> str:
         return prompt
 

@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 
 from moediff.kernels.weights import MlpShape
-from moediff.models.dit import DiT
 from moediff.models.dit_blocks import Block
 from moediff.models.dit_config import DiTConfig
 from moediff.models.embeddings import TIMESTEP_FREQUENCIES
-from moediff.moe.layer import MoELayer, moe_layers
+from moediff.moe.layer import MoELayer
 from moediff.moe.routers.building import router_class
 from moediff.moe.routers.linear import tokens_per_expert
 
@@ -31,16 +30,6 @@ def expert_rows(config: DiTConfig) -> ExpertRows:
         rows = moe.num_experts * tokens_per_expert(tokens, moe.num_experts, moe.experts_per_token)
     null = config.class_dropout_prob if moe.has_unconditional_expert else 0
     return ExpertRows((1 - null) * rows, null * tokens)
-
-
-def active_parameters(model: DiT) -> int:
-    """The parameters that one token uses on average: all but those of the experts that it does not visit."""
-    unused = 0.0
-    for layer in moe_layers(model):
-        experts = layer.experts.count + (layer.unconditional is not None)
-        size = sum(stack[0].numel() for stack in layer.experts.parameters())
-        unused += (experts - layer.config.experts_per_token) * size
-    return model.num_parameters() - round(unused)
 
 
 def block_kinds(config: DiTConfig) -> list[tuple[Block, int]]:

@@ -3,10 +3,11 @@
 from moediff.config.layout import Layout, check_sequence_parallel
 from moediff.families.base.costs import FP32, Costs
 from moediff.families.dit.activations import Activations
-from moediff.families.dit.cost import active_parameters, block_kinds, expert_rows, training_flops_per_sample
+from moediff.families.dit.cost import block_kinds, expert_rows, training_flops_per_sample
 from moediff.kernels.names import KernelName
 from moediff.models.dit import meta_model
 from moediff.models.dit_config import DiTConfig
+from moediff.moe.counting import active_parameters
 from moediff.moe.layer import moe_layers
 
 # Operations that the host dispatches for a block, forward and backward, as `moediff bench host` counts them.

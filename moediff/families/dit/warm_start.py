@@ -47,7 +47,7 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
     if notes:
         logger.info("Unlike in the stored model, %s.", "; ".join(notes))
     if upcycling:
-        logger.info("%s", upcycling.describe())
+        logger.info("%s", upcycling.describe(stored.shapes))
 
     def read(name: str, start: int, stop: int) -> Tensor:
         if new_labels and name.endswith(LABEL_TABLE):

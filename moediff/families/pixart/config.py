@@ -8,8 +8,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from moediff.config.limits import MAX_TOKENS, MAX_WIDTH, Depth, Side, Width
 from moediff.config.section import Section
 from moediff.errors import either
+from moediff.moe.config import MoEConfig
 
-CLASS_NAME = "PixArtTransformer2DModel"
+CLASS_NAME, MOE_CLASS_NAME = "PixArtTransformer2DModel", "MoEPixArt"
 
 # XL/2 at each published size. Whatever a preset leaves out is the default of `PixArtModelConfig`.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -26,7 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 class PixArtModelConfig(Section):
     preset: str | None = None
     """`pixart_alpha_{256,512,1024}` or `pixart_sigma_{256,512,1024,2048}`.
-    It sets each key that is not given beside it, also over `init_from`.
+    It sets each key but `moe` that is not given beside it, also over `init_from`.
     """
     input_size: Side = 64
     """The side of a square latent, or of an image if there is no `vae`."""
@@ -48,9 +49,11 @@ class PixArtModelConfig(Section):
     """Divides the positions of patches."""
     micro_conditions: bool = False
     """Condition the model on the original size and the bucket's ratio; in sampling, those of the output."""
+    moe: MoEConfig | None = None
+    """The MoE layers. Without this section the model is dense, or has the experts of `init_from`."""
 
     def architecture(self) -> dict[str, Any]:
-        """The arguments of diffusers' class."""
+        """The arguments of diffusers' class, and with experts also `moe`."""
         return {
             "sample_size": self.input_size,
             "patch_size": self.patch_size,
@@ -63,6 +66,7 @@ class PixArtModelConfig(Section):
             "caption_channels": self.caption_channels,
             "interpolation_scale": self.interpolation_scale,
             "use_additional_conditions": self.micro_conditions,
+            **({"moe": self.moe.with_defaults().model_dump(mode="json")} if self.moe else {}),
         }
 
     @staticmethod
@@ -80,6 +84,7 @@ class PixArtModelConfig(Section):
             "learn_sigma": architecture["out_channels"] == 2 * channels,
             "interpolation_scale": architecture.get("interpolation_scale") or max(size // 64, 1),
             "micro_conditions": has_micro_conditions(architecture),
+            "moe": architecture.get("moe"),
         }
 
     @model_validator(mode="before")
@@ -90,8 +95,8 @@ class PixArtModelConfig(Section):
         name = values["preset"]
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"there is no preset {name!r}. Choose {either(PRESETS)}")
-        defaults = {key: field.default for key, field in cls.model_fields.items()}
-        return {**defaults, **PRESETS[name], **values}  # A preset sets every key, also over `init_from`.
+        defaults = {key: field.default for key, field in cls.model_fields.items() if key != "moe"}
+        return {**defaults, **PRESETS[name], **values}  # A preset sets every size, also over `init_from`.
 
     def checked(self) -> Self:
         """Raise a `ValueError` for sizes that do not fit.
@@ -106,6 +111,8 @@ class PixArtModelConfig(Section):
                 raise ValueError(f"model.{key} ({part}) must divide model.{whole_key} ({whole})")
         if self.micro_conditions and self.hidden_size % 3:
             raise ValueError(f"With micro-conditions, 3 must divide model.hidden_size ({self.hidden_size})")
+        if self.moe:
+            self.moe.check_depth(self.depth)
         return self
 
 

@@ -1,6 +1,7 @@
 """PixArt-α and PixArt-Σ (Chen et al.): a transformer that reads T5's features of a caption."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,15 +11,17 @@ from torch import Tensor
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.data.config import TextEncoderConfig
-from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Exporter
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.families.base.text_conditioning import TextConditioning
 from moediff.families.base.text_pipeline import save_text_pipeline, text_pipeline_parts
-from moediff.families.pixart.config import CLASS_NAME, PixArtModelConfig, has_micro_conditions
+from moediff.families.pixart.conditioning import MoEPixArtConditioning, PixArtConditioning
+from moediff.families.pixart.config import CLASS_NAME, MOE_CLASS_NAME, PixArtModelConfig, has_micro_conditions
 from moediff.families.pixart.initial_weights import PixArtInitialWeights
+from moediff.families.pixart.upcycling import upcycled
+from moediff.moe.config import BaseMoEConfig, read_moe_section
 
 ALPHA_CAPTION_LENGTH = 120
 MICRO_CONDITION_SIZE = 128  # PixArtAlphaPipeline supplies them at no other size, and Sigma's never does.
@@ -26,12 +29,12 @@ MICRO_CONDITION_SIZE = 128  # PixArtAlphaPipeline supplies them at no other size
 
 class PixArtFamily(BuiltInFamily):
     title = "PixArt"
-    classes = {CLASS_NAME: "diffusers"}  # noqa: RUF012
+    classes = {CLASS_NAME: "diffusers", MOE_CLASS_NAME: "moediff.models.pixart"}  # noqa: RUF012
     condition = "text"
     takes_any_size = True
     default_objective = "ddpm"
     # PixArt's training stages grow the images, and the last one adds micro-conditions.
-    changeable_keys = ("input_size", "interpolation_scale", "micro_conditions")
+    changeable_keys = ("input_size", "interpolation_scale", "micro_conditions", "moe")
     output_weight = "proj_out.weight"
     default_caption_tokens = ALPHA_CAPTION_LENGTH
 
@@ -42,7 +45,7 @@ class PixArtFamily(BuiltInFamily):
     @classmethod
     def from_settings(cls, settings: PixArtModelConfig) -> Self:
         try:
-            return cls(CLASS_NAME, settings.checked().architecture())
+            return cls(MOE_CLASS_NAME if settings.moe else CLASS_NAME, settings.checked().architecture())
         except ValueError as error:
             raise UserError(f"{error}.") from None
 
@@ -50,14 +53,53 @@ class PixArtFamily(BuiltInFamily):
         return PixArtModelConfig.keys_of(self.architecture)
 
     def with_settings(self, settings: PixArtModelConfig) -> Self:
-        return self.with_arguments(**self.from_settings(settings).architecture)
+        if self.moe and not settings.moe:
+            raise UserError("The stored model has experts, and cannot become dense. Leave out model.moe.")
+        if (moe := settings.moe) and not self.moe and moe.exact_upcycling is None:
+            exact = read_moe_section(moe.model_dump(exclude_unset=True) | {"exact_upcycling": True})
+            settings = settings.model_copy(update={"moe": exact})
+        new = self.from_settings(settings)
+        return type(self)(new.class_name, self.architecture | new.architecture)
+
+    def spelt_out(self, settings: PixArtModelConfig) -> PixArtModelConfig:
+        return settings.model_copy(update={"moe": self.moe})
+
+    @cached_property
+    def moe(self) -> BaseMoEConfig | None:
+        return read_moe_section(self.architecture.get("moe")) if self.class_name == MOE_CLASS_NAME else None
+
+    @property
+    def own_classes(self) -> list[str]:
+        return self.moe.own_classes if self.moe else []
+
+    @property
+    def uses_moediff_pipeline(self) -> bool:  # type: ignore[override]
+        """diffusers' pipelines could not say which samples go to the unconditional expert."""
+        return self.moe is not None
+
+    def describe(self) -> str:
+        if not self.moe:
+            return super().describe()
+        experts = f"{self.moe.router} with {self.moe.num_experts} routed experts"
+        return f"PixArt, {experts}, depth {self.architecture['num_layers']}, width {self.hidden_size}"
 
     @property
     def hidden_size(self) -> int:
         return self.architecture["num_attention_heads"] * self.architecture["attention_head_dim"]
 
-    def initial_weights(self, seed: int) -> RangeReader:
+    def initial_weights(self, seed: int) -> PixArtInitialWeights:
         return PixArtInitialWeights(self.build(), seed)
+
+    def warm_start(self, stored: StoredModel, seed: int, class_names: Sequence[str] | None) -> RangeReader:
+        changed = sorted(name for name in stored.shapes.keys() ^ self.shapes.keys() if ".ff." in name)
+        if stored.network.moe and changed:
+            raise UserError(
+                f"init_from {stored.origin} has other MoE layers than this model: only one of them has "
+                f"{changed[0]}.\nLeave out model.moe, or upcycle a dense model."
+            )
+        read = super().warm_start(stored, seed, class_names)
+        is_upcycled = self.moe and not stored.network.moe
+        return upcycled(stored, self, self.initial_weights(seed), read) if is_upcycled else read
 
     def conditioning(
         self,
@@ -65,33 +107,15 @@ class PixArtFamily(BuiltInFamily):
         constants: Mapping[str, Tensor] | None = None,
         downscale: int = 8,
     ) -> TextConditioning:
-        return PixArtConditioning(self.architecture, text_encoder, constants, downscale)
+        kind = MoEPixArtConditioning if self.moe else PixArtConditioning
+        return kind(self.architecture, text_encoder, constants, downscale)
 
     def exporters(self) -> Mapping[str, Exporter]:
-        return {"pipeline": _write_pipeline}
+        return {} if self.moe else {"pipeline": _write_pipeline}
 
     def pipeline_call(self, usage: Usage) -> dict[str, object]:
         length = (usage.text_encoder and usage.text_encoder.max_length) or ALPHA_CAPTION_LENGTH
         return super().pipeline_call(usage) | {"max_sequence_length": length, "use_resolution_binning": False}
-
-
-class PixArtConditioning(TextConditioning):
-    kind, names = "t5", ("caption", "mask")
-
-    def caption_width(self) -> int:
-        return self.architecture["caption_channels"] or self.architecture["cross_attention_dim"]
-
-    def tidy(self, prompt: str) -> str:
-        return prompt.lower().strip()
-
-    def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
-        return (
-            {"resolution": original, "aspect_ratio": ratio} if has_micro_conditions(self.architecture) else {}
-        )
-
-    def arguments(self, condition: Condition) -> dict[str, Any]:
-        sizes = {name: condition.get(name) for name in ("resolution", "aspect_ratio")}
-        return {"encoder_attention_mask": condition["mask"], "added_cond_kwargs": sizes}
 
 
 def _write_pipeline(stored: StoredModel, folder: Path) -> None:

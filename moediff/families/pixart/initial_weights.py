@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moediff.moe.layer import MoELayer
+from moediff.moe.weights import LayerWeights
 from moediff.seeding import random_stream
 
 ZEROED = ("bias", "attn2.to_out.0.weight", "proj_out.weight")
@@ -19,8 +21,15 @@ class PixArtInitialWeights:
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self.shapes, self.seed = {name: tuple(one.shape) for name, one in model.state_dict().items()}, seed
+        self.moe_layers = [
+            LayerWeights(module, name, seed)
+            for name, module in model.named_modules()
+            if isinstance(module, MoELayer)
+        ]
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
+        if layer := next((each for each in self.moe_layers if name in each.shapes), None):
+            return layer(name, start, stop)
         if name.endswith(ZEROED):
             return torch.zeros(stop - start, dtype=torch.float32, device="cpu")
         rows, *others = self.shapes[name]

@@ -106,6 +106,8 @@ class Router(nn.Module):
         route = self.route if user_module(self) is None else self._route_with_checks
         with torch.autocast(tokens.device.type, enabled=False):
             routing = route(tokens.float(), routed, context)
+        if self.config.normalize_gates:
+            routing = routing.normalized()
         if self.config.has_unconditional_expert:
             expert = torch.where(routed.view(-1, 1, 1), routing.expert, self.num_experts)
             routing = routing._replace(expert=expert)

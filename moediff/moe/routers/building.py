@@ -29,6 +29,11 @@ def build_router(hidden_size: int, config: BaseMoEConfig) -> Router:
             f"{ROUTER_KEY}: {found.__name__} must implement route(self, tokens, routed, context), "
             "and leave forward() as it is."
         )
+    if config.normalize_gates and config.experts_per_token == 1 and not found.experts_choose:
+        raise UserError(
+            "With one expert per token, normalize_gates makes every gate 1, so the router would never learn.\n"
+            "Set model.moe.experts_per_token to 2 or more, or model.moe.normalize_gates=false."
+        )
     if isinstance(config, OwnRouterConfig):
         arguments = {"hidden_size": hidden_size, "config": config}
         router = build_user_module(

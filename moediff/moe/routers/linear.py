@@ -34,8 +34,8 @@ class SoftmaxRouter(LinearRouter):
         return (tokens @ self.weight.float().T).softmax(-1)
 
     def upcycled_gating(self) -> Gating | None:
-        """The gates sum to 1 as long as every expert takes every token."""
-        if self.config.experts_per_token == self.num_experts:
+        """The gates sum to 1 if they are normalised, or as long as every expert takes every token."""
+        if self.config.gates_sum_to_one:
             return Gating()
         if self.config.capacity(0) == self.num_experts:
             exception = "in training, but not in eval mode, which has the final capacity"

@@ -120,10 +120,7 @@ class ProMoETokenChoiceRouter(PrototypeRouter):
         return losses
 
     def upcycled_gating(self) -> Gating | None:
-        gates_sum_to_one = (
-            self.config.score == "softmax" and self.config.experts_per_token == self.num_experts
-        )
-        return Gating() if gates_sum_to_one else None
+        return Gating() if self.config.gates_sum_to_one else None
 
 
 class ProMoEExpertChoiceRouter(PrototypeRouter):

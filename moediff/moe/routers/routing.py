@@ -32,6 +32,12 @@ class Routing(NamedTuple):
     def choice(self) -> Choice:
         return Choice(self.expert.flatten(0, 1), self.gate.flatten(0, 1), self.num_experts, self.max_rows)
 
+    def normalized(self) -> "Routing":
+        """With each token's gates divided by their sum over its filled slots."""
+        gate = torch.where(self.expert < self.num_experts, self.gate, 0)
+        total = gate.sum(-1, keepdim=True)
+        return self._replace(gate=gate / total.masked_fill(total == 0, 1))
+
 
 def check_routing(router: str, routing: Any, tokens: Tensor, reads_values: bool) -> None:
     """Refuse what the kernels would crash on or misread. Reading values makes the host wait for a GPU."""

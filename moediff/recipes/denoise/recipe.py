@@ -97,7 +97,7 @@ class DenoisingRecipe(Recipe):
         self.config = config.model_copy(update=changes)
         self.objective = make_objective(config.objective)
         self.examples = NoisedExamples(
-            data, held_out, self._dropout(), self.draw, config.train.global_batch_size
+            data, held_out, self._dropout(config), self.draw, config.train.global_batch_size
         )
         self.class_names, self.constants = data.class_names, data.constants
 
@@ -186,14 +186,20 @@ class DenoisingRecipe(Recipe):
         if getattr(config, "prompt_dropout", None) and not has_null:
             origin = self.start.stored.origin if self.start.stored else "The model"
             raise UserError(f"{origin} has no null condition, so prompt_dropout must be 0.")
+        moe, is_distilled = self.network.moe, config.sample.solver == "lcm"  # A student needs no guidance.
+        if moe and moe.has_unconditional_expert and has_null and not (is_distilled or self._dropout(config)):
+            logger.warning(
+                "prompt_dropout is 0, so the unconditional expert, which classifier-free guidance uses, "
+                "goes untrained. Set prompt_dropout=0.1 to train it."
+            )
         if config.sample.clip and getattr(config, "vae", None):
             logger.warning(
                 "sample.clip cuts the VAE's latents off at ±1, which spoils the samples. Remove it."
             )
         config.sample.require_fit(config.objective, self.network.sample_shape[0], has_null)
 
-    def _dropout(self) -> float:
-        given = getattr(self.config, "prompt_dropout", None)
+    def _dropout(self, config: Any) -> float:
+        given = getattr(config, "prompt_dropout", None)
         return self.network.condition_dropout if given is None else given
 
     @cached_property

@@ -106,6 +106,7 @@ class CaptionInputs:
             name: torch.where(dropped.view(-1, *[1] * (values.dim() - 1)), null[name], values)
             for name, values in features.items()
         }
+        features |= conditioning.null_flags(features, dropped)
         size = [side * (conditioning.downscale if "std" in batch else 1) for side in batch["data"].shape[2:]]
         return features | conditioning.sizes(batch["original_size"], batch["ratio"], size)
 

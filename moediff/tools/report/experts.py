@@ -1,12 +1,12 @@
 """The tables and maps of a run's experts, from its newest checkpoint."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from moediff.config.schema import UPSTREAM_ROUTING_GROUP, TrainConfig
 from moediff.config.section import validate
@@ -20,10 +20,10 @@ from moediff.tools.report.embedded_images import embedded
 from moediff.tools.report.maps import draw_map, enlarged, swatch
 from moediff.tools.report.routing import LEVELS, NONE, SEVERAL, UNCONDITIONAL, BlockRouting, measure_routing
 from moediff.tools.report.runs import Run
-from moediff.tools.report.samples import MAX_CLASSES, Samples, find_samples, spread
+from moediff.tools.report.samples import MAX_CLASSES, find_samples, spread
 
 MAPPED_BLOCKS, MAPPED_CLASSES = 3, 3
-NO_CLASS = "no class"
+CAPTION_LETTERS = 60
 WEIGHTS = {"ema": "EMA", "live": "live"}
 FURTHER_COLUMNS = {"U": UNCONDITIONAL, "none": NONE, "2+": SEVERAL}
 
@@ -42,6 +42,7 @@ class MapRow(NamedTuple):
 @dataclass(frozen=True)
 class Experts:
     method: str
+    condition: str  # What the page calls it: class or caption.
     count: int
     tokens: int
     is_even_by_design: bool
@@ -71,6 +72,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     # The options are given once for all runs, but not every run has a VAE or a base.
     apt = OpenOptions(
         vae=options.vae if config.get("vae") else None,
+        text_encoder=options.text_encoder if config.get("text_encoder") else None,
         base=options.base if config.get("lora") else None,
         trust_code=options.trust_code,
     )
@@ -79,21 +81,26 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)
 
-    null = model.settings.num_classes
+    null, reads_text = len(found.class_names), stored.network.condition == "text"
     labels = _dropped(
-        found.labels.numpy(),
+        found.labels,
         null,
         given if (given := config.get("prompt_dropout")) is not None else stored.network.condition_dropout,
     )
+    found.drop_conditions(labels == null)
     classes = _best_sampled(labels, null)
     no_class = [null] if null in labels else []
     mapped = spread(classes, MAPPED_CLASSES) + no_class
     shown = [int(np.argmax(labels == label)) for label in mapped]
     objective = make_objective(stored.usage.objective)
-    blocks = measure_routing(model, objective, found.values, torch.from_numpy(labels), group, shown)
+    tokens = found.values.shape[2:].numel() // stored.network.patch_size**2
+    blocks = measure_routing(model, objective, found, tokens, group, shown)
 
-    names = {label: _class_name(found, label) for label in classes} | dict.fromkeys(no_class, NO_CLASS)
-    tokens = model.settings.tokens_per_sample
+    kind = "caption" if reads_text else "class"
+    names = {label: (_quoted if reads_text else str)(found.class_names[label]) for label in classes}
+    titles = {label: name if reads_text else f"class {name}" for label, name in names.items()}
+    for each in names, titles:
+        each |= dict.fromkeys(no_class, f"no {kind}")
 
     def row(title: str, patches: np.ndarray) -> Row:
         return Row(title, len(patches), patches.mean((0, 1)) / tokens)
@@ -106,6 +113,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
     return Experts(
         method=f"Measured with the {WEIGHTS[stored.weights]} weights of step {stored.step:,}, "
         f"in routing groups of {group}, on {found.origin}",
+        condition=kind,
         count=moe.num_experts,
         tokens=tokens,
         is_even_by_design=router_class(moe).has_even_load,
@@ -121,11 +129,7 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
             for block, each in blocks.items()
         },
         classes_left_out=null - len(classes),
-        maps=_maps(
-            blocks,
-            found.images(shown),
-            [names[label] if label == null else f"class {names[label]}" for label in mapped],
-        ),
+        maps=_maps(blocks, found.images(shown), [titles[label] for label in mapped]),
         legend=_legend(moe.num_experts, columns),
     )
 
@@ -143,8 +147,8 @@ def _best_sampled(labels: np.ndarray, null: int) -> list[int]:
     return sorted(best.tolist())
 
 
-def _class_name(samples: Samples, label: int) -> str:
-    return samples.class_names[label] if samples.class_names else str(label)
+def _quoted(caption: str) -> str:
+    return f"“{textwrap.shorten(caption, CAPTION_LETTERS, placeholder='…')}”"
 
 
 def _maps(

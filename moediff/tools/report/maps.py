@@ -19,7 +19,8 @@ MAX_BANDS = 4
 
 def draw_map(sample: np.ndarray, gates: np.ndarray) -> Image.Image:
     """`sample` is uint8 [H, W, 3], and `gates` [T, E + 1] as in `BlockRouting`."""
-    grid = math.isqrt(len(gates))
+    height, width, _ = sample.shape
+    grid = math.isqrt(len(gates) * width // height)  # The patches in a row.
     size = max(MAP_PIXELS // grid, MIN_PATCH_PIXELS)
     image = enlarged(sample, grid * size).convert("L").convert("RGBA")  # Grey, so colours mean experts.
     for patch, row in enumerate(gates):
@@ -30,8 +31,10 @@ def draw_map(sample: np.ndarray, gates: np.ndarray) -> Image.Image:
 
 
 def enlarged(sample: np.ndarray, pixels: int = MAP_PIXELS) -> Image.Image:
-    method = Image.Resampling.NEAREST if pixels >= 2 * len(sample) else Image.Resampling.LANCZOS
-    return Image.fromarray(sample).resize((pixels, pixels), method)
+    """`pixels` is the new width."""
+    height, width, _ = sample.shape
+    method = Image.Resampling.NEAREST if pixels >= 2 * width else Image.Resampling.LANCZOS
+    return Image.fromarray(sample).resize((pixels, pixels * height // width), method)
 
 
 def swatch(experts: tuple[int, ...], num_experts: int) -> str:

@@ -3,7 +3,7 @@
 Shapes: N samples, L noise levels, T patches a sample, E routed experts.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,9 +17,10 @@ from torch import Tensor
 from moediff.console import progress_bar
 from moediff.diffusion.objective import Objective
 from moediff.diffusion.sampling import numbered_noises
-from moediff.moe.layer import MoELayer
+from moediff.moe.layer import MoELayer, moe_layers
 from moediff.moe.routers.routing import Routing
 from moediff.recipes.denoise.recipe import HELD_OUT_LEVELS as LEVELS
+from moediff.tools.report.samples import Samples
 
 # The columns of `BlockRouting.patches` that follow the E routed experts'.
 UNCONDITIONAL, NONE, SEVERAL = -3, -2, -1
@@ -39,30 +40,32 @@ class Decision(NamedTuple):
 
 @torch.no_grad()
 def measure_routing(
-    model: Any, objective: Objective, samples: Tensor, labels: Tensor, group: int, shown: Sequence[int]
+    model: Any, objective: Objective, samples: Samples, tokens: int, group: int, shown: Sequence[int]
 ) -> dict[int, BlockRouting]:
     """The routing in each block. Every sample passes at every noise level, in whole routing groups.
 
     A group mixes all noise levels, as in training. With only one level in a group, a router that pools
     the group's tokens could not favour any level.
     """
-    device, count, config = model.device, len(samples), model.settings
+    device, (count, channels, height, width) = model.device, samples.values.shape
+    layers = _layers_by_block(model)
     times = torch.tensor([objective.time_at(level) for level in LEVELS], device=device)
-    experts, passes = config.moe.num_experts, list(product(range(count // group), range(len(LEVELS))))
-    with _watching(model) as decisions, progress_bar("routing") as bar:
+    passes = list(product(range(count // group), range(len(LEVELS))))
+    with _watching(layers, tokens) as decisions, progress_bar("routing") as bar:
         blocks = {
             block: BlockRouting(
-                np.zeros((count, len(LEVELS), experts + 3), dtype=np.int64),
-                np.zeros((len(shown), len(LEVELS), config.tokens_per_sample, experts + 1), dtype=np.float32),
+                np.zeros((count, len(LEVELS), layer.experts.count + 3), dtype=np.int64),
+                np.zeros((len(shown), len(LEVELS), tokens, layer.experts.count + 1), dtype=np.float32),
             )
-            for block in _layers_by_block(model)
+            for block, layer in layers.items()
         }
         for group_number, turn in bar.track(passes, description=""):
             rows = np.arange(group) + group_number * group
             levels = (rows + turn) % len(LEVELS)
-            noise = next(numbered_noises(1, rows.tolist(), config.sample_shape, device))
-            x, t = objective.model_inputs(samples[rows].to(device), noise, times[levels])
-            model(x, t, labels[rows].to(device))
+            noise = next(numbered_noises(1, rows.tolist(), (channels, height, width), device))
+            x, t = objective.model_inputs(samples.values[rows].to(device), noise, times[levels])
+            condition = {name: values[rows].to(device) for name, values in samples.condition.items()}
+            samples.conditioning.predict(model, x, t, condition)
             for block, (patches, gates) in decisions.items():
                 blocks[block].patches[rows, levels] = patches
                 for place, index in enumerate(shown):
@@ -72,28 +75,30 @@ def measure_routing(
 
 
 def _layers_by_block(model: Any) -> dict[int, MoELayer]:
-    return {index: block.mlp for index, block in enumerate(model.blocks) if isinstance(block.mlp, MoELayer)}
+    layers = enumerate(moe_layers(model))
+    return {place if layer.block_index is None else layer.block_index: layer for place, layer in layers}
 
 
 @contextmanager
-def _watching(model: Any) -> Iterator[dict[int, Decision]]:
+def _watching(layers: Mapping[int, MoELayer], tokens: int) -> Iterator[dict[int, Decision]]:
     """Each block's decision in the latest forward pass."""
     decisions: dict[int, Decision] = {}
 
     def record(block: int, _router: Any, inputs: Any, routing: Routing) -> None:
         _, routed, _ = inputs
-        decisions[block] = _decision(routing, routed)
+        decisions[block] = _decision(routing, routed, tokens)
 
     with ExitStack() as hooks:
-        for block, layer in _layers_by_block(model).items():
+        for block, layer in layers.items():
             hooks.enter_context(layer.router.register_forward_hook(partial(record, block)))
         yield decisions
 
 
-def _decision(routing: Routing, routed: Tensor) -> Decision:
+def _decision(routing: Routing, routed: Tensor, tokens: int) -> Decision:
+    """Of each sample's first `tokens`, its patches. A block may route text or padding after them."""
     choice = routing.choice
     gates = choice.gate.new_full((len(choice.gate), choice.num_experts + 1), -torch.inf)
-    gates = gates.scatter_(1, choice.expert, choice.gate).unflatten(0, (len(routed), -1))
+    gates = gates.scatter_(1, choice.expert, choice.gate).unflatten(0, (len(routed), -1))[:, :tokens]
     gates[..., -1] = torch.where(routed, -torch.inf, 1.0)[:, None]  # This overwrites the empty slots.
     taken = ~gates.isneginf()
     takers = taken.sum(-1, keepdim=True)

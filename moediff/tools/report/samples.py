@@ -1,6 +1,6 @@
 """The clean samples on which routing is measured: the run's data, or else samples from its model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,18 @@ from torch import Tensor
 from moediff.checkpoint.manifest import IMPORTED, RunState
 from moediff.config.section import validate
 from moediff.console import progress_bar
-from moediff.data.config import DataConfig
+from moediff.data.config import DataConfig, TextEncoderConfig
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.stream import collate
+from moediff.diffusion.objective import Condition
 from moediff.errors import UserError, explain_os_errors
+from moediff.families.base.conditioning import Conditioning
 from moediff.families.base.stored import StoredModel
 from moediff.inference.generation import ImageMaker, as_images
+from moediff.recipes.training_data.captions import TextSettings
 from moediff.recipes.training_data.data import TrainingData
 from moediff.recipes.training_data.examples import NoisedExamples
+from moediff.recipes.training_data.saved_captions import Saved
 from moediff.seeding import random_stream
 
 MAX_CLASSES = 20
@@ -26,16 +30,28 @@ MAX_CLASSES = 20
 
 @dataclass(frozen=True)
 class Samples:
+    """For a model that reads text, each distinct caption counts as a class."""
+
     values: Tensor  # [N, C, H, W], as the model sees them.
-    labels: Tensor  # [N]
+    condition: Condition  # On the CPU, since captions' features are large.
+    conditioning: Conditioning
+    labels: np.ndarray  # [N]
+    class_names: Sequence[str]
     vae: Vae | None
-    class_names: list[str] | None
     origin: str  # For the page.
 
     def images(self, indices: Sequence[int]) -> np.ndarray:
         """uint8 [N, H, W, 3]. Latents without a VAE show their first channels."""
         pixels = as_images(self.values[list(indices)], self.vae)
         return pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., :1].repeat(3, axis=-1)
+
+    def drop_conditions(self, dropped: np.ndarray) -> None:
+        """Give the null condition to the samples of this mask."""
+        if dropped.any():
+            rows = torch.from_numpy(dropped)
+            null = self.conditioning.null({name: values[rows] for name, values in self.condition.items()})
+            for name, values in self.condition.items():
+                values[rows] = null[name]
 
 
 def find_samples(stored: StoredModel, state: RunState | None, model: Any, count: int, group: int) -> Samples:
@@ -54,26 +70,43 @@ def _from_data(
     config = validate(DataConfig, state.config["data"])
     if config.kind == "synthetic":
         raise UserError("Synthetic data are random numbers.")
-    data = TrainingData(stored.network, config, stored.usage.vae)
+    encoder = stored.usage.text_encoder or TextEncoderConfig()
+    text = TextSettings(encoder, inherited=Saved(stored.constants, encoder))
+    data = TrainingData(stored.network, config, stored.usage.vae, text)
     is_same = state.data_fingerprint in (IMPORTED, data.fingerprint)
-    if not is_same or data.source.num_classes != stored.network.num_classes:
+    if not is_same or stored.network.num_classes not in (0, data.source.num_classes):
         raise UserError(f"{config.path or config.kind} does not hold the data that the model was trained on.")
 
-    picked = random_stream(0, "report").choice(len(data), min(count, len(data)), replace=False)
-    examples = NoisedExamples(data, picked, 0, lambda example, random: {})
-    values, labels = [], []
+    picked = _picked(data, count)
+    examples = NoisedExamples(data, picked, 0, lambda example, random: {}, group)
+    values, conditions = [], []
     for first in range(0, count, group):
         batch = collate(
             [examples.held_out_example(number % len(picked)) for number in range(first, first + group)]
         )
-        values.append(data.clean_samples({name: part.to(device) for name, part in batch.items()}))
-        labels.append(batch["label"])
+        batch = {name: part.to(device) for name, part in batch.items()}
+        values.append(data.clean_samples(batch))
+        conditions.append(_on_cpu(data.condition(batch)))
+    condition = _joined(conditions)
+    if data.captions:
+        captions, labels = np.unique([data.caption(index) for index in picked], return_inverse=True)
+        names, labels = captions.tolist(), np.resize(labels, count)
+    else:
+        names, labels = _names(data.class_names, range(data.source.num_classes)), condition["label"].numpy()
     origin = f"{count:,} samples of the run's data ({config.path or config.kind})."
-    return Samples(torch.cat(values), torch.cat(labels), data.vae, data.class_names, origin)
+    return Samples(torch.cat(values), condition, data.conditioning, labels.copy(), names, data.vae, origin)
+
+
+def _picked(data: TrainingData, count: int) -> np.ndarray:
+    """Samples of one shape: with buckets, those of the largest."""
+    random = random_stream(0, "report")
+    if data.buckets is None:
+        return random.choice(len(data), min(count, len(data)), replace=False)
+    return random.permutation(np.flatnonzero(data.buckets == np.bincount(data.buckets).argmax()))[:count]
 
 
 def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason: str) -> Samples:
-    usage, device, conditioning = stored.usage, model.device, stored.network.conditioning()
+    usage, device, shape = stored.usage, model.device, stored.network.sample_shape
     origin = f"{count:,} of the model's own samples, as the run's data cannot be used. {reason}"
     vae = None
     try:
@@ -83,17 +116,37 @@ def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason:
     if stored.lacks_vae:
         origin += " The maps are drawn over latents, as the run names no VAE."
 
-    classes = torch.tensor(spread(range(stored.network.num_classes), MAX_CLASSES))
-    labels, values = classes[torch.arange(count) % len(classes)], []
-    settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
-    maker = ImageMaker(
-        model, conditioning, stored.network.sample_shape, vae, usage.objective, settings, device
+    conditioning = stored.network.conditioning(
+        usage.text_encoder, stored.constants, vae.downscale if vae else 1
     )
+    try:
+        prompts = conditioning.prompts(usage.sample)
+    except UserError:
+        raise UserError(f"{reason} The model has no sample.prompts to generate samples from.") from None
+    labels = np.resize(spread(range(len(prompts)), MAX_CLASSES), count)
+    settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
+    maker = ImageMaker(model, conditioning, shape, vae, usage.objective, settings, device)
+    values, conditions = [], []
     with progress_bar("sampling") as bar:
         for first in bar.track(range(0, count, group), description=""):
-            condition = {"label": labels[first : first + group].to(device)}
+            asked = [prompts[label] for label in labels[first : first + group]]
+            condition = conditioning.encode(asked, shape, device)
             values.append(maker.samples_for(condition, maker.noises(0, range(first, first + group))))
-    return Samples(torch.cat(values), labels, vae, stored.class_names, origin)
+            conditions.append(_on_cpu(condition))
+    names = _names(stored.class_names, prompts)
+    return Samples(torch.cat(values), _joined(conditions), conditioning, labels, names, vae, origin)
+
+
+def _names(class_names: Sequence[str] | None, prompts: Iterable[object]) -> Sequence[str]:
+    return class_names or list(map(str, prompts))
+
+
+def _on_cpu(condition: Condition) -> Condition:
+    return {name: values.cpu() for name, values in condition.items()}
+
+
+def _joined(conditions: Sequence[Condition]) -> Condition:
+    return {name: torch.cat([each[name] for each in conditions]) for name in conditions[0]}
 
 
 def spread(items: Sequence[Any], most: int) -> list[Any]:
