@@ -29,12 +29,12 @@ from moediff.data.grids import make_grid
 from moediff.data.source import ModelInput
 from moediff.distributed.device import processor_name
 from moediff.errors import UserError
-from moediff.moe.counting import active_parameters
 from moediff.files import read_json, replacing, write_json
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.kernels.timing import time_interleaved
 from moediff.models.dit import DiT, meta_model
+from moediff.moe.counting import active_parameters
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance

@@ -27,6 +27,7 @@ from moediff.tools.report.runs import open_runs
 FOLDER = RUNS / "upcycle_pixart"
 SETTINGS = ["validation.samples=128", "log.preview_every=0"]
 CHILD = f"init_from={FOLDER / 'parent'}"
+STUDENT = [f"base.path={FOLDER / 'upcycled'}", "train.steps=200"]
 SAMPLES, STUDENT_STEPS, LEAST_FOLLOWED = 500, 4, 0.9
 
 
@@ -65,20 +66,21 @@ def main() -> int:
             "dense": trained(cluster, "dense", "pixart_moe_digits", CHILD, "model.moe=null"),
             "upcycled": trained(cluster, "upcycled", "pixart_moe_digits", CHILD),
         }
-        trained(cluster, "student", "pixart_lcm_digits", f"base.path={FOLDER / 'upcycled'}", "train.steps=200")
+        trained(cluster, "student", "pixart_lcm_digits", *STUDENT)
 
     print("| Model | Parameters | Active | Held-out loss at the start | After training |")
     print("| --- | --- | --- | --- | --- |")
     for name, recipe in children.items():
         model = load_model(FOLDER / name)
         start, end = loss_at_start(recipe), held_out_loss(recipe, model)
-        print(f"| {name} | {model.num_parameters():,} | {active_parameters(model):,} | {start:.4f} | {end:.4f} |")
+        sizes = f"{model.num_parameters():,} | {active_parameters(model):,}"
+        print(f"| {name} | {sizes} | {start:.4f} | {end:.4f} |")
     followed("dense")
     shares = followed("upcycled"), followed("student", steps=STUDENT_STEPS)
     save_maps(FOLDER / "upcycled", FOLDER / "routing.png")
     print(f"Routing maps: {FOLDER / 'routing.png'}")
     if missed := min(shares) < LEAST_FOLLOWED:
-        print(f"Missed: the upcycled model and its student must follow {LEAST_FOLLOWED:.0%} of their prompts.")
+        print(f"Missed: the upcycled model and its student must follow {LEAST_FOLLOWED:.0%} of the prompts.")
     return int(missed)
 
 

@@ -17,6 +17,7 @@ from moediff.families.base.stored import StoredModel, Usage, WeightsName
 from moediff.files import read_json
 
 NOTES_FILE, NOTES_VERSION = "moediff.json", 1
+PROMPT_PIPELINE = "MoEDiffPromptPipeline"  # The class in the index of a text model's own export.
 CONSTANTS_FILE = "moediff_constants.safetensors"
 
 

@@ -13,7 +13,7 @@ from moediff.errors import UserError, either
 from moediff.inference.generation import ImageMaker
 
 StepCallback = Callable[[Any, int, Tensor, dict[str, Tensor]], dict[str, Tensor] | None]
-TENSOR_INPUTS = ("latents", "class_labels")
+CONDITION_KEYS = {"class_labels": "label", "prompt_embeds": "caption"}  # By their names in diffusers.
 
 
 class _Interrupted(Exception):
@@ -31,16 +31,19 @@ def samples_with_callback(
 ) -> Tensor:
     """The callback may replace tensors, and set the pipeline's `_guidance_scale` and `_interrupt`."""
     names = getattr(callback, "tensor_inputs", names)  # diffusers' `PipelineCallback`s name their own.
-    if unknown := [name for name in names if name not in TENSOR_INPUTS]:
+    known = pipeline._callback_tensor_inputs
+    if unknown := [name for name in names if name not in known]:
         raise UserError(
-            f"callback_on_step_end_tensor_inputs may hold {either(TENSOR_INPUTS)}, but has {unknown[0]!r}."
+            f"callback_on_step_end_tensor_inputs may hold {either(known)}, but has {unknown[0]!r}."
         )
 
     def after_step(index: int, t: Tensor, x: Tensor) -> Tensor:
-        tensors = {"latents": x.to(torch.float32, copy=True), "class_labels": condition["label"]}
+        keys = {name: key for name, key in CONDITION_KEYS.items() if name in known}
+        tensors = {name: condition[key] for name, key in keys.items()}
+        tensors["latents"] = x.to(torch.float32, copy=True)
         returned = callback(pipeline, index, t, {name: tensors[name] for name in names}) or {}
-        latents, labels = (_like(tensors[name], returned.get(name), name) for name in TENSOR_INPUTS)
-        condition["label"] = labels
+        latents = _like(tensors["latents"], returned.get("latents"), "latents")
+        condition.update({key: _like(tensors[name], returned.get(name), name) for name, key in keys.items()})
         if pipeline.interrupt:
             raise _Interrupted(latents)
         return torch.where(latents == x.float(), x, latents)  # EDM's solver keeps its float64 digits.

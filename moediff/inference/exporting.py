@@ -12,6 +12,7 @@ from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.hub import open_repository
 from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.inference.pipeline import pipeline_of
+from moediff.inference.prompt_pipeline import write_prompt_pipeline
 from moediff.output_folders import new_folder
 
 
@@ -51,6 +52,8 @@ def write_export(stored: StoredModel, folder: Path, kind: str) -> None:
         exporter(stored, folder)
         if kind == "pipeline":
             write_notes(stored, folder)
+    elif kind == "pipeline" and network.uses_moediff_pipeline and network.condition == "text":
+        write_prompt_pipeline(stored, folder)
     elif kind == "pipeline" and network.uses_moediff_pipeline:
         pipeline_of(stored).save_pretrained(folder)
     elif kind in ("pipeline", "model"):  # A user's own network has no pipeline.

@@ -32,6 +32,7 @@ class ImageMaker:
     device: torch.device
     precision: SamplePrecision = field(default="fp32", kw_only=True)
     classes: Sequence[int] = field(default=(), kw_only=True)  # The labels to cycle through. If empty, all.
+    negative: Condition | None = field(default=None, kw_only=True)  # For guidance, in place of the null one.
 
     def __post_init__(self) -> None:
         self.settings.require_fit(self.objective, self.shape[0], self.conditioning.has_null)
@@ -72,7 +73,7 @@ class ImageMaker:
                 return self.conditioning.predict(self.model, x, t, condition).sample.float()
 
         may_guide = self.settings.guidance != 1 or (steering and self.conditioning.has_null)
-        null = self.conditioning.null(condition) if may_guide else None
+        null = (self.negative or self.conditioning.null(condition)) if may_guide else None
         return sample(predict, noises, condition, null, self.objective, self.settings, steering)
 
 

@@ -1,54 +1,45 @@
 """A trained model as a diffusers pipeline. It needs neither DeepSpeed nor a process group."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
-from diffusers.pipelines.pipeline_utils import DiffusionPipeline, ImagePipelineOutput
+from diffusers.pipelines.pipeline_utils import ImagePipelineOutput
 from diffusers.utils import is_accelerate_available
-from diffusers.utils.torch_utils import randn_tensor
-from PIL import Image
-from torch import Tensor
 
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.weight_files import fetch_weights
 from moediff.config.dotted import code_folders
 from moediff.config.section import validate
-from moediff.convert.diffusers_folder import open_component
+from moediff.convert.diffusers_folder import index_in, open_component
 from moediff.convert.downloading import fetch_model
-from moediff.convert.export_notes import noted_code_folders
+from moediff.convert.export_notes import PROMPT_PIPELINE, noted_code_folders
 from moediff.data.encoders.vae import Vae, load_vae
-from moediff.errors import UserError, either
+from moediff.errors import UserError
 from moediff.families.base.conditioning import LabelConditioning
 from moediff.families.base.stored import StoredModel, Usage
 from moediff.files import user_path
-from moediff.hub import open_repository, with_revision
-from moediff.inference.callbacks import TENSOR_INPUTS, StepCallback, samples_with_callback
+from moediff.hub import Repository, open_repository, with_revision
+from moediff.inference.callbacks import StepCallback
 from moediff.inference.class_names import find_label
-from moediff.inference.generation import ImageMaker, as_images, with_overrides
-from moediff.inference.loading import EXPORT_FORMAT_VERSION, check_export_version
+from moediff.inference.generation import ImageMaker, with_overrides
+from moediff.inference.loading import EXPORT_FORMAT_VERSION, OpenOptions, check_export_version, open_model
+from moediff.inference.pipeline_base import PipelineBase
+from moediff.inference.prompt_pipeline import MoEDiffPromptPipeline
 from moediff.models.dit import DiT
 
-OUTPUT_TYPES = ("pil", "np", "pt", "latent")
 
-
-class MoEDiffPipeline(DiffusionPipeline):
+class MoEDiffPipeline(PipelineBase):
     """Class-conditional images from a folder that `moediff export` wrote.
 
     >>> pipeline = MoEDiffPipeline.from_pretrained("exported").to("cuda")
     >>> pipeline([207, 360], guidance_scale=4, seed=0).images
     """
 
-    model_cpu_offload_seq = "transformer->vae"
-    _optional_components = ["vae"]  # noqa: RUF012
-    _callback_tensor_inputs = list(TENSOR_INPUTS)  # noqa: RUF012
-    # These describe the call in progress, under the names that diffusers' callbacks read and set.
-    _guidance_scale, _num_timesteps, _interrupt = 1.0, 0, False
+    _callback_tensor_inputs = ["latents", "class_labels"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -85,13 +76,18 @@ class MoEDiffPipeline(DiffusionPipeline):
     @classmethod
     def from_pretrained(
         cls, pretrained_model_name_or_path: Any, trust_code: bool = False, **options: Any
-    ) -> "MoEDiffPipeline":
+    ) -> Any:
         """A folder, or a name on the Hub with `@revision` or `revision=`.
 
         A model that needs classes from outside moediff imports them only with `trust_code=True`.
+        For a model that reads text, the pipeline that this returns takes prompts in place of labels.
         """
         options.setdefault("low_cpu_mem_usage", is_accelerate_available())  # Otherwise diffusers would warn.
-        root = _export_folder(pretrained_model_name_or_path, trust_code, options)
+        repository = _export_repository(pretrained_model_name_or_path, trust_code, options)
+        root = repository.folder
+        if index_in(root).get("_class_name") == PROMPT_PIPELINE:
+            stored = open_model(repository.origin, options=OpenOptions(trust_code=trust_code))
+            return MoEDiffPromptPipeline.of(stored, **options)
         folder = root / "transformer"
         if "transformer" not in options:
             # This is strict, where diffusers would only warn of tensors that are missing or unknown.
@@ -100,18 +96,6 @@ class MoEDiffPipeline(DiffusionPipeline):
                 model = StoredModel(str(root), network, read, Usage()).load()
                 options["transformer"] = model.to(options.get("dtype") or options.get("torch_dtype"))
         return super().from_pretrained(root, **options)
-
-    @property
-    def guidance_scale(self) -> float:
-        return self._guidance_scale
-
-    @property
-    def num_timesteps(self) -> int:
-        return self._num_timesteps
-
-    @property
-    def interrupt(self) -> bool:
-        return self._interrupt
 
     def __call__(
         self,
@@ -137,10 +121,6 @@ class MoEDiffPipeline(DiffusionPipeline):
         `latents` and `class_labels` that `callback_on_step_end_tensor_inputs` names. The tensors that it
         returns replace them.
         """
-        if output_type not in OUTPUT_TYPES:
-            raise UserError(f"output_type should be {either(map(repr, OUTPUT_TYPES))}, not {output_type!r}.")
-        if seed is not None and generator is not None:
-            raise UserError("Give a seed or a generator, not both.")
         maker = image_maker(
             self, {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
         )
@@ -150,27 +130,8 @@ class MoEDiffPipeline(DiffusionPipeline):
         ]
         if not labels:
             raise UserError("class_labels is empty. Give one label for each image.")
-
-        def noises() -> Iterator[Tensor]:
-            shape = len(labels), *maker.shape
-            while True:
-                yield randn_tensor(shape, generator=generator, device=maker.device, dtype=torch.float32)
-
-        self._guidance_scale, self._num_timesteps = maker.settings.guidance, maker.settings.steps
-        self._interrupt = False
-        condition = maker.conditioning.encode(labels, maker.shape, maker.device)
-        drawn = noises() if seed is None else maker.noises(seed, range(len(labels)))
-        if callback_on_step_end is None:
-            samples = maker.samples_for(condition, drawn)
-        else:
-            samples = samples_with_callback(
-                self, maker, condition, drawn, callback_on_step_end, callback_on_step_end_tensor_inputs
-            )
-        images = (
-            samples if output_type == "latent" else _converted(as_images(samples, maker.vae), output_type)
-        )
-        self.maybe_free_model_hooks()
-        return ImagePipelineOutput(images=images) if return_dict else (images,)
+        callback = callback_on_step_end, callback_on_step_end_tensor_inputs
+        return self._generate(maker, labels, seed, generator, output_type, return_dict, *callback)
 
     def _label(self, label: Any) -> int:
         if isinstance(label, str):
@@ -183,7 +144,7 @@ class MoEDiffPipeline(DiffusionPipeline):
         return operator.index(label)
 
 
-def _export_folder(source: Any, trust_code: bool, options: dict[str, Any]) -> Path:
+def _export_repository(source: Any, trust_code: bool, options: dict[str, Any]) -> Repository:
     """diffusers' own download would look for moediff's code in the repository."""
     if not user_path(source).exists():  # As in diffusers, a folder has no use for a revision.
         source = with_revision(source, options.pop("revision", None))
@@ -194,7 +155,7 @@ def _export_folder(source: Any, trust_code: bool, options: dict[str, Any]) -> Pa
         raise UserError(f"{source} has no {INDEX_FILE}. Give a folder that `moediff export` wrote.")
     if "vae" not in options and repository.fetch("vae/config.json"):
         fetch_weights(repository, "vae")
-    return repository.folder
+    return repository
 
 
 def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
@@ -226,16 +187,3 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
         with_overrides(usage.sample, overrides),
         pipeline._execution_device,
     )
-
-
-def _converted(pixels: np.ndarray, output_type: str) -> Any:
-    if output_type == "pil":
-        return list(map(_to_image, pixels))
-    floats = pixels.astype(np.float32) / 255
-    return floats if output_type == "np" else torch.from_numpy(floats).permute(0, 3, 1, 2)
-
-
-def _to_image(pixels: np.ndarray) -> Image.Image:
-    if pixels.shape[2] not in (1, 3):
-        raise UserError(f"Samples of {pixels.shape[2]} channels are not images. Use output_type='np'.")
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)

@@ -92,7 +92,7 @@ class MoEPixArt(PixArtTransformer2DModel):
         **options: Any,
     ) -> Any:
         """As in diffusers. `is_null` [B] marks the samples with no caption, for the unconditional expert."""
-        # As an argument of the blocks, the flag is still there when activation checkpointing calls them again.
+        # As the blocks' argument, the flag is still there when activation checkpointing calls them again.
         for_blocks = {**(cross_attention_kwargs or {}), "is_null": is_null}
         return super().forward(
             hidden_states, encoder_hidden_states, timestep, cross_attention_kwargs=for_blocks, **options

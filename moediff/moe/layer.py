@@ -57,7 +57,8 @@ class MoELayer(KernelModule):
     >>> block.ff = MoELayer(1152, 4608, router="token_choice", num_experts=8, experts_per_token=2)
     """
 
-    block_index: int | None = None  # Its number in the log and in reports. Default: its place among the layers.
+    # The layer's number in the log and in reports. By default, that is its place among the MoE layers.
+    block_index: int | None = None
 
     def __init__(
         self,
@@ -206,7 +207,8 @@ def _require_room(shared_width: int | None, dense: MlpShape) -> None:
     if shared_width is not None and shared_width < dense.width:
         raise UserError(
             f"For exact upcycling the shared expert must hold the MLP's {dense.width} units, but "
-            f"model.moe.shared_width is {shared_width}.\nLeave it out, or set model.moe.exact_upcycling=false."
+            f"model.moe.shared_width is {shared_width}.\n"
+            "Leave it out, or set model.moe.exact_upcycling=false."
         )
 
 

@@ -67,7 +67,8 @@ class UpcycledLayers:
         before = sum(map(math.prod, parent_shapes.values()))
         kept = sum(math.prod(shape) for name, shape in parent_shapes.items() if not self.replaces(name))
         after = kept + sum(active_parameters(fresh.layer) for fresh in self.layers.values())
-        return f"A token uses {after:,} active parameters, against the parent's {before:,} ({after / before - 1:+.0%})."
+        growth = after / before - 1
+        return f"A token uses {after:,} active parameters, against the parent's {before:,} ({growth:+.0%})."
 
     def __call__(self, name: str, start: int, stop: int) -> Tensor:
         fresh = self._layer_of(name)

@@ -14,8 +14,8 @@ from moediff.engine.plan import plan_run
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.errors import UserError
 from moediff.families.dit.activations import Activations
-from moediff.moe.counting import active_parameters
 from moediff.models.dit import meta_model
+from moediff.moe.counting import active_parameters
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.bench.meters import PeakMemory, saved_bytes

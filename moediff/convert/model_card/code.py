@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import diffusers
 
 from moediff.checkpoint.pretrained import INDEX_FILE
+from moediff.convert.export_notes import PROMPT_PIPELINE
 from moediff.convert.lora.files import DIFFUSERS_FILE, KOHYA_FILE, split_revision
 from moediff.diffusion.consistency import TIMESTEP_SCALING
 from moediff.errors import UserError
@@ -37,9 +38,10 @@ def model_code(stored: StoredModel, folder: Path) -> Code:
     """For the whole model that has been written to `folder`."""
     network, index = stored.network, folder / INDEX_FILE
     name = read_json(index)["_class_name"] if index.exists() else network.class_name
-    if name == "MoEDiffPipeline":
+    if name in ("MoEDiffPipeline", PROMPT_PIPELINE):
+        name = "MoEDiffPipeline"
         is_image = stored.usage.vae or network.sample_shape[0] in (1, 3)
-        call = _call("[0]", {"seed": 0} | ({} if is_image else {"output_type": "np"}))
+        call = _call(_condition(stored), {"seed": 0} | ({} if is_image else {"output_type": "np"}))
         opening = _call("path", _trust(stored))
         lines = [f"pipeline = {name}.from_pretrained({opening})", f"images = pipeline({call}).images"]
         return Code([f"from moediff import {name}"], lines)
@@ -100,10 +102,14 @@ def _pipeline_class(base: str) -> type | None:
     return getattr(diffusers, str(index.get("_class_name")), None)
 
 
-def _generation(stored: StoredModel) -> str:
-    network, prompts = stored.network, stored.usage.sample.prompts
+def _condition(stored: StoredModel) -> str:
+    prompts = stored.usage.sample.prompts
     conditions = {"text": repr(prompts[0] if prompts else DEFAULT_PROMPT), "label": "[0]", "none": ""}
-    call = _call(conditions[network.condition], network.pipeline_call(stored.usage))
+    return conditions[stored.network.condition]
+
+
+def _generation(stored: StoredModel) -> str:
+    call = _call(_condition(stored), stored.network.pipeline_call(stored.usage))
     return f"images = pipeline({call}).images"
 
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from moediff.checkpoint.pretrained import WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.own_settings import settings_schema
-from moediff.config.section import Section, validate
+from moediff.config.section import Section, flatten, validate
 from moediff.data.config import TextEncoderConfig
 from moediff.data.shapes import Shape
 from moediff.distributed.randomness import seeded_globals
@@ -216,9 +216,9 @@ class Family(ABC):
     def warm_start(self, stored: "StoredModel", seed: int, class_names: Sequence[str] | None) -> RangeReader:
         """Initial weights from `stored`. Tensors that it lacks start as in a new network."""
         stored.require_same_shapes(self)
-        old, new = stored.network.model_keys(), self.model_keys()
-        for key in self.changeable_keys or ():
-            if old[key] != new[key]:
+        old, new = flatten(stored.network.model_keys()), flatten(self.model_keys())
+        for key in old:
+            if key.partition(".")[0] in (self.changeable_keys or ()) and old[key] != new.get(key, old[key]):
                 logger.info("model.%s was %s and is now %s.", key, old[key], new[key])
         if self.shapes.keys() <= stored.shapes.keys():
             return stored.read

@@ -31,7 +31,7 @@ def build_router(hidden_size: int, config: BaseMoEConfig) -> Router:
         )
     if config.normalize_gates and config.experts_per_token == 1 and not found.experts_choose:
         raise UserError(
-            "With one expert per token, normalize_gates makes every gate 1, so the router would never learn.\n"
+            "With one expert per token, normalize_gates makes every gate 1, so the router cannot learn.\n"
             "Set model.moe.experts_per_token to 2 or more, or model.moe.normalize_gates=false."
         )
     if isinstance(config, OwnRouterConfig):
