@@ -29,7 +29,7 @@ CASES = {
     "promoe_tc": [FAMILIES["promoe_tc"][1:-1], RECOMPUTE],
     "promoe_ec": [FAMILIES["promoe_ec"][1:-1]],
     "own": [f"router: {EXAMPLE_ROUTER}, num_experts: 4, unconditional_expert: true"],
-    "lcm": [RECOMPUTE],
+    "lcm": [RECOMPUTE, "optimizer.lr=1"],  # Smaller updates would drown in the rounding of the weights.
     "lcm_lora": ["recipe=lcm_lora", RECOMPUTE],
     "lora": [],
 }
