@@ -161,6 +161,10 @@ def test_a_base_on_the_hub_is_in_the_metadata_and_no_local_path_is(home, tmp_pat
     adapted = run_card(folder, tmp_path.parent)["pipeline"].transformer
     assert_same(output(adapted), output(moediff.load_model(tmp_path / "run")))
     assert open_model(folder).checksum == open_model(tmp_path / "run").checksum
+    local = save_lora_run(home, tmp_path / "local", home / "pixart")
+    moved = card_of(export(local, tmp_path / "moved", "--format", "kohya", "--base", "lab/base"))
+    assert moved.data.base_model == "lab/base"
+    assert str(home) not in str(moved)
 
 
 @pytest.mark.parametrize("stored", ["tools/export-version-1", "checkpoint/version-1"])

@@ -32,7 +32,7 @@ def write_model_card(stored: StoredModel, run: RunState | None, folder: Path) ->
     """`run` is that of the model's checkpoint, if it was exported from one."""
     merged = " A LoRA is merged into its weights." if run and run.config.get("lora") else ""
     summary = f"A {_text(stored.network.class_name)} that was exported with moediff {__version__}.{merged}"
-    _write(folder, stored, run, summary, model_code(stored, folder), is_adapter=False)
+    _write(folder, stored, run, summary, model_code(stored, folder))
 
 
 def write_adapter_card(adapter: "TrainedAdapter", run: RunState | None, folder: Path) -> None:
@@ -42,14 +42,20 @@ def write_adapter_card(adapter: "TrainedAdapter", run: RunState | None, folder: 
     )
     if (folder / KOHYA_FILE).exists():
         summary += f" For ComfyUI, copy `{KOHYA_FILE}` into `models/loras`, and use the Load LoRA node."
-    _write(folder, adapter.stored, run, summary, adapter_code(adapter, folder), is_adapter=True)
+    _write(folder, adapter.stored, run, summary, adapter_code(adapter, folder), adapter.notes.base)
 
 
 def _write(
-    folder: Path, stored: StoredModel, run: RunState | None, summary: str, code: Code, is_adapter: bool
+    folder: Path,
+    stored: StoredModel,
+    run: RunState | None,
+    summary: str,
+    code: Code,
+    adapted: str | None = None,
 ) -> None:
-    network, config = stored.network, run.config if run else {}
-    base = _on_hub((config.get("base") or {}).get("path") or config.get("init_from"), "model")
+    """`adapted` is the base of an adapter, which `--base` may have moved since training."""
+    network, config, is_adapter = stored.network, run.config if run else {}, adapted is not None
+    base = _on_hub(adapted or (config.get("base") or {}).get("path") or config.get("init_from"), "model")
     dataset = _on_hub((config.get("data") or {}).get("path"), "dataset")
     tags = {
         "moediff": True,
