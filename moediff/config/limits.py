@@ -18,4 +18,5 @@ Depth = Annotated[int, Field(gt=0, le=MAX_DEPTH)]
 ExpertCount = Annotated[int, Field(gt=0, le=MAX_EXPERTS)]
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Side = Annotated[int, Field(gt=0, le=4096)]
+ImageSide = Annotated[int, Field(gt=0, le=8192)]  # In pixels.
 Workers = Annotated[int, Field(ge=0, le=512)]

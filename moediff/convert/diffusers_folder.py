@@ -80,7 +80,7 @@ def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> Stored
     if network.condition == "none":
         _check_unconditional(network, index, origin)
     usage = {
-        "objective": objective_section(scheduler, origin),
+        "objective": objective_section(scheduler, origin, network),
         "sample": sample_section(scheduler, network),
         "vae": {"path": origin, "subfolder": "vae"} if _has(index, "vae") else None,
         "text_encoder": None,
@@ -147,7 +147,7 @@ def _scheduler_of_lone_network(folder: Path, origin: str) -> dict[str, Any]:
             "Give the folder of its pipeline."
         )
     _warn_once(
-        f"{origin} holds a {class_name} alone. It is taken to predict the noise on the published schedule, "
+        f"{origin} holds a {class_name} alone. It is taken to have the published objective and schedule, "
         "and needs any VAE and text encoder named."
     )
     return PUBLISHED_SCHEDULERS[class_name]

@@ -9,10 +9,23 @@ from moediff.families.base.family import Family
 logger = logging.getLogger(__name__)
 
 BETA_SCHEDULES = ("linear", "scaled_linear", "squaredcos_cap_v2")
+EULER = "FlowMatchEulerDiscreteScheduler"
+# These options change the noise levels of a flow scheduler.
+OTHER_LEVELS = (
+    "use_dynamic_shifting",
+    "shift_terminal",
+    "invert_sigmas",
+    "use_karras_sigmas",
+    "use_exponential_sigmas",
+    "use_beta_sigmas",
+    "stochastic_sampling",
+)
 _LINEAR = {"_class_name": "DDIMScheduler", "beta_schedule": "linear", "clip_sample": False}
 # The schedulers of the published models, by diffusers' class of the network.
 PUBLISHED_SCHEDULERS: dict[str, dict[str, Any]] = {
     "DiTTransformer2DModel": _LINEAR,
+    "HiDreamImageTransformer2DModel": {"_class_name": EULER, "shift": 3.0},
+    "NucleusMoEImageTransformer2DModel": {"_class_name": EULER},
     "PixArtTransformer2DModel": _LINEAR,
     "UNet2DConditionModel": _LINEAR
     | {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012},
@@ -20,7 +33,9 @@ PUBLISHED_SCHEDULERS: dict[str, dict[str, Any]] = {
 }
 
 
-def objective_section(scheduler: dict[str, Any], origin: str) -> dict[str, Any]:
+def objective_section(scheduler: dict[str, Any], origin: str, network: Family) -> dict[str, Any]:
+    if _is_flow(network):
+        return {"kind": "flow", "shift": scheduler.get("flow_shift", scheduler.get("shift", 1.0))}
     # The first releases of diffusers had a flag in place of `prediction_type`.
     default = "epsilon" if scheduler.get("predict_epsilon", True) else "sample"
     prediction = {"epsilon": "noise", "v_prediction": "velocity"}.get(
@@ -42,6 +57,11 @@ def objective_section(scheduler: dict[str, Any], origin: str) -> dict[str, Any]:
 
 def sample_section(scheduler: dict[str, Any], network: Family) -> dict[str, Any]:
     """The steps and the guidance that diffusers' own pipelines default to."""
+    if _is_flow(network):
+        name = scheduler.get("_class_name")
+        if lacking := [*[f"the solver of {name}"] * (name != EULER), *filter(scheduler.get, OTHER_LEVELS)]:
+            _warn_of_lacking(lacking)
+        return dict(network.default_sections("flow")["sample"])
     if scheduler.get("_class_name") == "LCMScheduler":
         return {"solver": "lcm", "steps": 4, "grid_steps": scheduler["original_inference_steps"]}
     if network.class_name == "PixArtTransformer2DModel":
@@ -56,8 +76,16 @@ def sample_section(scheduler: dict[str, Any], network: Family) -> dict[str, Any]
         if settings["solver"] == "ddpm" and network.settings.learn_sigma:
             lacking.append("a fixed variance for a model that has learned one")
     if lacking:
-        logger.warning("Samples will differ from diffusers', as moediff lacks %s.", " and ".join(lacking))
+        _warn_of_lacking(lacking)
     return settings
+
+
+def _is_flow(network: Family) -> bool:
+    return network.condition == "text" and network.default_objective == "flow"
+
+
+def _warn_of_lacking(features: list[str]) -> None:
+    logger.warning("Samples will differ from diffusers', as moediff lacks %s.", " and ".join(features))
 
 
 def _solver_settings(scheduler: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

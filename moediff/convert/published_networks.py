@@ -3,6 +3,8 @@
 from moediff.config.section import validate
 from moediff.convert.diffusers_folder import network_on_hub
 from moediff.families.base.family import Family
+from moediff.families.hidream.family import HiDreamFamily
+from moediff.families.nucleus.family import NucleusFamily
 from moediff.families.pixart.config import PixArtModelConfig
 from moediff.families.pixart.family import PixArtFamily
 from moediff.families.stable_diffusion import StableDiffusionFamily
@@ -16,6 +18,29 @@ def _pixart(preset: str) -> PixArtFamily:
 PUBLISHED = {
     "PixArt-alpha/PixArt-XL-2-512x512": _pixart("pixart_alpha_512"),
     "PixArt-alpha/PixArt-XL-2-1024-MS": _pixart("pixart_alpha_1024"),
+    "NucleusAI/Nucleus-Image": NucleusFamily(
+        "NucleusMoEImageTransformer2DModel",
+        {
+            "out_channels": 16,
+            "num_layers": 32,
+            "num_key_value_heads": 4,
+            "joint_attention_dim": 4096,
+            "dense_moe_strategy": "leave_first_three_blocks_dense",
+            "num_experts": 64,
+            "capacity_factors": [0.0] * 3 + [4.0] * 2 + [2.0] * 27,
+        },
+    ),
+    "HiDream-ai/HiDream-I1-Full": HiDreamFamily(
+        "HiDreamImageTransformer2DModel",
+        {
+            "patch_size": 2,
+            "in_channels": 16,
+            "out_channels": 16,
+            "caption_channels": [4096, 4096],
+            "axes_dims_rope": [64, 32, 32],
+            "llama_layers": [min(block, 31) for block in range(48)],
+        },
+    ),
     "stable-diffusion-v1-5/stable-diffusion-v1-5": StableDiffusionFamily(
         "UNet2DConditionModel", {"sample_size": 64, "cross_attention_dim": 768}
     ),

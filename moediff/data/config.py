@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
+from moediff.config.limits import ImageSide
 from moediff.config.schema import BaseDataConfig
 from moediff.config.section import Fraction, Section
 from moediff.errors import UserError, either
@@ -87,6 +88,8 @@ class DataConfig(BaseDataConfig):
     max_unreadable: Fraction = 0.01
     """The fraction of the samples that may be unreadable, and replaced by others, before the run stops."""
 
+    image_size: ImageSide | None = None
+    """The side of an image in pixels; with buckets, that of a square of their area. Default: the model's."""
     flip: bool = False
     """Mirror each image left to right with probability 0.5. Cannot be used with `stored_latents`."""
     random_crop: bool = False
@@ -200,7 +203,7 @@ class DataConfig(BaseDataConfig):
 
 class VaeConfig(Section):
     path: Annotated[str, Field(min_length=1)] = "stabilityai/sd-vae-ft-mse"
-    """A diffusers `AutoencoderKL` or `AutoencoderTiny`, as a folder or a Hugging Face name."""
+    """A diffusers `AutoencoderKL`, `AutoencoderTiny` or `AutoencoderKLQwenImage`: a folder or a Hub name."""
     subfolder: str | None = None
     """The VAE's folder inside `path`, such as `vae` in a pipeline."""
     scaling: PositiveFloat | None = None
@@ -222,7 +225,11 @@ class TextEncoderConfig(Section):
     """An encoder with its tokenizer, or a diffusers pipeline, as a folder or a Hugging Face name."""
     max_length: Annotated[int, Field(gt=0, le=4096)] | None = None
     """The number of tokens to which captions are padded or truncated.
-    Default: that of stored features or a stored model; otherwise 120 for T5, and CLIP's own (77).
+    Default: that of stored features or a stored model; otherwise that of the family's pipeline.
+    """
+    external: str | None = None
+    """The folder or Hugging Face name of an encoder that the pipeline does not hold: HiDream's Llama.
+    Default: the pipeline's if it has one, else `meta-llama/Meta-Llama-3.1-8B-Instruct`.
     """
     null_caption: str | None = None
     """A file with the features of the null caption, for training a PixArt without its encoder."""

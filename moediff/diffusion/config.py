@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from moediff.config.limits import BatchSize
+from moediff.config.limits import BatchSize, ImageSide
 from moediff.config.section import Section, section_defaults
 from moediff.errors import UserError, either
 
@@ -127,10 +127,18 @@ class SampleConfig(Section):
     """The scale w of classifier-free guidance: v = v_null + w·(v_label − v_null). 1 turns it off."""
     guided_channels: PositiveInt | None = None
     """Apply guidance to this many leading channels only. DiT's published figures use 3. Default: all."""
+    rescaled_patch: PositiveInt | None = None
+    """After guidance, rescale each patch of this side to the norm that it has without guidance, as
+    Nucleus-Image's pipeline does.
+    """
+    image_size: ImageSide | None = None
+    """The side of an image in pixels. Default: `data.image_size`, else the model's."""
     shift: PositiveFloat | None = None
     """For flows: replaces `objective.shift` in sampling. Default: the objective's."""
-    spacing: Literal["even", "leading", "trailing"] = "even"
-    """For the solvers `ddpm` and `ddim`: how timesteps are chosen. The last two follow diffusers."""
+    spacing: Literal["even", "leading", "trailing", "linspace"] = "even"
+    """How timesteps are chosen. `leading` and `trailing` are diffusers', for the solvers `ddpm` and `ddim`.
+    `linspace` is for `flow`, and is the default of diffusers' `FlowMatchEulerDiscreteScheduler`.
+    """
     eta: Annotated[float, Field(ge=0, le=1)] = 0.0
     """For the solver `ddim` and the objective `edm`: how much fresh noise a step adds."""
     clip: bool = False
@@ -190,6 +198,10 @@ class SampleConfig(Section):
             raise ValueError(
                 f"A sampling shift is for flow, not for objective.kind={objective.kind}. Remove it"
             )
+        if self.spacing == "linspace" and not isinstance(objective, FlowConfig):
+            raise ValueError(f"The spacing linspace is for flow, not for objective.kind={objective.kind}")
+        if self.rescaled_patch and self.guided_channels:
+            raise ValueError("Rescaled guidance applies to all channels. Remove guided_channels")
         if isinstance(objective, EdmConfig) and self.steps < 2:
             raise ValueError("EDM samples in 2 steps or more, not 1")
         if isinstance(objective, DdpmConfig):

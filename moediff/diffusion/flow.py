@@ -70,7 +70,9 @@ class Flow(Objective):
             return self.sign * model(x, self.timestep(time))[:, : x.shape[1]]
 
         solver = ODE_SOLVERS[settings.solver or self.config.solvers[0]]
-        sigmas = sampling_levels(settings.steps, settings.shift or self.config.shift)
+        shift = settings.shift or self.config.shift
+        levels = unshifted_levels(settings, shift, getattr(self.config, "num_train_timesteps", 1))
+        sigmas = [shift_level(level, shift) for level in levels]
         x = next(noises)
         for sigma, next_sigma in pairwise(sigmas):
             x = after_step(solver(velocity, x, sigma, next_sigma))
@@ -88,3 +90,11 @@ def shift_level(sigma: float, shift: float) -> float:
 def sampling_levels(steps: int, shift: float) -> list[float]:
     """`steps + 1` noise levels from 1 to 0."""
     return [shift_level(1 - step / steps, shift) for step in range(steps + 1)]
+
+
+def unshifted_levels(settings: SampleConfig, shift: float, num_train_timesteps: int) -> list[float]:
+    """The levels of `settings.spacing`, before `shift` is applied to them."""
+    if settings.spacing == "linspace":
+        # diffusers goes down to its last training level. That has been shifted already, and is shifted again.
+        return [*np.linspace(1, shift_level(1 / num_train_timesteps, shift), settings.steps).tolist(), 0]
+    return sampling_levels(settings.steps, 1)

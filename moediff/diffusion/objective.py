@@ -6,8 +6,10 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from moediff.diffusion.config import SampleConfig
+from moediff.errors import UserError
 
 Model = Callable[[Tensor, Tensor], Tensor]  # (x, t) → all output channels
 Condition = dict[str, Tensor]  # The model's inputs other than x and t. The first axis is the batch.
@@ -83,9 +85,21 @@ def guided(
             conditional, unconditional = model(x, t, condition), model(x, t, null)
         count = settings.guided_channels or x.shape[1]
         mixed = torch.lerp(unconditional[:, :count], conditional[:, :count], settings.guidance)
+        if patch := settings.rescaled_patch:
+            mixed = mixed * _patch_norms(conditional[:, :count], patch) / _patch_norms(mixed, patch)
         return torch.cat([mixed, conditional[:, count:]], dim=1)
 
     return predict
+
+
+def _patch_norms(values: Tensor, patch: int) -> Tensor:
+    """[B, C, H, W] → [B, 1, H, W]: at each place, the norm of the patch that holds it."""
+    if values.shape[2] % patch or values.shape[3] % patch:
+        raise UserError(f"sample.rescaled_patch is {patch}, which must divide {tuple(values.shape[2:])}.")
+    norms = (
+        F.pixel_unshuffle(values, patch).norm(dim=1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)
+    )
+    return norms.repeat_interleave(patch, 2).repeat_interleave(patch, 3)
 
 
 def per_sample(values: Tensor) -> Tensor:

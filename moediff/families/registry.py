@@ -4,6 +4,7 @@ Each module `families/NAME.py` or `families/NAME/family.py` defines the family N
 this folder.
 """
 
+import inspect
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
@@ -25,7 +26,9 @@ def built_in_families() -> dict[str, type[BuiltInFamily]]:
         if name not in ("base", "registry"):
             module = import_module(f"{__package__}.{name}" + ".family" * is_package)
             (families[name],) = (
-                family for family in BuiltInFamily.__subclasses__() if family.__module__ == module.__name__
+                member
+                for _, member in inspect.getmembers(module, inspect.isclass)
+                if issubclass(member, BuiltInFamily) and member.__module__ == module.__name__
             )
     return families
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.data.config import TextEncoderConfig
-from moediff.data.encoders.text import EncoderKind
+from moediff.data.encoders.encodings import CLIP, TWO_CLIPS, Encoding
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -62,7 +62,7 @@ class StableDiffusionFamily(BuiltInFamily):
 
 
 class StableDiffusionConditioning(TextConditioning):
-    kind: EncoderKind = "clip"
+    encoding: Encoding = CLIP
     names: tuple[str, ...] = ("caption",)
 
     def caption_width(self) -> int:
@@ -73,7 +73,7 @@ class StableDiffusionConditioning(TextConditioning):
 
 
 class SdxlConditioning(StableDiffusionConditioning):
-    kind, names = "two_clips", ("caption", "pooled")
+    encoding, names = TWO_CLIPS, ("caption", "pooled")
 
     def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
         """Every image is presented as an uncropped one of its present size."""

@@ -81,7 +81,8 @@ def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) ->
     usage, network = stored.usage, stored.network
     vae = load_vae(usage.vae)[0] if usage.vae else None
     conditioning = network.conditioning(usage.text_encoder, stored.constants, vae.downscale if vae else 1)
-    return ImageMaker(model, conditioning, network.sample_shape, vae, usage.objective, usage.sample, device)
+    shape = network.shape_for(usage.sample.image_size, vae.downscale if vae else 1, "sample.image_size")
+    return ImageMaker(model, conditioning, shape, vae, usage.objective, usage.sample, device)
 
 
 def computing_in(precision: SamplePrecision, device: torch.device) -> AbstractContextManager[Any]:

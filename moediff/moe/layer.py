@@ -105,21 +105,27 @@ class MoELayer(KernelModule):
         self.expert_ranks = group
 
     def forward(
-        self, tokens: Tensor, is_null: Tensor | None = None, context: RoutingContext | None = None
+        self,
+        tokens: Tensor,
+        is_null: Tensor | None = None,
+        context: RoutingContext | None = None,
+        *,
+        router_input: Tensor | None = None,
     ) -> Any:
         """From `tokens` [B, ..., D] to a tensor of the same shape, in the dtype of the matmuls.
 
         `is_null` [B] marks the samples for the unconditional expert. A model that passes a `context` and
         tokens [B, T, D] gets a `LayerOutput` instead, and deals with the losses itself.
+        With `router_input` [B, T, C], the router reads that in place of the tokens.
         """
         if is_null is None:
             is_null = torch.zeros(tokens.shape[:1], dtype=torch.bool, device=tokens.device)
         if context is not None:
-            return self._compute(tokens, is_null, context)
+            return self._compute(tokens, is_null, context, router_input)
         context = self.listener.context() if self.listener else RoutingContext()
         self._check_inputs(tokens, is_null, context)
         by_sample = tokens.reshape(len(tokens), -1, tokens.shape[-1])
-        output = self._compute(by_sample, is_null, replace(context, sequence=self.sequence))
+        output = self._compute(by_sample, is_null, replace(context, sequence=self.sequence), router_input)
         if self.listener:
             self.listener.report(output)
         return output.tokens.view(tokens.shape)
@@ -136,8 +142,12 @@ class MoELayer(KernelModule):
                 f"{group}.\nPass it the whole micro-batch, or lower train.routing_group_size."
             )
 
-    def _compute(self, tokens: Tensor, is_null: Tensor, context: RoutingContext) -> LayerOutput:
-        routing = self.router(tokens, self.routed_samples(is_null), context)
+    def _compute(
+        self, tokens: Tensor, is_null: Tensor, context: RoutingContext, router_input: Tensor | None
+    ) -> LayerOutput:
+        routing = self.router(
+            tokens if router_input is None else router_input, self.routed_samples(is_null), context
+        )
         choice = routing.choice
         experts: Any = self.experts
         if not isinstance(experts, Experts):  # peft has wrapped them.

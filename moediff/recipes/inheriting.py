@@ -150,8 +150,8 @@ def inherited_by_new_run(config: Any, network: Family, stored: StoredModel | Non
     if kind != trained_for:
         inherited["objective"] = {"kind": kind, **defaults.get("objective", {})}
     if kind != trained_for or inherited["sample"]["solver"] == "lcm":  # Training undoes a distillation.
-        prompts = {"prompts": stored.usage.sample.prompts} if stored else {}
-        inherited["sample"] = {**defaults.get("sample", {}), **prompts}
+        kept = stored.usage.sample.model_dump(include={"prompts", "image_size"}) if stored else {}
+        inherited["sample"] = {**defaults.get("sample", {}), **kept}
     return inherited
 
 
@@ -165,5 +165,10 @@ def with_usage(config: Any, inherited: Sections) -> Any:
         for name in Usage.model_fields
         if hasattr(config, name) and (inherited.get(name) is not None or given_keys(config, name))
     }
+    if (size := config.data.image_size) and "image_size" not in given_keys(config, "sample"):
+        sections["sample"] = {**sections.get("sample", {}), "image_size": size}
     usage = validate(Usage, sections)
-    return config.model_copy(update={name: getattr(usage, name) for name in sections})
+    # A model that was trained at another size than its network's own goes on at that size.
+    size = size or (inherited.get("sample") or {}).get("image_size")
+    changes = {name: getattr(usage, name) for name in sections}
+    return config.model_copy(update=changes | {"data": config.data.model_copy(update={"image_size": size})})

@@ -26,6 +26,7 @@ RECIPES = {
     "pixart": ("denoise.presets.PixArtConfig", "denoise.recipe.DenoisingRecipe"),
     "pixel": ("denoise.presets.PixelConfig", "denoise.pixel.PixelRecipe"),
     "denoise": ("denoise.config.DenoiseConfig", "denoise.recipe.DenoisingRecipe"),
+    "finetune": ("finetune.config.FinetuneConfig", "finetune.recipe.FinetuneRecipe"),
     "lcm": ("lcm.config.LcmConfig", "lcm.recipe.LcmRecipe"),
     "lora": ("lora.config.LoraConfig", "lora.recipe.LoraRecipe"),
     "lcm_lora": ("lcm_lora.config.LcmLoraConfig", "lcm_lora.recipe.LcmLoraRecipe"),

@@ -16,6 +16,7 @@ from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.cli.main import main
 from moediff.data.config import TextEncoderConfig, VaeConfig
+from moediff.data.encoders.encodings import T5
 from moediff.data.encoders.text import TextEncoder
 from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
@@ -259,5 +260,5 @@ def test_a_run_keeps_its_start_and_its_encoders_when_main_moves(cache):
 @pytest.mark.thorough
 def test_a_real_text_encoder_loads_by_name_and_commit():
     commit = require_model("google-t5/t5-small", "config.json", "model.safetensors", "tokenizer.json").name
-    encoder = TextEncoder("t5", TextEncoderConfig(path=f"google-t5/t5-small@{commit}"), torch.device("cpu"))
+    encoder = TextEncoder(T5, TextEncoderConfig(path=f"google-t5/t5-small@{commit}"), torch.device("cpu"))
     assert (encoder.path, encoder.width) == (f"google-t5/t5-small@{commit}", 512)

@@ -16,6 +16,7 @@ from moediff.checkpoint.reader import Checkpoint
 from moediff.checkpoint.writer import Piece, commit, write_pieces
 from moediff.cli.main import main
 from moediff.data.config import TextEncoderConfig, VaeConfig
+from moediff.data.encoders.encodings import T5
 from moediff.data.encoders.text import TextEncoder
 from moediff.data.encoders.vae import load_vae
 from moediff.errors import UserError
@@ -119,10 +120,10 @@ def test_a_pipeline_and_its_encoders_are_refused_with_a_tensor_to_spare(home, tm
         load_vae(VaeConfig(path=str(pipeline), subfolder="vae"))
     add_tensor(pipeline / "text_encoder", "decoder.final_layer_norm.weight")
     encoder = TextEncoderConfig(path=str(pipeline))
-    TextEncoder("t5", encoder, torch.device("cpu"))
+    TextEncoder(T5, encoder, torch.device("cpu"))
     add_tensor(pipeline / "text_encoder", "encoder.block.1.layer.0.layer_norm.weight")
     with pytest.raises(UserError, match=r"no place for, such as encoder\.block\.1"):
-        TextEncoder("t5", encoder, torch.device("cpu"))
+        TextEncoder(T5, encoder, torch.device("cpu"))
 
 
 def test_latents_are_normalised_as_in_diffusers_and_decoded_back(home):

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from moediff.data.config import TextEncoderConfig
 from moediff.data.encoders import text as encoder
+from moediff.data.encoders.encodings import T5
 from moediff.errors import UserError
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
@@ -99,7 +100,7 @@ def test_the_null_caption_may_come_from_a_file(pixart, tmp_path):
 
 
 def test_a_caption_is_encoded_once_and_alike_in_any_company(pixart, monkeypatch):
-    loaded, calls = encoder.TextEncoder("t5", pixart.usage.text_encoder, CPU), []
+    loaded, calls = encoder.TextEncoder(T5, pixart.usage.text_encoder, CPU), []
     loaded.modules[0].register_forward_hook(lambda *_: calls.append(1))
 
     def encode(*texts):
@@ -115,7 +116,7 @@ def test_a_caption_is_encoded_once_and_alike_in_any_company(pixart, monkeypatch)
 
 
 def test_an_encoder_goes_with_its_last_reference(pixart):
-    loaded = encoder.TextEncoder("t5", pixart.usage.text_encoder, CPU)
+    loaded = encoder.TextEncoder(T5, pixart.usage.text_encoder, CPU)
     loaded(loaded.tokenize("a")[None])
     reference = weakref.ref(loaded)
     del loaded

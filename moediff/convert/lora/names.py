@@ -53,7 +53,7 @@ def peft_layers(
     network: Family, targets: Sequence[Target], settings: LoraSettings
 ) -> dict[str, tuple[str, Any]]:
     """By target: the path of its adapter in peft's files, and peft's layer on the meta device."""
-    model = network.build()
+    model = network.file_model()
     with torch.device("meta"):
         wrapped = get_peft_model(model, peft_config(targets, settings))
     layers = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from moediff.adapters.lora.stored import StoredAdapter, StoredLayer
 from moediff.adapters.lora.targets import Target, find_targets
+from moediff.convert.lora import layouts
 from moediff.convert.lora.files import AdapterFile
 from moediff.convert.lora.names import LayerFinder
 from moediff.convert.upstream.checkpoint_file import load_torch_file
@@ -58,7 +59,8 @@ MERGE_IT = "Merge it into its base with the tool that trained it, and start from
 
 def read_adapter_file(file: AdapterFile, network: Family) -> StoredAdapter:
     _check_config(file)
-    targets = find_targets(network.build(), None)
+    own_targets = find_targets(network.build(), None)
+    targets = layouts.file_targets(network.layout, own_targets)
     endings = tuple(f".{ending}" for ending in file.config.get("target_parameters") or ())
     stacks = [target for target in targets if target.is_stack and f".{target.name}".endswith(endings)]
     finder = LayerFinder(network, targets, stacks)
@@ -74,6 +76,7 @@ def read_adapter_file(file: AdapterFile, network: Family) -> StoredAdapter:
         if target.name in layers:
             raise UserError(f"{file.path} adapts {target.name} twice, under two names. Keep one of them.")
         layers[target.name] = _layer(file, target, grouped[name])
+    layers = layouts.from_file(network.layout, own_targets, layers)
     return StoredAdapter(str(file.path), layers, bool(file.config.get("use_rslora")))
 
 

@@ -14,6 +14,7 @@ from moediff.adapters.lora.layers import peft_config
 from moediff.adapters.lora.settings import LoraSettings
 from moediff.adapters.lora.stored import StoredAdapter
 from moediff.adapters.lora.targets import Target
+from moediff.convert.lora import layouts
 from moediff.convert.lora.files import (
     DIFFUSERS_CONFIG_KEY,
     DIFFUSERS_FILE,
@@ -37,12 +38,17 @@ class TrainedAdapter:
     notes: AdapterNotes
 
     @cached_property
+    def file_targets(self) -> list[Target]:
+        """The targets as other tools know them."""
+        return layouts.file_targets(self.stored.network.layout, self.targets)
+
+    @cached_property
     def layers(self) -> dict[str, tuple[str, dict[str, Tensor]]]:
         """By target: its path in peft's files, and its tensors by the ends of their names there."""
         stored = self.stored
         factors = StoredAdapter.of_run(stored.origin, stored.read, self.targets, self.settings).layers
-        layers = {}
-        for name, (path, layer) in peft_layers(stored.network, self.targets, self.settings).items():
+        factors, layers = layouts.to_file(stored.network.layout, self.targets, factors), {}
+        for name, (path, layer) in peft_layers(stored.network, self.file_targets, self.settings).items():
             a, b, magnitude, _ = factors[name]
             # peft joins the experts' factors along the rank: A's expert by expert, and B's interleaved.
             tensors = {
@@ -62,12 +68,12 @@ def fits_peft(targets: Iterable[Target], lora: LoraSettings) -> bool:
 
 def write_peft(adapter: TrainedAdapter, folder: Path) -> None:
     """Write peft's two files, and diffusers' own beside them, since neither library reads the other's."""
-    if not fits_peft(adapter.targets, adapter.settings):
+    if not fits_peft(adapter.file_targets, adapter.settings):
         raise UserError(
             f"{adapter.stored.origin} has DoRA on stacked experts, and peft has only plain LoRA for those.\n"
             f"{EXPORT_MERGED}"
         )
-    config = peft_config(adapter.targets, adapter.settings)
+    config = peft_config(adapter.file_targets, adapter.settings)
     config.base_model_name_or_path, config.revision = split_revision(str(adapter.notes.base))
     config.inference_mode = True
     config.save_pretrained(str(folder))
@@ -75,7 +81,7 @@ def write_peft(adapter: TrainedAdapter, folder: Path) -> None:
         f"{path}.{end}": each for path, parts in adapter.layers.values() for end, each in parts.items()
     }
     save_file(tensors, folder / PEFT_FILE, replace(adapter.notes, base=None).as_metadata())
-    if not any(target.is_stack for target in adapter.targets):  # diffusers adapts only whole layers.
+    if not any(target.is_stack for target in adapter.file_targets):  # diffusers adapts only whole layers.
         _write_diffusers(adapter, folder)
 
 
@@ -101,7 +107,7 @@ def _write_diffusers(adapter: TrainedAdapter, folder: Path) -> None:
 
 def write_kohya(adapter: TrainedAdapter, folder: Path) -> None:
     origin, network, settings = adapter.stored.origin, adapter.stored.network, adapter.settings
-    layers = [target.name for target in adapter.targets]
+    layers = [target.name for target in adapter.file_targets]
     names = kohya_names(network, layers)
     if unnamed := [layer for layer in layers if layer not in names]:
         raise UserError(

@@ -104,7 +104,7 @@ def _generation(stored: StoredModel) -> str:
     network, prompts = stored.network, stored.usage.sample.prompts
     conditions = {"text": repr(prompts[0] if prompts else DEFAULT_PROMPT), "label": "[0]", "none": ""}
     call = _call(conditions[network.condition], network.pipeline_call(stored.usage))
-    return f"images = pipeline({call}).images"
+    return "\n".join([*network.pipeline_setup(stored.usage), f"images = pipeline({call}).images"])
 
 
 def _trust(stored: StoredModel) -> dict[str, object]:

@@ -112,7 +112,8 @@ class Plan(BaseModel):
             return (
                 f"holds {'latents' if self.vae else 'samples'} of {spell_shape(self.shape)} from images of "
                 f"{self.shape[1] * self.downscale} pixels, but the model takes {spell_shape(model.shape)}. "
-                f"Set model.input_size={self.shape[1]} model.in_channels={self.shape[0]}"
+                f"Set model.input_size={self.shape[1]} model.in_channels={self.shape[0]}, or for a stored "
+                f"model data.image_size={self.shape[1] * self.downscale}"
             )
         sizes, has_buckets = list(model.buckets(wants_buckets).sizes), len(self.bucket_sizes) > 1
         if self.bucket_sizes == sizes:

@@ -20,11 +20,12 @@ from moediff.hub import is_hub_name, open_encoder_repository
 
 logger = logging.getLogger(__name__)
 
+CLASSES = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderKLQwenImage")
 PIXELS_AT_ONCE = 2**21  # 32 images of 256×256, whose activations take a few GiB.
 
 
 class Vae:
-    """A diffusers `AutoencoderKL` or `AutoencoderTiny`. It computes in fp32, on the device of its input."""
+    """One of diffusers' `CLASSES`. It computes in fp32, on the device of its input."""
 
     def __init__(
         self,
@@ -35,27 +36,33 @@ class Vae:
     ) -> None:
         """Arguments that are None are taken from the module's config."""
         self.module = module.eval().requires_grad_(False)
-        self.scaling = float(scaling or module.config.scaling_factor)
-        self.shift = float(module.config.shift_factor or 0)
+        self.scaling = float(scaling or module.config.get("scaling_factor", 1))
+        self.shift = float(module.config.get("shift_factor") or 0)
         self.latents_mean = _statistic(module, "latents_mean", latents_mean)
         self.latents_std = _statistic(module, "latents_std", latents_std)
         self.has_statistics = bool(self.latents_mean or self.latents_std)
         self.is_tiny = type(module).__name__ == "AutoencoderTiny"
-        levels = (
-            module.config.encoder_block_out_channels if self.is_tiny else module.config.block_out_channels
-        )
-        self.downscale = 2 ** (len(levels) - 1)
+        self.has_frames = _has_frames(module)
+        if self.has_frames:
+            self.downscale, self.image_channels = (
+                module.spatial_compression_ratio,
+                module.config.input_channels,
+            )
+        else:
+            levels = module.config["encoder_block_out_channels" if self.is_tiny else "block_out_channels"]
+            self.downscale, self.image_channels = 2 ** (len(levels) - 1), module.config.in_channels
+        self.channels = _latent_channels(module)
         self._fingerprint: str | None = None
         self._statistics: dict[torch.device, Tensor] = {}
 
     def image_shape(self, latent_shape: Shape) -> Shape:
         channels, height, width = latent_shape
-        if channels != self.module.config.latent_channels:
+        if channels != self.channels:
             raise UserError(
-                f"The VAE makes latents of {self.module.config.latent_channels} channels, "
+                f"The VAE makes latents of {self.channels} channels, "
                 f"but model.in_channels is {channels}. Set it to match."
             )
-        return self.module.config.in_channels, height * self.downscale, width * self.downscale
+        return self.image_channels, height * self.downscale, width * self.downscale
 
     def moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images [B, C, H, W] in [-1, 1] → the unscaled mean and std of their latents."""
@@ -64,7 +71,8 @@ class Vae:
             mean = torch.cat([output.latents for output in outputs])
             return mean, torch.zeros_like(mean)
         parts = [output.latent_dist for output in outputs]
-        return torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
+        mean, std = torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
+        return self._as_images(mean), self._as_images(std)
 
     def latents(self, mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
         """A sample from the posterior, scaled as the model sees it."""
@@ -84,7 +92,7 @@ class Vae:
 
     def decode(self, latents: Tensor) -> Tensor:
         parts = self.unscaled(latents).split(self._batch_size(latents.shape, self.downscale))
-        return torch.cat([self._run(part, "decode").sample for part in parts])
+        return self._as_images(torch.cat([self._run(part, "decode").sample for part in parts]))
 
     def fingerprint(self) -> str:
         """A checksum of the weights, which stays the same when the VAE moves to another path."""
@@ -96,7 +104,8 @@ class Vae:
 
     def module_for_export(self) -> Any:
         """The module, with the scaling and statistics that the model was trained with in its config."""
-        self.module.register_to_config(scaling_factor=self.scaling)
+        if "scaling_factor" in self.module.config or self.scaling != 1:
+            self.module.register_to_config(scaling_factor=self.scaling)
         if (
             self.has_statistics
             or self.module.config.get("latents_mean")
@@ -119,7 +128,7 @@ class Vae:
         return self._statistics[device]
 
     def _both_statistics(self) -> tuple[list[float], list[float]]:
-        channels = self.module.config.latent_channels
+        channels = self.channels
         return list(self.latents_mean or [0.0] * channels), list(self.latents_std or [1.0] * channels)
 
     @torch.no_grad()
@@ -127,7 +136,20 @@ class Vae:
         if self.module.device != values.device:
             self.module.to(values.device)
         with torch.autocast(values.device.type, enabled=False):
-            return getattr(self.module, method)(values.to(self.module.dtype))
+            given = values.unsqueeze(2) if self.has_frames else values
+            return getattr(self.module, method)(given.to(self.module.dtype))
+
+    def _as_images(self, values: Tensor) -> Tensor:
+        return values.squeeze(2) if self.has_frames else values
+
+
+def _has_frames(module: Any) -> bool:
+    """Whether it is a VAE for videos, to which an image is a single frame."""
+    return "z_dim" in module.config
+
+
+def _latent_channels(module: Any) -> int:
+    return module.config["z_dim" if _has_frames(module) else "latent_channels"]
 
 
 def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[float, ...]:
@@ -137,7 +159,7 @@ def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[f
         values = np.array(own if given is None else given, dtype=float).flatten()
     except (TypeError, ValueError):
         values = np.array([np.nan])
-    channels, lowest = module.config.latent_channels, 0 if name == "latents_std" else -np.inf
+    channels, lowest = _latent_channels(module), 0 if name == "latents_std" else -np.inf
     if len(values) not in (0, channels) or not (np.isfinite(values) & (values > lowest)).all():
         raise UserError(
             f"The VAE's {name} should be {channels} {'positive' if lowest == 0 else 'finite'} numbers, "
@@ -163,9 +185,7 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
             raise UserError(f"It has no {PurePosixPath(subfolder, 'config.json')}.")
         folder = repository.folder.resolve() / subfolder
         settings, weights = read_json(folder / "config.json"), fetch_weights(repository, subfolder)
-        class_name = (
-            "AutoencoderTiny" if settings.get("_class_name") == "AutoencoderTiny" else "AutoencoderKL"
-        )
+        class_name = settings["_class_name"] if settings.get("_class_name") in CLASSES else CLASSES[0]
         with limiting_tensors():
             module, report = getattr(diffusers, class_name).from_pretrained(
                 folder, **weights.arguments, low_cpu_mem_usage=False, output_loading_info=True

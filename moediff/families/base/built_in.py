@@ -86,6 +86,7 @@ class BuiltInFamily(Family):
         model.save_pretrained(folder)
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
-        return TracedCosts.of_denoiser(
-            self.build().to("meta"), self.conditioning(), self.sample_shape, caption_tokens
-        )
+        channels, *sides = self.sample_shape
+        height, width = self.size or sides
+        model = self.build().to("meta")
+        return TracedCosts.of_denoiser(model, self.conditioning(), (channels, height, width), caption_tokens)

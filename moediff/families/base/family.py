@@ -18,11 +18,12 @@ from moediff.checkpoint.reader import RangeReader, reader_of
 from moediff.config.own_settings import settings_schema
 from moediff.config.section import Section, validate
 from moediff.data.config import TextEncoderConfig
-from moediff.data.shapes import Shape
+from moediff.data.shapes import Shape, Size
 from moediff.distributed.randomness import seeded_globals
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Conditioning, LabelConditioning, NoConditioning
 from moediff.families.base.costs import Costs, TracedCosts
+from moediff.families.base.layout import Layout, Shapes
 from moediff.files import write_json
 from moediff.kernels.names import KernelName
 from moediff.models.modules import first_names, frozen_names, is_fixed_table, require_module, take_weights
@@ -65,6 +66,7 @@ class Family(ABC):
 
     def __init__(self, class_name: str, architecture: Mapping[str, Any]) -> None:
         self.class_name, self.architecture = class_name, dict(architecture)
+        self.size: Size | None = None  # Set by `at_size`.
 
     def __eq__(self, other: object) -> bool:
         mine = self.class_name, self.architecture
@@ -116,6 +118,12 @@ class Family(ABC):
     def with_arguments(self, **changes: Any) -> Self:
         return type(self)(self.class_name, self.architecture | changes)
 
+    def at_size(self, height: int, width: int) -> Self:
+        """The same network, for a run whose samples have another size. Only its costs change."""
+        resized = copy.copy(self)
+        resized.size = height, width
+        return resized
+
     def changes_since(self, stored: Mapping[str, Any]) -> list[str]:
         """The arguments that differ from the `stored` ones. Either side may leave defaults out.
 
@@ -156,7 +164,7 @@ class Family(ABC):
     @property
     def tokens_per_sample(self) -> int:
         """Kernels are timed at this size."""
-        _, height, width = self.sample_shape
+        height, width = self.size or self.sample_shape[1:]
         return height * width // self.patch_size**2
 
     @property
@@ -186,6 +194,20 @@ class Family(ABC):
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
         """For `moediff plan`."""
         return TracedCosts.of_denoiser(self.new_model(0), self.conditioning(), self.sample_shape)
+
+    def shape_for(self, image_size: int | None, downscale: int, key: str) -> Shape:
+        """The shape of a sample, for images with this side. `key` is where the config gives that."""
+        channels, height, width = self.sample_shape
+        if image_size is None or (image_size, image_size) == (height * downscale, width * downscale):
+            return channels, height, width
+        if not self.takes_any_size:
+            raise UserError(
+                f"{key} is {image_size}, but this {self.class_name} takes only images of "
+                f"{height * downscale}×{width * downscale}. Remove it."
+            )
+        if image_size % (unit := self.patch_size * downscale):
+            raise UserError(f"{key} is {image_size}, but this model needs a multiple of {unit}.")
+        return channels, image_size // downscale, image_size // downscale
 
     # Building it
 
@@ -242,17 +264,24 @@ class Family(ABC):
         save_file({name: state[name].contiguous().clone() for name in self.shapes}, folder / WEIGHTS_FILE)
 
     @property
-    def file_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The tensors of a diffusers folder. A family may lay out its own otherwise, as for stacked experts."""
-        return self.shapes
+    def layout(self) -> Layout:
+        """How the tensors of a diffusers folder differ from the model's own."""
+        return Layout([], self.shapes, self.shapes)
+
+    def file_model(self) -> Any:
+        """As `build`, but with the tensors of a diffusers folder. Other tools adapt this model."""
+        return self.build()
+
+    @property
+    def file_shapes(self) -> Shapes:
+        return self.layout.file_shapes
 
     def from_file(self, read: RangeReader) -> RangeReader:
         """A reader of `shapes`, from one of `file_shapes`."""
-        return read
+        return self.layout.from_file(read)
 
     def to_file(self, read: RangeReader) -> RangeReader:
-        """The reverse of `from_file`."""
-        return read
+        return self.layout.to_file(read)
 
     def exporters(self) -> Mapping[str, Exporter]:
         """The functions that write one of diffusers' own pipelines, by `export --format`."""
@@ -267,6 +296,10 @@ class Family(ABC):
         if self.condition == "text" and sample.eta:
             call["eta"] = sample.eta
         return call
+
+    def pipeline_setup(self, usage: "Usage") -> list[str]:
+        """Any lines of Python that must change `pipeline` before that call."""
+        return []
 
     def new_model(self, seed: int) -> nn.Module:
         with seeded_globals(random_stream(seed, "set-up")):

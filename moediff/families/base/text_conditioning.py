@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from moediff.data.config import TextEncoderConfig
+from moediff.data.encoders.encodings import T5, TWO_CLIPS, Encoding
 from moediff.data.encoders.null_caption import read_null_caption
-from moediff.data.encoders.text import EncoderKind, TextEncoder
+from moediff.data.encoders.text import TextEncoder
 from moediff.data.shapes import Shape
 from moediff.diffusion.config import SampleConfig
 from moediff.diffusion.objective import Condition
@@ -29,7 +30,7 @@ class TextConditioning(ABC):
     """
 
     has_null = True
-    kind: EncoderKind
+    encoding: Encoding
     names: tuple[str, ...]  # The names of the tensors that the encoder makes from a caption.
 
     def __init__(
@@ -74,7 +75,7 @@ class TextConditioning(ABC):
                     "This needs a text encoder, and the model names none. "
                     "Set text_encoder.path, or give --text-encoder."
                 )
-            loaded = TextEncoder(self.kind, self.config, device)
+            loaded = TextEncoder(self.encoding, self.config, device)
             if loaded.width != self.width:
                 raise UserError(
                     f"The text encoder {self.config.path} makes features of width {loaded.width}, but the "
@@ -129,7 +130,7 @@ class TextConditioning(ABC):
 
     def _null(self, device: torch.device) -> Condition:
         if "null_caption" not in self.constants:
-            if self.config.path is None and self.kind == "t5":
+            if self.config.path is None and self.encoding is T5:
                 raise UserError(
                     "There is no null caption. Set text_encoder.path to the T5 that makes it (--text-encoder "
                     "when sampling), or text_encoder.null_caption to a file that holds it."
@@ -137,7 +138,7 @@ class TextConditioning(ABC):
             empty = self._run("", device)
             # SDXL was trained with zeros in place of a dropped caption.
             is_zero = self.encoder(device).pipeline_settings.get("force_zeros_for_empty_prompt", True)
-            if self.kind == "two_clips" and is_zero:
+            if self.encoding is TWO_CLIPS and is_zero:
                 empty = {name: torch.zeros_like(values) for name, values in empty.items()}
             self._keep("null_", empty)
         return {name: self.constants[f"null_{name}"] for name in self.names}
@@ -160,7 +161,7 @@ class TextConditioning(ABC):
         return f"prompt_{hashlib.sha256(json.dumps(self.tidy(prompt)).encode()).hexdigest()[:16]}_"
 
     def read_null(self, path: str) -> None:
-        if self.kind != "t5":
+        if self.encoding is not T5:
             raise UserError("text_encoder.null_caption is for PixArt. Remove it.")
         null = read_null_caption(path)
         length, width = null["caption"].shape

@@ -10,6 +10,7 @@ from torch import Tensor
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.data.config import TextEncoderConfig
+from moediff.data.encoders.encodings import T5
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -76,7 +77,7 @@ class PixArtFamily(BuiltInFamily):
 
 
 class PixArtConditioning(TextConditioning):
-    kind, names = "t5", ("caption", "mask")
+    encoding, names = T5, ("caption", "mask")
 
     def caption_width(self) -> int:
         return self.architecture["caption_channels"] or self.architecture["cross_attention_dim"]

@@ -76,6 +76,8 @@ class DenoisingRecipe(Recipe):
         self.notes, self.data = notes, start.open_data()
         self.start = start = self.fitted_to_data(start)
         self.network, config, data = start.network, start.config, self.data
+        if config.data.image_size:
+            self.network = self.network.at_size(*data.source.model.shape[1:])
         self.num_classes = self.network.num_classes
         own = self.network if self._has_own_model() and isinstance(self.network, RecipeModel) else None
         if own:
@@ -297,7 +299,7 @@ class DenoisingRecipe(Recipe):
 
     def image_maker(self, model: Forward) -> ImageMaker:
         data, settings = self.data, self.config.sample.model_copy(update={"labels": "cycle"})
-        shape = self.network.sample_shape
+        shape = self.network.shape_for(settings.image_size, data.source.model.downscale, "sample.image_size")
         return ImageMaker(
             model, data.conditioning, shape, data.vae, self.config.objective, settings, self.device
         )

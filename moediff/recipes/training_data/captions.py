@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from moediff.data.config import DataConfig, TextEncoderConfig
+from moediff.data.encoders.encodings import T5
 from moediff.data.encoders.text import TextEncoder
 from moediff.data.formats.cache import CacheSource
 from moediff.data.source import Sample, Source, fit_length
@@ -31,7 +32,7 @@ class TextSettings(NamedTuple):
 
 def caption_width(network: Family, data: DataConfig) -> int:
     conditioning = cast(TextConditioning, network.conditioning())
-    if data.stored_captions and not data.is_cache and conditioning.kind != "t5":
+    if data.stored_captions and not data.is_cache and conditioning.encoding is not T5:
         raise UserError(f"A {network.class_name} cannot read T5's features. Set data.stored_captions=false.")
     return conditioning.width
 

@@ -43,7 +43,7 @@ class TrainingData:
         self.resolved: dict[str, Any] = {"data": config} | ({"vae": loaded} if vae else {})
 
         model = ModelInput(
-            network.sample_shape,
+            network.shape_for(config.image_size, self.vae.downscale if self.vae else 1, "data.image_size"),
             self.vae,
             network.condition,
             patch_size=network.patch_size if network.takes_any_size else None,

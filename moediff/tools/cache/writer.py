@@ -209,9 +209,14 @@ class CacheWriter:
         if not features:
             encoder = self.data.captions.encoder()
             encoded = encoder(np.array([encoder.tokenize(str(caption)) for caption in captions]))
-            if not encoded["caption"].isfinite().all():
+            # numpy has no bf16. A large feature could also overflow in fp16.
+            stored = {
+                name: one.to(getattr(torch, dtype)) if one.is_floating_point() else one
+                for name, one in encoded.items()
+            }
+            if not all(values.isfinite().all() for values in stored.values()):
                 raise UserError("The text encoder makes features that are not finite. Check its weights.")
-            arrays = {name: values.cpu().numpy() for name, values in encoded.items()}
+            arrays = {name: values.cpu().numpy() for name, values in stored.items()}
             features = [{name: arrays[name][number] for name in arrays} for number in range(len(captions))]
         fitted = (fit_length(each, self.data.captions.length) for each in features)
         return [

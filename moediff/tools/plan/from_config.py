@@ -46,12 +46,14 @@ def workload_from_config(config: Any, trust_code: bool = False) -> Workload:
     if isinstance(config, OwnRecipeConfig):
         return _own_workload(config, trust_code)
     network, length = _network(config, trust_code)
+    downscale = 1 if network.sample_shape[0] in (1, 3) else VAE_DOWNSCALE
+    if size := config.data.image_size:
+        network = network.at_size(*[max(1, size // downscale // network.patch_size) * network.patch_size] * 2)
     model = network.build()
     if lora := getattr(config, "lora", None):
         lora = StartingAdapter(config, network).settings if config.init_from else lora
         add_adapters(model, find_targets(model, lora.targets), lora)
     elif config.recipe == "conditional_lora":
-        downscale = 1 if network.sample_shape[0] in (1, 3) else VAE_DOWNSCALE
         widths = dict.fromkeys(config.adapters, ENCODER_WIDTH)
         model = adapted_model(network, config.controls.enabled, downscale, widths, encoders={})
     companions = [network.build().requires_grad_(False)] * 2 if config.recipe == "lcm" else []

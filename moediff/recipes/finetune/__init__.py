@@ -1,0 +1,1 @@
+"""`recipe: finetune`: all weights of a stored model, trained further."""
