@@ -187,7 +187,9 @@ def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
 
 def _open(source: str, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
     folder = model_folder(source)
-    if not is_export(folder) and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
+    if is_hub_name(source) and not is_export(folder):
+        folder = find_checkpoint(folder)
+    if not is_export(folder) and Checkpoint(folder).run.config.get("adapters"):
         run = open_adapted(folder, device, request.weights, request.options, request.conditions.changes)
         return run.stored, run.model, conditioned_maker(run, request.conditions)
     if request.conditions != ConditionRequest():
