@@ -11,7 +11,7 @@ import torch
 import transformers
 
 IMAGE_SIZE = 16
-LENGTH = 12
+LENGTH = 16
 NUCLEUS = {
     "in_channels": 16,
     "out_channels": 4,

@@ -74,7 +74,10 @@ class NucleusFamily(FusedExpertsFamily):
         return {"pipeline": _write_pipeline}
 
     def pipeline_call(self, usage: Usage) -> dict[str, object]:
-        return super().pipeline_call(usage) | flow_call(usage, own_spacing="even")
+        call: dict[str, Any] = super().pipeline_call(usage) | flow_call(usage, own_spacing="even")
+        if length := call.get("max_sequence_length"):
+            call["max_sequence_length"] = length + -length % 8  # The pipeline takes only multiples of 8.
+        return call
 
 
 def _write_pipeline(stored: StoredModel, folder: Path) -> None:
