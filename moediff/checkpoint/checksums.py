@@ -9,7 +9,15 @@ from torch import Tensor
 
 
 def tensor_checksum(values: Tensor) -> int:
-    return zlib.crc32(values.view(torch.uint8).numpy().data)
+    return parts_checksum([values])
+
+
+def parts_checksum(parts: Iterable[Tensor]) -> int:
+    """The `tensor_checksum` of the tensor that consists of these consecutive parts."""
+    checksum = 0
+    for values in parts:
+        checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def weights_checksum(tensors: Iterable[Tensor]) -> str:

@@ -2,22 +2,21 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from moediff.checkpoint.checksums import tensor_checksum
+from moediff.checkpoint.checksums import parts_checksum
 from moediff.checkpoint.folders import list_checkpoints
 from moediff.checkpoint.manifest import IMPORTED, StoredRange, damaged, read_manifest
+from moediff.checkpoint.ranges import RangeReader, chunk_bounds
+from moediff.checkpoint.safetensors_file import SafetensorsFile
 from moediff.errors import DamagedCheckpointError, UserError
 from moediff.files import require_utf8
 
-# (name, start, stop) → those elements of the whole, flattened tensor of that name.
-RangeReader = Callable[[str, int, int], Tensor]
+MAX_OPEN_FILES = 256  # A checkpoint has a file for each rank, and a process may often open only 1,024.
 
 
 def reader_of(tensors: Mapping[str, Tensor]) -> RangeReader:
@@ -34,7 +33,8 @@ class Checkpoint:
         except DamagedCheckpointError as error:
             raise self._with_alternative(error) from error
         self.run, self.tensors = manifest.run, manifest.tensors
-        self._open_files: dict[str, Any] = {}
+        self._open_files: dict[str, SafetensorsFile] = {}
+        self._verified: set[tuple[str, str]] = set()
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of the flattened tensor. Every range that is touched is verified."""
@@ -42,11 +42,11 @@ class Checkpoint:
         ranges = self.tensors[key].ranges if key in self.tensors else []
         for stored in sorted(ranges, key=lambda stored: stored.start):
             if stored.start <= position < min(stored.stop, stop):
-                parts.append(self._load(key, stored)[position - stored.start : stop - stored.start])
+                parts.append(self._load(key, stored, position, min(stored.stop, stop)))
                 position += len(parts[-1])
         if position != stop:
             raise self._damaged(f"it lacks {key} from element {position} on")
-        return torch.cat(parts)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def read_whole(self, key: str) -> Tensor:
         if key not in self.tensors:
@@ -98,24 +98,35 @@ class Checkpoint:
             )
         return error
 
-    def _load(self, key: str, stored: StoredRange) -> Tensor:
+    def _load(self, key: str, stored: StoredRange, start: int, stop: int) -> Tensor:
+        """A part of the `stored` range. The first time, the rest is read too, for the checksum alone."""
         try:
-            if stored.file not in self._open_files:
-                self._open_files[stored.file] = safe_open(self.folder / stored.file, "pt")
-            values = self._open_files[stored.file].get_tensor(key)
-        except (OSError, SafetensorError) as error:
+            file, size = self._file(stored.file), stored.stop - stored.start
+            values = file.read(key, start - stored.start, stop - stored.start)
+            if (key, stored.file) not in self._verified:
+                parts = (file.read(key, *bounds) for bounds in chunk_bounds(0, size))
+                if parts_checksum([values] if len(values) == size else parts) != stored.crc32:
+                    raise self._damaged(f"{key} in {stored.file} does not match its checksum")
+                self._verified.add((key, stored.file))
+        except OSError as error:
             raise self._damaged(f"cannot read {stored.file} ({error})") from error
-        if tensor_checksum(values) != stored.crc32:
-            raise self._damaged(f"{key} in {stored.file} does not match its checksum")
         return values
+
+    def _file(self, name: str) -> SafetensorsFile:
+        if name not in self._open_files:
+            if len(self._open_files) == MAX_OPEN_FILES:
+                self._open_files.popitem()
+            self._open_files[name] = SafetensorsFile(self.folder / name)
+        return self._open_files[name]
 
 
 def _has_whole_weights(folder: Path) -> bool:
     try:
         checkpoint = Checkpoint(folder, names_alternative=False)
-        for key in checkpoint.tensors:
+        for key, stored in checkpoint.tensors.items():
             if key.startswith(("weights/", "ema/", "constants/")):
-                checkpoint.read_whole(key)
+                for bounds in chunk_bounds(0, math.prod(stored.shape)):
+                    checkpoint.read(key, *bounds)
     except UserError:
         return False
     return True

@@ -16,6 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "dit: diffusers' DiTPipeline; peft: a LoRA's adapter, for peft and diffusers; "
         "kohya: a LoRA's adapter, for ComfyUI; model: the network alone",
     )
+    parser.add_argument(
+        "--dtype",
+        choices=["fp32", "bf16", "fp16"],
+        default="fp32",
+        help="the dtype of the denoiser's weights in the files; default: fp32",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.inference.loading import OpenOptions  # Slow to import.
 
     options = OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code)
-    export(arguments.run, arguments.out, arguments.weights, arguments.format, options)
+    export(arguments.run, arguments.out, arguments.weights, arguments.format, options, arguments.dtype)
     console.print(f"Export: {arguments.out}")

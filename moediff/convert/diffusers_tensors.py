@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from moediff.checkpoint.reader import RangeReader, reader_of
+from moediff.checkpoint.safetensors_file import SafetensorsFile
 from moediff.checkpoint.weight_files import fetch_weights
 from moediff.convert.upstream.checkpoint_file import load_torch_file
 from moediff.errors import UserError
@@ -20,17 +20,17 @@ UNUSED = ("caption_projection.y_embedding",)  # A leftover in older PixArt-α fi
 
 
 class StoredTensors:
-    """The files are mapped into memory, so opening them reads no weight."""
+    """Opening the files reads no weight, and a range that was read stays in no memory but the caller's."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._sliceable: dict[str, Any] = {}
+        self._homes: dict[str, tuple[str, RangeReader, str]] = {}  # The file, its reader, and the key there.
         for file in fetch_weights(open_repository(folder), "").names:
-            for key, values in _open(folder / file).items():
+            shapes, read = _open(folder / file)
+            for key, shape in shapes.items():
                 if (name := _present_name(key)) not in UNUSED:
-                    shape = values.shape if isinstance(values, Tensor) else values.get_shape()
-                    self.shapes[name], self._sliceable[name] = tuple(shape), values
+                    self.shapes[name], self._homes[name] = shape, (file, read, key)
 
     def require(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse any other tensors, since diffusers would leave a missing one at its initial value."""
@@ -42,28 +42,33 @@ class StoredTensors:
             )
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        shape = self.shapes[name]
-        row = math.prod(shape[1:])
-        first = start // row
-        rows = self._sliceable[name][slice(first, -(-stop // row)) if shape else ...]
-        values = rows.flatten()[start - first * row : stop - first * row]
+        file, read, key = self._homes[name]
+        try:
+            values = read(key, start, stop)
+        except OSError as error:
+            raise _damaged(self.folder / file, error) from error
         return values.float() if values.is_floating_point() else values
 
     def whole(self, name: str) -> Tensor:
         return self.read(name, 0, math.prod(self.shapes[name])).view(self.shapes[name])
 
 
-def _open(file: Path) -> dict[str, Any]:
+def _open(file: Path) -> tuple[dict[str, tuple[int, ...]], RangeReader]:
     if file.suffix == ".bin":
         state = load_torch_file(file)
         if not (isinstance(state, dict) and all(isinstance(each, Tensor) for each in state.values())):
             raise UserError(f"{file} is no state dict. Save the model again with save_pretrained.")
-        return {str(key): values.detach() for key, values in state.items()}
+        tensors = {str(key): values.detach() for key, values in state.items()}
+        return {key: tuple(values.shape) for key, values in tensors.items()}, reader_of(tensors)
     try:
-        opened = safe_open(file, "pt")
-        return {key: opened.get_slice(key) for key in opened.keys()}  # noqa: SIM118
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"The model in {file.parent} is damaged: {error}, in {file.name}.") from error
+        opened = SafetensorsFile(file)
+    except OSError as error:
+        raise _damaged(file, error) from error
+    return {key: kind.shape for key, kind in opened.tensors.items()}, opened.read
+
+
+def _damaged(file: Path, error: OSError) -> UserError:
+    return UserError(f"The model in {file.parent} is damaged: {error}, in {file.name}.")
 
 
 def _present_name(key: str) -> str:

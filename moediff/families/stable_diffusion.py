@@ -100,9 +100,9 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     if is_xl:
         zeros = encoder.pipeline_settings.get("force_zeros_for_empty_prompt", True)
         pipeline = diffusers.StableDiffusionXLPipeline(
-            unet=stored.load(), force_zeros_for_empty_prompt=zeros, **parts
+            unet=stored.stand_in(), force_zeros_for_empty_prompt=zeros, **parts
         )
     else:
         no_checker = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        pipeline = diffusers.StableDiffusionPipeline(unet=stored.load(), **parts, **no_checker)
+        pipeline = diffusers.StableDiffusionPipeline(unet=stored.stand_in(), **parts, **no_checker)
     save_text_pipeline(pipeline, stored, folder)

@@ -1,6 +1,9 @@
 """`moediff export`: a trained model as a diffusers folder, or its adapter alone, with a model card."""
 
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
@@ -14,14 +17,26 @@ from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.inference.pipeline import pipeline_of
 from moediff.output_folders import new_folder
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-def export(run: str | Path, out: Path, weights: WeightsName | None, kind: str, options: OpenOptions) -> None:
+
+def export(
+    run: str | Path,
+    out: Path,
+    weights: WeightsName | None,
+    kind: str,
+    options: OpenOptions,
+    dtype: str = "fp32",
+) -> None:
     """`kind` is the `--format`. `out` appears whole or not at all."""
+    is_adapter = kind in ("peft", "kohya")
+    if is_adapter and dtype != "fp32":
+        raise UserError(f"--format {kind} writes an adapter, which stays in fp32. Leave out --dtype.")
     with new_folder(out) as draft:
-        if kind in ("peft", "kohya"):
+        if is_adapter:
             _export_adapter(model_folder(run), draft, weights, kind, options)
         else:
-            stored = open_model(run, weights, options)
+            stored = replace(open_model(run, weights, options), save_dtype=DTYPES[dtype])
             write_export(stored, draft, kind)
             write_model_card(stored, _run_behind(stored), draft)
 
@@ -52,7 +67,7 @@ def write_export(stored: StoredModel, folder: Path, kind: str) -> None:
         if kind == "pipeline":
             write_notes(stored, folder)
     elif kind == "pipeline" and network.uses_moediff_pipeline:
-        pipeline_of(stored).save_pretrained(folder)
+        pipeline_of(stored, is_for_saving=True).save_pretrained(folder)
     elif kind in ("pipeline", "model"):  # A user's own network has no pipeline.
         write_network(stored, folder)
     else:

@@ -197,11 +197,12 @@ def _export_folder(source: Any, trust_code: bool, options: dict[str, Any]) -> Pa
     return repository.folder
 
 
-def pipeline_of(stored: StoredModel) -> MoEDiffPipeline:
+def pipeline_of(stored: StoredModel, is_for_saving: bool = False) -> MoEDiffPipeline:
+    """A pipeline that `is_for_saving` cannot sample, because its model's weights stay on disk."""
     usage = stored.usage
     vae = load_vae(usage.vae)[0] if usage.vae else None
     return MoEDiffPipeline(
-        stored.load(),
+        stored.stand_in() if is_for_saving else stored.load(),
         vae.module_for_export() if vae else None,
         objective=usage.objective.model_dump(mode="json"),
         sample=usage.sample.model_dump(mode="json"),

@@ -1,10 +1,10 @@
 """What our own families share: their models are diffusers `ModelMixin`s, built on the meta device."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
@@ -82,8 +82,10 @@ class BuiltInFamily(Family):
         model.load_state_dict(state, assign=True)
         return model
 
-    def save(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder)
+    def file_config(self) -> dict[str, Any]:
+        """With the defaults and the version that diffusers writes."""
+        outline: Any = self._outline
+        return json.loads(outline.to_json_string()) | super().file_config()
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
         return TracedCosts.of_denoiser(

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
-from safetensors.torch import save_file
+import torch
 from torch import Tensor, nn
 
-from moediff.checkpoint.pretrained import WEIGHTS_FILE
 from moediff.checkpoint.reader import RangeReader, reader_of
+from moediff.checkpoint.safetensors_file import TensorType
 from moediff.config.own_settings import settings_schema
 from moediff.config.section import Section, validate
 from moediff.data.config import TextEncoderConfig
@@ -23,7 +23,6 @@ from moediff.distributed.randomness import seeded_globals
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Conditioning, LabelConditioning, NoConditioning
 from moediff.families.base.costs import Costs, TracedCosts
-from moediff.files import write_json
 from moediff.kernels.names import KernelName
 from moediff.models.modules import first_names, frozen_names, is_fixed_table, require_module, take_weights
 from moediff.moe.config import BaseMoEConfig
@@ -234,12 +233,17 @@ class Family(ABC):
         model.load_state_dict(state, strict=False)  # `state` lacks only empty tensors and extra state.
         return model
 
-    def save(self, model: Any, folder: Path) -> None:
-        """Save `model` in the folder layout of a diffusers model."""
-        folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "config.json", {"_class_name": self.class_name, **self.architecture})
-        state = model.state_dict()
-        save_file({name: state[name].contiguous().clone() for name in self.shapes}, folder / WEIGHTS_FILE)
+    def file_config(self) -> dict[str, Any]:
+        """The config.json of a diffusers folder."""
+        return {"_class_name": self.class_name, **self.architecture}
+
+    def file_types(self, dtype: torch.dtype) -> dict[str, TensorType]:
+        """The `file_shapes`, for weights in `dtype`. Buffers, such as thresholds, are never rounded."""
+        own = {
+            name: torch.float32 if buffer.is_floating_point() else buffer.dtype
+            for name, buffer in self._outline.named_buffers(remove_duplicate=False)
+        }
+        return {name: TensorType(shape, own.get(name, dtype)) for name, shape in self.file_shapes.items()}
 
     @property
     def file_shapes(self) -> dict[str, tuple[int, ...]]:

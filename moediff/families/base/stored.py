@@ -8,15 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from moediff.checkpoint.checksums import weights_checksum
+from moediff.checkpoint.ranges import read_chunks
 from moediff.checkpoint.reader import RangeReader
+from moediff.checkpoint.weight_writer import EVERYTHING, Share, write_weights
 from moediff.config.section import Section
 from moediff.data.config import TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
 from moediff.errors import UserError
 from moediff.families.base.family import Family
+from moediff.files import write_json
 
 WeightsName = Literal["ema", "live"]
 WORDNET_ID = re.compile(r"n\d{8}")
@@ -41,6 +45,7 @@ class StoredModel:
     step: int = 0
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = field(default_factory=dict)
+    save_dtype: torch.dtype = torch.float32  # The dtype in which `save` writes the weights.
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -79,10 +84,21 @@ class StoredModel:
         """The whole model, on the CPU, in fp32 and in eval mode."""
         return self.network.load({name: self.tensor(name) for name in self.shapes}).eval()
 
-    def save(self, folder: Path) -> None:
-        """Write the network's config.json and weights, as a diffusers model's folder has them."""
-        self.network.save(self.load(), folder)
+    def save(self, folder: Path, share: Share = EVERYTHING) -> None:
+        """Write config.json and the weights as a diffusers model's folder has them, a chunk at a time."""
+        network = self.network
+        folder.mkdir(parents=True, exist_ok=True)
+        write_weights(folder, network.file_types(self.save_dtype), network.to_file(self.read), share)
+        if share.is_first:
+            write_json(folder / "config.json", network.file_config())
+
+    def stand_in(self) -> Any:
+        """A model without weights, for a diffusers pipeline that is only saved. Saving it calls `save`."""
+        model = self.network.build()
+        model.save_pretrained = lambda folder: self.save(Path(folder))
+        return model
 
     @cached_property
     def checksum(self) -> str:
-        return weights_checksum(map(self.tensor, sorted(self.shapes)))
+        sizes = sorted((name, math.prod(shape)) for name, shape in self.shapes.items())
+        return weights_checksum(chunk for name, size in sizes for chunk in read_chunks(self.read, name, size))

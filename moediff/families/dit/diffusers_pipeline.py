@@ -59,6 +59,7 @@ def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
         if name.startswith(first)
     }
     transformer.load_state_dict(copies | state)
+    torch.nn.Module.to(transformer, stored.save_dtype)  # diffusers' own `to` would warn of any cast.
     scheduler = diffusers.DDIMScheduler(**objective.scheduler_settings(), clip_sample=usage.sample.clip)
     names = {str(label): name for label, name in enumerate(stored.class_names or [])} or None
     pipeline = diffusers.DiTPipeline(transformer.eval(), vae.module_for_export(), scheduler, names)

@@ -103,5 +103,5 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     encoder, parts = text_pipeline_parts(stored, misfits)
     is_alpha = takes_sizes or encoder.length <= ALPHA_CAPTION_LENGTH
     pipeline_class = diffusers.PixArtAlphaPipeline if is_alpha else diffusers.PixArtSigmaPipeline
-    pipeline = pipeline_class(transformer=stored.load(), **parts)
+    pipeline = pipeline_class(transformer=stored.stand_in(), **parts)
     save_text_pipeline(pipeline, stored, folder)

@@ -21,7 +21,7 @@ def write_unet_pipeline(stored: StoredModel, folder: Path) -> None:
     if stored.usage.vae:
         raise UserError(f"{stored.origin} is a UNet for latents, which has no pipeline. Use --format model.")
     if misfits := _misfits(stored):
-        unet, unet_name = stored.load(), stored.network.class_name
+        unet, unet_name = stored.stand_in(), stored.network.class_name
         # No pipeline of diffusers takes a folder that names an unknown class and no scheduler.
         index = {
             "_class_name": "MoEDiffUNetExport",
@@ -71,7 +71,7 @@ def _diffusers_pipeline(stored: StoredModel) -> Any:
     objective, settings = stored.usage.objective, stored.usage.sample
     assert isinstance(objective, DdpmConfig)
     is_ours = stored.network.class_name == "PixelUNet"
-    unet = (replace(stored, network=_as_diffusers_unet(stored.network)) if is_ours else stored).load()
+    unet = (replace(stored, network=_as_diffusers_unet(stored.network)) if is_ours else stored).stand_in()
     schedule = {
         **objective.scheduler_settings(),
         "clip_sample": settings.clip,
