@@ -126,6 +126,18 @@ def save_tiny_hidream(folder, seed=0, **architecture):
 SAVERS = {"nucleus": save_tiny_nucleus, "hidream": save_tiny_hidream}
 
 
+def is_nucleus(model):
+    return "Nucleus" in type(model).__name__
+
+
+def pipeline_images(pipeline, prompt, noise, **call):
+    pipeline.default_sample_size = noise.shape[-1]
+    pipeline.set_progress_bar_config(disable=True)
+    if is_nucleus(pipeline):
+        noise = pipeline._pack_latents(noise, *noise.shape, 2)
+    return 255 * pipeline(prompt, latents=noise, output_type="np", **call).images
+
+
 def _tokenizer(**options):
     """Its words are single letters."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(map(reversed, enumerate(WORDS))), "<unk>"))
