@@ -110,7 +110,7 @@ def _condition(stored: StoredModel) -> str:
 
 def _generation(stored: StoredModel) -> str:
     call = _call(_condition(stored), stored.network.pipeline_call(stored.usage))
-    return f"images = pipeline({call}).images"
+    return "\n".join([*stored.network.pipeline_setup(stored.usage), f"images = pipeline({call}).images"])
 
 
 def _trust(stored: StoredModel) -> dict[str, object]:

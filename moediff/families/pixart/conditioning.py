@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moediff.data.encoders.encodings import T5
 from moediff.data.shapes import Shape
 from moediff.diffusion.objective import Condition
 from moediff.families.base.text_conditioning import TextConditioning
@@ -13,7 +14,7 @@ from moediff.families.pixart.config import has_micro_conditions
 
 
 class PixArtConditioning(TextConditioning):
-    kind, names = "t5", ("caption", "mask")
+    encoding, names = T5, ("caption", "mask")
 
     def caption_width(self) -> int:
         return self.architecture["caption_channels"] or self.architecture["cross_attention_dim"]

@@ -1,12 +1,13 @@
 """The ways to run a workload on a cluster, each with its estimates, and the best of them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from moediff.config.layout import micro_batch_sizes
+from moediff.config.layout import divisors, micro_batch_sizes
 from moediff.engine.zero.deepspeed_file import read_deepspeed_file
 from moediff.tools.plan.estimate import USABLE_SHARE, Estimate, Setup, estimate, with_gathering_settled
-from moediff.tools.plan.layouts import alternatives, changed, layout_of
+from moediff.tools.plan.layouts import alternatives, changed, layout_of, nearest_workable
 from moediff.tools.plan.timing import Hardware, StepTime, step_time
 from moediff.tools.plan.traffic import Traffic, traffic
 from moediff.tools.plan.workload import Workload
@@ -59,6 +60,20 @@ def fastest_per_layout(workload: Workload, config: Any, hardware: Hardware) -> I
             fitting.append(next((option for option in options if option.fits), None))  # Larger is faster.
         if any(fitting):
             yield min(filter(None, fitting), key=lambda option: option.time.step)
+
+
+def fewest_gpus(workload: Workload, config: Any, hardware: Hardware) -> tuple[int, Option] | None:
+    """The smallest cluster of such GPUs on which the config's batch fits, with its best layout."""
+    for ranks in divisors(config.train.global_batch_size * config.parallel.sequence_parallel):
+        if ranks > hardware.gpus and ranks % hardware.gpus:
+            continue
+        smaller = replace(hardware, nodes=max(1, ranks // hardware.gpus), gpus=min(ranks, hardware.gpus))
+        workable = nearest_workable(workload, config, smaller.nodes, smaller.gpus).config
+        if workable.train.global_batch_size == config.train.global_batch_size and (
+            options := list(fastest_per_layout(workload, workable, smaller))
+        ):
+            return ranks, min(options, key=lambda option: option.time.step)
+    return None
 
 
 def recommended(own: Option, others: Sequence[Option]) -> Option | None:
