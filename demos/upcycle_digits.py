@@ -18,6 +18,7 @@ from moediff.engine.plan import plan_run
 from moediff.inference.loading import load_model
 from moediff.moe.config import ROUTERS
 from moediff.moe.context import RoutingContext
+from moediff.moe.counting import active_parameters
 from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 
@@ -27,7 +28,11 @@ SETTINGS += ["parallel.zero_stage=0", "log.preview_every=0"]
 PARENT = ["train.steps=500"]
 CHILD = [f"init_from={FOLDER / 'parent'}", "seed=1", "train.steps=100", "optimizer.lr=1e-3"]
 CHILD += ["optimizer.warmup_steps=20"]
-TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1}  # The largest starting loss, relative to the parent's.
+INEXACT = {router: [f"model.moe.router={router}"] for router in ROUTERS}
+EXACT = {f"{router}_exact": [*keys, "model.moe.exact_upcycling=true"] for router, keys in INEXACT.items()}
+MODELS: dict[str, list[str]] = {"dense": [], **INEXACT, **EXACT}
+# The largest starting loss, relative to the parent's.
+TARGETS = {"token_choice": 1.1, "promoe_tc": 1.1, **dict.fromkeys(EXACT, 1.00001)}
 
 
 def recipe_for(name: str, *overrides: str) -> DenoisingRecipe:
@@ -67,13 +72,14 @@ def main() -> int:
     missed = False
     with join_cluster(900) as cluster:
         parent = loss_after_training(recipe_for("parent", *PARENT), cluster)
-        print("| Model | At the start | Against the parent | After training | Busiest expert |")
-        print("| --- | --- | --- | --- | --- |")
-        for name in ("dense", *ROUTERS):
-            recipe = recipe_for(name, *CHILD, *([] if name == "dense" else [f"model.moe.router={name}"]))
+        print("| Model | Active | At the start | Against the parent | After training | Busiest expert |")
+        print("| --- | --- | --- | --- | --- | --- |")
+        for name, keys in MODELS.items():
+            recipe = recipe_for(name, *CHILD, *keys)
             start, end = loss_at_start(recipe), loss_after_training(recipe, cluster)
+            losses = f"{start:.4f} | {start / parent - 1:+z.1%} | {end:.4f}"
             print(
-                f"| {name} | {start:.4f} | {start / parent - 1:+z.1%} | {end:.4f} | {busiest_share(name)} |"
+                f"| {name} | {active_parameters(recipe.build_model()):,} | {losses} | {busiest_share(name)} |"
             )
             missed |= end >= start or start > parent * TARGETS.get(name, torch.inf)
     return int(missed)

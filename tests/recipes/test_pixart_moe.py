@@ -2,18 +2,23 @@
 
 import copy
 import re
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from diffusers import PixArtTransformer2DModel
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import moediff
 from moediff.cli.main import main
 from moediff.data.stream import collate
 from moediff.errors import UserError
 from moediff.inference.loading import open_model
+from moediff.kernels.selection import use_kernel
 from moediff.models.pixart import MoEPixArt
+from moediff.tools.bench.meters import saved_bytes
 from tests.support.lcm import captioned, lcm_recipe
 from tests.support.lora import lora_recipe
 from tests.support.own_layers import EXAMPLE_ROUTER
@@ -57,6 +62,12 @@ def exported(home, run):
     return home / "export"
 
 
+def from_scratch(home, moe):
+    model = "model={input_size: 32, hidden_size: 64, depth: 2, num_heads: 2, caption_channels: 16}"
+    parts = f"text_encoder.path={home}/base", f"vae={{path: {home}/base, subfolder: vae}}"
+    return upcycling(home, moe, "init_from=null", model, *parts)
+
+
 def sampled(source, out, *options):
     prompts = [part for prompt in PROMPTS for part in ("--prompt", prompt)]
     assert main(["sample", str(source), "--out", str(out), "--seed", "3", *prompts, *options]) == 0
@@ -82,10 +93,8 @@ def test_a_dense_pixart_is_still_diffusers_own(home):
 
 
 def test_from_scratch_the_router_keeps_its_own_shapes(home):
-    model = "model={input_size: 8, hidden_size: 24, depth: 2, num_heads: 2, caption_channels: 16}"
-    parts = f"text_encoder.path={home}/base", f"vae={{path: {home}/base, subfolder: vae}}"
-    layer = started(upcycling(home, PROMOE, "init_from=null", model, *parts)).transformer_blocks[1].ff
-    assert layer.shared.shape.width == layer.experts.shape.width == 48
+    layer = started(from_scratch(home, PROMOE)).transformer_blocks[1].ff
+    assert layer.shared.shape.width == layer.experts.shape.width == 2 * 64
     assert len(layer.experts.down_weight.unique(dim=0)) == 4
 
 
@@ -236,15 +245,30 @@ def test_the_report_on_an_export_uses_its_prompts(exported, tmp_path):
     assert "“snow”" in page.table("caption")
 
 
-def test_plan_counts_the_experts_and_splits_them(capsys):
-    def planned(*overrides):
-        assert main(["plan", "--config", "pixart_sigma", "--gpus", "8", *overrides]) == 0
-        return " ".join(capsys.readouterr().out.split())
+@pytest.mark.parametrize("moe", [PROMOE, "router: token_choice", "router: diffmoe"])
+def test_a_trace_counts_what_a_real_pass_saves_and_its_flops(home, moe):
+    recipe = from_scratch(home, f"{moe}, exact_upcycling: true")
+    model, conditioning = started(recipe).train(), recipe.data.conditioning
+    forward = partial(
+        denoise, conditioning, model, conditioning.encode(["snow"], (4, 32, 32), CPU), (4, 32, 32)
+    )
+    trace = recipe.network.costs(10, "auto").trace(False)
+    use_kernel(model, "grouped_mm")
+    assert trace.saved_bytes == pytest.approx(saved_bytes(forward, model), rel=0.05)
+    use_kernel(model, "reference")  # torch counts nothing for fused operations.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as flops:
+        forward()
+    # A router's forward pass counts as a third of its training FLOPs, which is not exact for ProMoE.
+    assert trace.forward_flops == pytest.approx(flops.get_total_flops(), rel=0.001)
 
-    dense = int(re.search(r"Parameters: ([\d,]+)", planned())[1].replace(",", ""))
+
+def test_plan_counts_the_active_parameters(capsys):
+    moe = "model.moe={router: token_choice, experts_per_token: 2}"
+    assert main(["plan", "--config", "pixart_sigma", "--gpus", "8", moe]) == 0
+    dense = 610_856_096  # PixArt-Σ XL/2.
     mlp, router = 2 * 1152 * 4608 + 4608 + 1152, 8 * 1152
     total, active = (dense + 14 * (further * mlp + router) for further in (7, 1))
-    text = planned("model.moe={router: token_choice, experts_per_token: 2}")
+    text = " ".join(capsys.readouterr().out.split())
     assert f"{total:,} in all, {active:,} active for a token" in text
 
 

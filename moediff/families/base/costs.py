@@ -18,14 +18,18 @@ from moediff.config.layout import Layout
 from moediff.data.shapes import Shape
 from moediff.errors import UserError
 from moediff.families.base.conditioning import Conditioning
+from moediff.families.base.traced_experts import LayerCosts, counting_experts
 from moediff.kernels.selection import use_kernel
 from moediff.models.modules import innermost_blocks
+from moediff.moe.counting import active_parameters
 from moediff.moe.layer import MoELayer, moe_layers
 
 FP32 = 4  # Bytes.
 IN_16_BITS = (F.linear, F.conv2d, F.scaled_dot_product_attention)
 IN_FP32 = (F.layer_norm, F.group_norm)
 OPERATIONS_PER_CALL = 4  # What a call of a torch function dispatches, forward and backward, on average.
+# Operations that the host dispatches for a block, forward and backward, as `moediff bench host` counts them.
+DENSE_BLOCK_OPERATIONS, MOE_BLOCK_OPERATIONS, EXCHANGE_OPERATIONS = 205, 520, 45
 
 
 class Costs(ABC):
@@ -99,20 +103,34 @@ class TracedCosts(Costs):
         return self.trace(True).forward_flops
 
     def operations(self, splits_experts: bool) -> int:
-        return self.trace(True).operations
+        return self.trace(True).operations + splits_experts * EXCHANGE_OPERATIONS * len(
+            moe_layers(self.model)
+        )
+
+    def active_parameters(self) -> int | None:
+        return active_parameters(self.model) if moe_layers(self.model) else None
 
     def activation_bytes(
         self, layout: Layout, value_bytes: int, casts_weights: bool, splits_experts: bool, recomputes: bool
     ) -> int:
         trace = self.trace(value_bytes < FP32)
         kept = layout.micro_batch * (trace.recomputing_bytes if recomputes else trace.saved_bytes)
+        if splits_experts:  # A layer also keeps the rows that arrive from other ranks.
+            layers = len(moe_layers(self.model)) if recomputes else 1
+            kept += round(layout.micro_batch * value_bytes * trace.routed_values / max(layers, 1))
         parts = innermost_blocks(self.model) if recomputes else [self.model]
-        cast = max((sum(weight.numel() for weight in part.parameters()) for part in parts), default=0)
+        cast = max(map(_cast_weights, parts), default=0)
         return kept // layout.sequence + casts_weights * value_bytes * cast
 
     def routed_bytes(self, value_bytes: int) -> float:
         trace = self.trace(True)
         return 2 * value_bytes * trace.routed_values + FP32 * trace.routed_rows
+
+
+def _cast_weights(part: nn.Module) -> int:
+    """Autocast keeps a 16-bit copy of this many weights. The kernels of MoE layers keep none."""
+    fused = {weight for layer in moe_layers(part) for weight in layer.parameters()}
+    return sum(weight.numel() for weight in part.parameters() if weight not in fused)
 
 
 class _AsOnGpu(TorchFunctionMode):
@@ -146,6 +164,7 @@ def _trace(model: nn.Module, forward: Callable[[], object], is_16_bit: bool) -> 
     inputs: set[torch.UntypedStorage] = set()
     running: list[nn.Module | None] = [None]
     routed: list[tuple[float, int]] = []  # The rows of each MoE layer, and their width.
+    counted: list[LayerCosts] = []  # Of the MoE layers, on the meta device.
     is_meta = next(model.parameters()).is_meta
 
     def enter(block: nn.Module, arguments: Any, options: Any) -> None:
@@ -163,6 +182,10 @@ def _trace(model: nn.Module, forward: Callable[[], object], is_16_bit: bool) -> 
         if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
             saved.setdefault(tensor.untyped_storage(), running[-1])
 
+    def count_layer(costs: LayerCosts) -> None:
+        counted.append(costs)
+        record(torch.empty(costs.saved_bytes, dtype=torch.uint8, device="meta"))
+
     with (
         ExitStack() as hooks,
         torch.enable_grad(),
@@ -176,6 +199,9 @@ def _trace(model: nn.Module, forward: Callable[[], object], is_16_bit: bool) -> 
             hooks.enter_context(block.register_forward_hook(leave))
         for layer in moe_layers(model):
             hooks.enter_context(layer.register_forward_pre_hook(count_rows))
+        if is_meta:
+            dtype = torch.bfloat16 if is_16_bit else torch.float32
+            hooks.enter_context(counting_experts(model, dtype, count_layer))
         forward()
 
     by_block: Counter[nn.Module | None] = Counter()
@@ -184,10 +210,10 @@ def _trace(model: nn.Module, forward: Callable[[], object], is_16_bit: bool) -> 
     total, outside = by_block.total(), by_block.pop(None, 0)
     recomputing = outside + sum(storage.nbytes() for storage in inputs) + max(by_block.values(), default=0)
     return Trace(
-        flops.get_total_flops(),
+        flops.get_total_flops() + sum(each.flops for each in counted),
         total,
         recomputing,
-        OPERATIONS_PER_CALL * mode.calls,
+        OPERATIONS_PER_CALL * mode.calls + len(counted) * (MOE_BLOCK_OPERATIONS - DENSE_BLOCK_OPERATIONS),
         sum(rows for rows, _ in routed),
         sum(rows * width for rows, width in routed),
     )

@@ -1,7 +1,13 @@
 """What `moediff plan` asks about a DiT, worked out from its config rather than traced."""
 
 from moediff.config.layout import Layout, check_sequence_parallel
-from moediff.families.base.costs import FP32, Costs
+from moediff.families.base.costs import (
+    DENSE_BLOCK_OPERATIONS,
+    EXCHANGE_OPERATIONS,
+    FP32,
+    MOE_BLOCK_OPERATIONS,
+    Costs,
+)
 from moediff.families.dit.activations import Activations
 from moediff.families.dit.cost import block_kinds, expert_rows, training_flops_per_sample
 from moediff.kernels.names import KernelName
@@ -9,9 +15,6 @@ from moediff.models.dit import meta_model
 from moediff.models.dit_config import DiTConfig
 from moediff.moe.counting import active_parameters
 from moediff.moe.layer import moe_layers
-
-# Operations that the host dispatches for a block, forward and backward, as `moediff bench host` counts them.
-DENSE_BLOCK_OPERATIONS, MOE_BLOCK_OPERATIONS, EXCHANGE_OPERATIONS = 205, 520, 45
 
 
 class DiTCosts(Costs):
