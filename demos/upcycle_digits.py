@@ -69,7 +69,7 @@ def busiest_share(name: str) -> str:
 
 
 def main() -> int:
-    missed = False
+    missed, ends = False, dict[str, float]()
     with join_cluster(900) as cluster:
         parent = loss_after_training(recipe_for("parent", *PARENT), cluster)
         print("| Model | Active | At the start | Against the parent | After training | Busiest expert |")
@@ -81,7 +81,10 @@ def main() -> int:
             print(
                 f"| {name} | {active_parameters(recipe.build_model()):,} | {losses} | {busiest_share(name)} |"
             )
-            missed |= end >= start or start > parent * TARGETS.get(name, torch.inf)
+            missed |= start > parent * TARGETS.get(name, torch.inf)
+            # An exact start must end below the same router's inexact one, and any other below its own start.
+            missed |= end >= (ends[name.removesuffix("_exact")] if name in EXACT else start)
+            ends[name] = end
     return int(missed)
 
 

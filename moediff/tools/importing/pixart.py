@@ -41,6 +41,10 @@ def import_checkpoint(
     found = start(
         validate(PixArtConfig, resolve(PixArtConfig, written, [*overrides, *from_file])), trust_code
     )
+    if found.network.moe:
+        raise UserError(
+            f"{file} holds a dense PixArt. Import it without model.moe, and then upcycle it with init_from."
+        )
     layout = PixArtLayout(found.network)
     cure = "Set model.preset, or single model keys, as it was trained."
     for part, held in source.states.items():
