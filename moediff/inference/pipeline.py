@@ -86,7 +86,9 @@ class MoEDiffPipeline(PipelineBase):
         repository = _export_repository(pretrained_model_name_or_path, trust_code, options)
         root = repository.folder
         if index_in(root).get("_class_name") == PROMPT_PIPELINE:
-            stored = open_model(repository.origin, options=OpenOptions(trust_code=trust_code))
+            # Only this repository has the caller's token and cache, so the encoder is fetched at once.
+            repository.fetch(*repository.matching("text_encoder/*"), *repository.matching("tokenizer/*"))
+            stored = open_model(root, options=OpenOptions(trust_code=trust_code))
             return MoEDiffPromptPipeline.of(stored, **options)
         folder = root / "transformer"
         if "transformer" not in options:

@@ -47,13 +47,14 @@ class MoEDiffPromptPipeline(PipelineBase):
             raise UserError(
                 f"This pipeline does not take {unknown[0]}. Leave it out, or use {either(LOADING_OPTIONS)}."
             )
-        model = stored.load().to(options.get("dtype") or options.get("torch_dtype") or torch.float32)
+        dtype = options.get("dtype") or options.get("torch_dtype") or torch.float32
+        model: Any = torch.nn.Module.to(stored.load(), dtype)  # diffusers' own `to` warns of any cast.
         maker = image_maker_of(stored, model, torch.device("cpu"))
         pipeline = cls(model, maker.vae.module if maker.vae else None)
         pipeline._stored, pipeline._maker = stored, maker
         return pipeline
 
-    def save_pretrained(self, save_directory: Any) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: Any) -> None:
         """Write an export with the transformer's present weights."""
         state = {name: values.float().cpu() for name, values in self.transformer.state_dict().items()}
         write_prompt_pipeline(replace(self._stored, read=reader_of(state)), Path(save_directory))

@@ -20,7 +20,7 @@ REQUIRED_ARGUMENTS = {"activation_fn": "gelu-approximate", "dropout": 0, "attent
 class PixArtBlock(BasicTransformerBlock):
     """diffusers' block in its PixArt form, except that it passes `is_null` on to an MoE layer."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None,
@@ -81,7 +81,7 @@ class MoEPixArt(PixArtTransformer2DModel):
         require_trust(source, routers, trust_code, *[source] * Path(source).is_dir())
         return super().from_pretrained(source, **options)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         encoder_hidden_states: Tensor,

@@ -99,6 +99,7 @@ def test_an_encoder_makes_the_null_caption_at_the_files_length(imported):
         ({"blocks.1.mlp.fc1.bias": "text"}, [], "Not floating-point tensors: blocks.1.mlp.fc1.bias."),
         ({"t_block.1.weight": None}, [], "is not a checkpoint of PixArt's own trainer"),
         ({"extra": pickle.Pickler}, [], "loading that could run code"),
+        ({}, ["model.moe.router=token_choice"], "Import it without model.moe"),
         ({}, ["model.depth=1"], "Extra: blocks.1."),
         ({}, ["model.caption_channels=8"], "y_embedder.y_proj.fc1.weight is [24, 16], not [24, 8]"),
         ({}, ["model.num_heads=5"], "model.num_heads (5) must divide"),

@@ -21,7 +21,7 @@ from moediff.families.pixart.conditioning import MoEPixArtConditioning, PixArtCo
 from moediff.families.pixart.config import CLASS_NAME, MOE_CLASS_NAME, PixArtModelConfig, has_micro_conditions
 from moediff.families.pixart.initial_weights import PixArtInitialWeights
 from moediff.families.pixart.upcycling import upcycled
-from moediff.moe.config import BaseMoEConfig, read_moe_section
+from moediff.moe.config import MoEConfig, read_moe_section
 
 ALPHA_CAPTION_LENGTH = 120
 MICRO_CONDITION_SIZE = 128  # PixArtAlphaPipeline supplies them at no other size, and Sigma's never does.
@@ -65,7 +65,7 @@ class PixArtFamily(BuiltInFamily):
         return settings.model_copy(update={"moe": self.moe})
 
     @cached_property
-    def moe(self) -> BaseMoEConfig | None:
+    def moe(self) -> MoEConfig | None:
         return read_moe_section(self.architecture.get("moe")) if self.class_name == MOE_CLASS_NAME else None
 
     @property
