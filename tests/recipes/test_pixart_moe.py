@@ -19,6 +19,7 @@ from moediff.inference.loading import open_model
 from moediff.kernels.selection import use_kernel
 from moediff.models.pixart import MoEPixArt
 from moediff.tools.bench.meters import saved_bytes
+from tests.support.hub import publish, serving
 from tests.support.lcm import captioned, lcm_recipe
 from tests.support.lora import lora_recipe
 from tests.support.own_layers import EXAMPLE_ROUTER
@@ -172,6 +173,15 @@ def test_the_export_draws_what_the_run_draws(run, exported, tmp_path):
     halved = moediff.MoEDiffPipeline.from_pretrained(exported, dtype=torch.bfloat16)
     assert halved.transformer.dtype == torch.bfloat16
     assert 0 < np.abs(drawn(halved).astype(int) - expected).mean() < 5
+
+
+def test_the_export_loads_from_the_hub_into_the_callers_cache(exported, tmp_path, monkeypatch):
+    expected = drawn(moediff.MoEDiffPipeline.from_pretrained(exported))
+    publish(exported, tmp_path / "store", "lab/experts")
+    with serving(tmp_path / "store", tmp_path / "default", monkeypatch):
+        pipeline = moediff.MoEDiffPipeline.from_pretrained("lab/experts", cache_dir=tmp_path / "own")
+        assert np.array_equal(drawn(pipeline), expected)
+    assert not list((tmp_path / "default").rglob("*.safetensors"))
 
 
 def test_the_model_cards_code_runs(exported, monkeypatch):
