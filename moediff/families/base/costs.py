@@ -128,7 +128,8 @@ class _AsOnGpu(TorchFunctionMode):
             dtype = torch.bfloat16 if function in IN_16_BITS else torch.float32
             args, kwargs = tree_map_only(Tensor, partial(_cast, dtype), (args, kwargs))
         if self.is_meta and function is F.scaled_dot_product_attention:
-            result = torch.ops.aten._scaled_dot_product_efficient_attention(*args[:3], None, True)[0]
+            inputs = [*args[:3], *(kwargs[name] for name in ("query", "key", "value") if name in kwargs)]
+            result = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, None, True)[0]
         else:
             result = function(*args, **kwargs)
         self.calls += isinstance(result, Tensor)
