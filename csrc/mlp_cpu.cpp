@@ -8,6 +8,7 @@
 namespace {
 
 using Bias = std::optional<Tensor>;
+using Gradient = std::optional<Tensor>;  // A frozen weight has none.
 
 // A view of `source`'s memory, from its element `first` on.
 Tensor view_of(const Tensor& source, int64_t first, std::vector<int64_t> sizes, std::vector<int64_t> strides) {
@@ -125,16 +126,16 @@ void experts_forward(
   }
 }
 
-// Fills dx [R, D] and d_gate [R], except their spare rows, and the weights' gradients.
+// Fills dx [R, D] and d_gate [R], except their spare rows, and those of the weights' gradients that are given.
 // An idle expert's products have no terms, and so fill its gradients with zeros.
 void experts_backward(Tensor dy, Tensor x, Tensor h, Tensor token, Tensor gate, Tensor offsets, Tensor up, Tensor down,
-                      Bias down_bias, Tensor dx, Tensor d_gate, Tensor d_up, Bias d_up_bias, Tensor d_down,
-                      Bias d_down_bias) {
+                      Bias down_bias, Tensor dx, Tensor d_gate, Gradient d_up, Gradient d_up_bias, Gradient d_down,
+                      Gradient d_down_bias) {
   const int64_t rows = token.numel(), size = x.size(1), h_width = up.size(1), width = down.size(2);
   const Plan plan(token, offsets, x.size(0), up.size(0));
   for (const Tensor& tokens : {x, dy}) check(tokens, x, x.numel());
-  for (const Tensor& stack : {up, d_up}) check(stack, x, plan.experts * h_width * size);
-  for (const Tensor& stack : {down, d_down}) check(stack, x, plan.experts * size * width);
+  for (const Tensor& stack : {up, d_up.value_or(up)}) check(stack, x, plan.experts * h_width * size);
+  for (const Tensor& stack : {down, d_down.value_or(down)}) check(stack, x, plan.experts * size * width);
   check(h, x, rows * h_width);
   check(dx, x, rows * size);
   const float* gate_data = float_data(gate, rows);
@@ -150,8 +151,8 @@ void experts_backward(Tensor dy, Tensor x, Tensor h, Tensor token, Tensor gate, 
     multiply(own_dy, matrix_of(down, expert), u);
     activate_backward(rows_of(h, first, count), view_of(gate, first, {count}, {1}), u, dh,
                       view_of(d_gate, first, {count}, {1}));
-    multiply(transposed(own_dy), u, matrix_of(d_down, expert));
-    multiply(transposed(dh), plan.gather(x, expert, x_scratch), matrix_of(d_up, expert));
+    if (d_down) multiply(transposed(own_dy), u, matrix_of(*d_down, expert));
+    if (d_up) multiply(transposed(dh), plan.gather(x, expert, x_scratch), matrix_of(*d_up, expert));
     multiply(dh, matrix_of(up, expert), rows_of(dx, first, count));
 
     dispatch(x.scalar_type(), [&]<typename T>(T) {
@@ -160,10 +161,8 @@ void experts_backward(Tensor dy, Tensor x, Tensor h, Tensor token, Tensor gate, 
       };
       const T *dh_data = static_cast<T*>(dh.data_ptr()), *dy_data = static_cast<T*>(own_dy.data_ptr());
       if (d_up_bias) sum_rows(dh_data, nullptr, count, h_width, row_of(d_up_bias, h_width));
-      if (down_bias) {
-        sum_rows(dy_data, gate_data + first, count, size, row_of(d_down_bias, size));
-        add_bias_term(dy_data, row_of(down_bias, size), count, size, d_gate_data + first);
-      }
+      if (d_down_bias) sum_rows(dy_data, gate_data + first, count, size, row_of(d_down_bias, size));
+      if (down_bias) add_bias_term(dy_data, row_of(down_bias, size), count, size, d_gate_data + first);
     });
   }
 }
@@ -178,8 +177,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(moediff_cpu, library) {
       "Tensor? down_bias, Tensor(a!) h, Tensor(b!) y) -> ()");
   library.def(
       "experts_backward(Tensor dy, Tensor x, Tensor h, Tensor token, Tensor gate, Tensor offsets, Tensor up, "
-      "Tensor down, Tensor? down_bias, Tensor(a!) dx, Tensor(b!) d_gate, Tensor(c!) d_up, Tensor(d!)? d_up_bias, "
-      "Tensor(e!) d_down, Tensor(f!)? d_down_bias) -> ()");
+      "Tensor down, Tensor? down_bias, Tensor(a!) dx, Tensor(b!) d_gate, Tensor(c!)? d_up, Tensor(d!)? d_up_bias, "
+      "Tensor(e!)? d_down, Tensor(f!)? d_down_bias) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(moediff_cpu, CPU, library) {

@@ -34,7 +34,7 @@ class TrainConfig(Section):
     of the batch and the routing group size.
     """
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU and fp32 on a CPU."""
+    """`auto` is bf16 on a GPU or with bf16 weights, and otherwise fp32."""
     tf32: bool = False
     """Let a GPU use TF32 in fp32 matmuls, the routers' included. cuDNN's convolutions do so anyway."""
     fp32_attention: bool = False
@@ -180,6 +180,11 @@ class RunConfig(Section):
     snapshot: SnapshotConfig = SnapshotConfig()
     log: LogConfig = LogConfig()
     validation: ValidationConfig = ValidationConfig()
+
+    @property
+    def has_bf16_base(self) -> bool:
+        """Whether the frozen weights of matmuls are held in bf16."""
+        return False
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:

@@ -40,5 +40,5 @@ def plan_run(config: RunConfig, moe: BaseMoEConfig | None, ranks: int) -> RunPla
         raise UserError(f"train.compile needs a compiler, but {compiler.if_missing}.")
     precision = config.train.precision
     if precision == "auto":
-        precision = "bf16" if uses_gpu() or file.bf16_weights else "fp32"
+        precision = "bf16" if uses_gpu() or file.bf16_weights or config.has_bf16_base else "fp32"
     return RunPlan(layout, file, precision, keeps_gathered=config.parallel.keep_gathered is True)

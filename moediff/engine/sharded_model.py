@@ -18,6 +18,7 @@ from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.zero import internals
 from moediff.engine.zero.deepspeed_config import complete_settings
+from moediff.engine.zero.frozen_weights import frozen_matmul_weights
 from moediff.engine.zero.placement import Placer
 from moediff.engine.zero.sequence import HOOK, sequence_group
 from moediff.engine.zero.shards import Shard
@@ -44,7 +45,9 @@ class PlacedModel:
         cluster: Cluster,
         parameter_settings: Mapping[str, GroupSettings],
         flattens: bool,
+        is_base: bool = True,
     ) -> None:
+        """With `is_base`, the frozen weights follow `base.dtype`."""
         _check_size(model, cluster)
         self.module: nn.Module = model
         routing_scope(model)
@@ -73,6 +76,7 @@ class PlacedModel:
             cluster.device,
             torch.bfloat16 if plan.deepspeed_file.bf16_weights else torch.float32,
             internals.Partitioner(self.settings) if self.zero_stage == 3 else None,
+            frozen_matmul_weights(model) if is_base and config.has_bf16_base else (),
         )
         placer.place_buffers()
         if flattens:
@@ -175,9 +179,8 @@ class FrozenModel(PlacedModel):
         is_sharded = job.config.parallel.zero_stage == 3
         parameter_settings = follows.parameter_settings if follows else {}
         model.requires_grad_(False).eval()
-        super().__init__(
-            model, job.config, plan, cluster, parameter_settings, job.flattens_blocks and is_sharded
-        )
+        flattens = job.flattens_blocks and is_sharded
+        super().__init__(model, job.config, plan, cluster, parameter_settings, flattens, follows is None)
         self._add_bare_layers_to_blocks()
         self.device, self.dtype = cluster.device, DTYPES[plan.precision]
         self.engine = (

@@ -23,8 +23,9 @@ def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _aligned_with(weights: list[Tensor | None], gradients: list[Tensor]) -> list[Tensor | None]:
+    """For frozen weights, `gradients` is empty."""
     present = iter(gradients)
-    return [None if weight is None else next(present) for weight in weights]
+    return [None if weight is None or not gradients else next(present) for weight in weights]
 
 
 class Mlp(torch.autograd.Function):
@@ -39,7 +40,8 @@ class Mlp(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, h, *weights = ctx.saved_tensors
-        dx, *gradients = operators.mlp_backward(ctx.backend, dy.contiguous(), x, h, weights)
+        is_frozen = not any(ctx.needs_input_grad[2:])
+        dx, *gradients = operators.mlp_backward(ctx.backend, dy.contiguous(), x, h, weights, is_frozen)
         return None, dx, *_aligned_with(weights, gradients)
 
 
@@ -58,10 +60,41 @@ class Experts(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         x, h, *tensors = ctx.saved_tensors
-        plan, weights = tensors[:4], tensors[4:]
-        dx, d_gate, *gradients = operators.experts_backward(ctx.backend, dy.contiguous(), x, h, plan, weights)
+        plan, weights, is_frozen = tensors[:4], tensors[4:], not any(ctx.needs_input_grad[8:])
+        dx, d_gate, *gradients = operators.experts_backward(
+            ctx.backend, dy.contiguous(), x, h, plan, weights, is_frozen
+        )
         d_base = dy if ctx.has_base else None
         return None, None, dx, d_base, None, d_gate, None, None, *_aligned_with(weights, gradients)
+
+
+class AdaptedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        scales: list[float],
+        backend: str,
+        keeps_z: bool,
+        x: Tensor,
+        base: Tensor | None,
+        *tensors: Any,
+    ) -> Tensor:
+        """`tensors` are those of `Experts`, followed by the adapters'."""
+        y, *z = operators.adapted_forward(backend, x, list(tensors[:4]), list(tensors[4:]), scales, base)
+        ctx.scales, ctx.backend, ctx.has_base = scales, backend, base is not None
+        ctx.save_for_backward(x, *(z if keeps_z else [None, None]), *tensors)
+        return y
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        assert not any(ctx.needs_input_grad[9:13]), "the weights under an adapter must be frozen"
+        x, z_up, z_down, *tensors = ctx.saved_tensors
+        dx, d_gate, *gradients = operators.adapted_backward(
+            ctx.backend, dy.contiguous(), x, z_up, z_down, tensors[:4], tensors[4:], ctx.scales
+        )
+        d_base, d_plan = dy if ctx.has_base else None, (None, d_gate, None, None)
+        return None, None, None, dx, d_base, *d_plan, *[None] * 4, *_aligned_with(tensors[8:], gradients)
 
 
 class Permute(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.kernels.plan import Choice, RoutingPlan, make_plan
-from moediff.kernels.weights import Weights, activation
+from moediff.kernels.weights import Adapters, LowRank, Weights, activation
 
 NORM_EPSILON = 1e-6
 
@@ -37,16 +37,29 @@ class Backend:
         return F.linear(hidden, weights.down, weights.down_bias)
 
     def experts(
-        self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None = None, sparse: bool = False
+        self,
+        x: Tensor,
+        plan: RoutingPlan,
+        weights: Weights,
+        base: Tensor | None = None,
+        sparse: bool = False,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         """`base` plus, for each token of `x` [N, D], the gated sum of its experts' outputs.
 
         `sparse` says that most rows are spare, so that computing a result again is cheaper than keeping it.
+        With `adapters`, the weights must be frozen.
         """
         total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, plan.gate.dtype))
-        for own, (start, stop) in zip(weights.by_expert(), pairwise(plan.offsets.tolist()), strict=True):
+        ranges = pairwise(plan.offsets.tolist())
+        for expert, (own, (start, stop)) in enumerate(zip(weights.by_expert(), ranges, strict=True)):
             token = plan.token[start:stop]
-            output = self.mlp(x[token], own)
+            if adapters is None:
+                output = self.mlp(x[token], own)
+            else:
+                h = _adapted_linear(x[token], own.up, own.up_bias, adapters.up, expert)
+                hidden = activation(h, own.swiglu)
+                output = _adapted_linear(hidden, own.down, own.down_bias, adapters.down, expert)
             total = total.index_add(0, token, output * plan.gate[start:stop, None])
         return (total if base is None else base + total).to(x.dtype)
 
@@ -67,3 +80,15 @@ class Backend:
     def add_gated(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         """`stream` [B, T, D] plus `branch` times each sample's `gate` [B, D]."""
         return stream.addcmul(gate.unsqueeze(1), branch)
+
+
+def _adapted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, adapter: LowRank | None, expert: int
+) -> Tensor:
+    z = F.linear(x, weight.to(x.dtype))
+    if adapter is not None:
+        a, b = adapter.a[expert].to(x.dtype), adapter.b[expert].to(x.dtype)
+        z = z + adapter.scale * F.linear(F.linear(x, a), b)
+        if adapter.gain is not None:
+            z = (z * adapter.gain[expert]).to(x.dtype)
+    return z if bias is None else z + bias.to(x.dtype)

@@ -4,6 +4,8 @@ Only the input and the pre-activation h are saved. With a = activation(h) and u 
 
     dh = gate · u · activation'(h)      dW_down = dyᵀ · (gate · a)      dW_up = dhᵀ · x
     dgate = <u, a> + <dy, b_down>       db_down = Σ gate · dy           db_up = Σ dh
+
+Frozen weights get no gradients, which halves the matmuls of the backward pass.
 """
 
 from abc import ABC, abstractmethod
@@ -17,7 +19,7 @@ from moediff.kernels import autograd, operators
 from moediff.kernels.backend import Backend
 from moediff.kernels.plan import Choice, RoutingPlan, make_plan
 from moediff.kernels.routing import TorchRouting
-from moediff.kernels.weights import Weights
+from moediff.kernels.weights import Adapters, Weights
 
 
 class FusedBackend(Backend, ABC):
@@ -36,9 +38,19 @@ class FusedBackend(Backend, ABC):
         return autograd.Mlp.apply(self.name, x.contiguous(), *weights)
 
     def experts(
-        self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None = None, sparse: bool = False
+        self,
+        x: Tensor,
+        plan: RoutingPlan,
+        weights: Weights,
+        base: Tensor | None = None,
+        sparse: bool = False,
+        adapters: Adapters | None = None,
     ) -> Tensor:
-        return autograd.Experts.apply(self.name, not sparse, x.contiguous(), base, *plan, *weights)
+        inputs = self.name, not sparse, x.contiguous(), base, *plan, *weights
+        if adapters is None:
+            return autograd.Experts.apply(*inputs)
+        factors, scales = adapters.flat()
+        return autograd.AdaptedExperts.apply(scales, *inputs, *factors)
 
     def permute(self, x: Tensor, plan: RoutingPlan) -> Tensor:
         return autograd.Permute.apply(self.name, x.contiguous(), plan.token, plan.slots)
@@ -56,8 +68,12 @@ class FusedBackend(Backend, ABC):
         h = x.mm(weights.up.t())
         return F.linear(self.activate(h, weights.up_bias, weights.swiglu), weights.down, weights.down_bias), h
 
-    def mlp_backward(self, dy: Tensor, x: Tensor, h: Tensor, weights: Weights) -> tuple[Tensor, Weights]:
+    def mlp_backward(
+        self, dy: Tensor, x: Tensor, h: Tensor, weights: Weights, is_frozen: bool
+    ) -> tuple[Tensor, Weights | None]:
         dh, hidden = self.activate_backward(h, dy.mm(weights.down))
+        if is_frozen:
+            return dh.mm(weights.up), None
         d_up_bias = None if weights.up_bias is None else dh.sum(0)
         d_down_bias = None if weights.down_bias is None else dy.sum(0)
         return dh.mm(weights.up), Weights(dh.t().mm(x), d_up_bias, dy.t().mm(hidden), d_down_bias)
@@ -78,12 +94,20 @@ class FusedBackend(Backend, ABC):
 
     @abstractmethod
     def experts_backward(
-        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights
-    ) -> tuple[Tensor, Tensor, Weights]:
+        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights, is_frozen: bool
+    ) -> tuple[Tensor, Tensor, Weights | None]:
         """Return the gradients of `x`, the gates and the weights. Without `h`, compute it again.
 
         The weights arrive in their stored dtype, so that a kernel can write their gradients in it.
         """
+
+    @abstractmethod
+    def apply_experts(self, rows: Tensor, matrices: Tensor, plan: RoutingPlan) -> Tensor:
+        """[R, A] × [E, A, B] → [R, B], each row by its own expert's matrix. Spare rows are arbitrary."""
+
+    @abstractmethod
+    def sum_outer_products(self, left: Tensor, right: Tensor, plan: RoutingPlan) -> Tensor:
+        """[R, A] and [R, B] → [E, A, B], summed over each expert's rows."""
 
 
 class FusedBlockBackend(FusedBackend):

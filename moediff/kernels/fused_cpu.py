@@ -1,5 +1,7 @@
 """The fused CPU backend: torch's matmuls around the C++ kernels in csrc/."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -39,16 +41,29 @@ class FusedCpuBackend(FusedBlockBackend):
         return self.routing.sum_slots(y_rows, plan.slots, plan.gate, base), h
 
     def experts_backward(
-        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights
-    ) -> tuple[Tensor, Tensor, Weights]:
+        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights, is_frozen: bool
+    ) -> tuple[Tensor, Tensor, Weights | None]:
         weights = _contiguous(stored.to(x.dtype))
         if h is None:
             h, _ = _expert_rows(x, plan, weights)
         dx_rows, d_gate = x.new_empty(len(plan.token), x.shape[1]), torch.zeros_like(plan.gate)
-        d_weights = Weights._make(None if tensor is None else torch.empty_like(tensor) for tensor in weights)
+        d_weights = [None if is_frozen or tensor is None else torch.empty_like(tensor) for tensor in weights]
         inputs = dy, x, h, plan.token, plan.gate, plan.offsets, weights.up, weights.down, weights.down_bias
         native.experts_backward(*inputs, dx_rows, d_gate, *d_weights)
-        return self.routing.sum_slots(dx_rows, plan.slots, None, None), d_gate, d_weights
+        dx = self.routing.sum_slots(dx_rows, plan.slots, None, None)
+        return dx, d_gate, None if is_frozen else Weights._make(d_weights)
+
+    def apply_experts(self, rows: Tensor, matrices: Tensor, plan: RoutingPlan) -> Tensor:
+        product = rows.new_empty(len(rows), matrices.shape[2])
+        for matrix, (start, stop) in zip(matrices, pairwise(plan.offsets.tolist()), strict=True):
+            torch.mm(rows[start:stop], matrix, out=product[start:stop])
+        return product
+
+    def sum_outer_products(self, left: Tensor, right: Tensor, plan: RoutingPlan) -> Tensor:
+        sums = left.new_empty(len(plan.offsets) - 1, left.shape[1], right.shape[1])
+        for total, (start, stop) in zip(sums, pairwise(plan.offsets.tolist()), strict=True):
+            torch.mm(left[start:stop].t(), right[start:stop], out=total)
+        return sums
 
     def modulate_forward(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         out = torch.empty_like(stream, dtype=dtype)

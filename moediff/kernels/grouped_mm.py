@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moediff.kernels.fused import FusedBackend
 from moediff.kernels.plan import RoutingPlan
-from moediff.kernels.weights import Weights, activation
+from moediff.kernels.weights import Adapters, Weights, activation
 
 ALIGNMENT = 8  # grouped_mm wants strides in multiples of 16 bytes, which is 8 elements of 16 bits.
 
@@ -17,10 +17,16 @@ class GroupedMmBackend(FusedBackend):
     name = "grouped_mm"
 
     def experts(
-        self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None = None, sparse: bool = False
+        self,
+        x: Tensor,
+        plan: RoutingPlan,
+        weights: Weights,
+        base: Tensor | None = None,
+        sparse: bool = False,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         # Both passes then work on the padded plan, which autograd keeps between them.
-        return super().experts(x, _pad_groups(plan), weights, base, sparse)
+        return super().experts(x, _pad_groups(plan), weights, base, sparse, adapters)
 
     def activate(self, h: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:
         return activation(h if bias is None else h.add_(bias), swiglu)
@@ -41,16 +47,22 @@ class GroupedMmBackend(FusedBackend):
         return self.routing.sum_slots(y_rows, plan.slots, plan.gate, base), h
 
     def experts_backward(
-        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights
-    ) -> tuple[Tensor, Tensor, Weights]:
+        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights, is_frozen: bool
+    ) -> tuple[Tensor, Tensor, Weights | None]:
         weights, (ends, expert) = stored.to(x.dtype), _groups(plan)
-        x_rows, dy_rows = self.routing.gather_rows(x, plan.token), self.routing.gather_rows(dy, plan.token)
+        dy_rows = self.routing.gather_rows(dy, plan.token)
+        if h is None or not is_frozen:
+            x_rows = self.routing.gather_rows(x, plan.token)
         if h is None:
             h = _project(x_rows, weights.up, weights.up_bias, ends, expert)
         u, gate = _apply_experts(dy_rows, weights.down, ends), plan.gate.unsqueeze(1)
         dh, hidden = self.activate_backward(h, u)
         d_gate = (u * hidden).sum(1, dtype=torch.float32)
-        dh.mul_(gate)
+        if weights.down_bias is not None:
+            d_gate += weights.down_bias.index_select(0, expert).mul_(dy_rows).sum(1, dtype=torch.float32)
+        dx = self.routing.sum_slots(_apply_experts(dh.mul_(gate), weights.up, ends), plan.slots, None, None)
+        if is_frozen:
+            return dx, d_gate, None
 
         d_up_bias = d_down_bias = None
         if weights.up_bias is not None:
@@ -58,12 +70,15 @@ class GroupedMmBackend(FusedBackend):
         if weights.down_bias is not None:
             gates = dy.new_empty(len(gate), ALIGNMENT).copy_(gate)
             d_down_bias = _sum_outer_products(dy_rows, gates, ends).select(2, 0)
-            d_gate += weights.down_bias.index_select(0, expert).mul_(dy_rows).sum(1, dtype=torch.float32)
         d_up = _sum_outer_products(dh, x_rows, ends)
         d_down = _sum_outer_products(dy_rows, hidden.mul_(gate), ends)
-
-        dx = self.routing.sum_slots(_apply_experts(dh, weights.up, ends), plan.slots, None, None)
         return dx, d_gate, Weights(d_up, d_up_bias, d_down, d_down_bias)
+
+    def apply_experts(self, rows: Tensor, matrices: Tensor, plan: RoutingPlan) -> Tensor:
+        return _apply_experts(rows, matrices, plan.offsets[1:])
+
+    def sum_outer_products(self, left: Tensor, right: Tensor, plan: RoutingPlan) -> Tensor:
+        return _sum_outer_products(left, right, plan.offsets[1:])
 
 
 class FusedCudaBackend(GroupedMmBackend):

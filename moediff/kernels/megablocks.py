@@ -16,7 +16,7 @@ from moediff.errors import UserError
 from moediff.kernels.grouped_mm import GroupedMmBackend
 from moediff.kernels.plan import RoutingPlan
 from moediff.kernels.routing import TorchRouting
-from moediff.kernels.weights import Weights
+from moediff.kernels.weights import Adapters, Weights
 
 MAX_ELEMENTS = 2**31  # MegaBlocks' kernels compute addresses in 32 bits.
 
@@ -37,14 +37,19 @@ class MegaBlocksBackend(GroupedMmBackend):
         super().__init__(TorchRouting())
 
     def experts(
-        self, x: Tensor, plan: RoutingPlan, weights: Weights, base: Tensor | None = None, sparse: bool = False
+        self,
+        x: Tensor,
+        plan: RoutingPlan,
+        weights: Weights,
+        base: Tensor | None = None,
+        sparse: bool = False,
+        adapters: Adapters | None = None,
     ) -> Tensor:
         # Spare rows do no harm here: the experts leave zeros in them, in both directions.
         row = torch.arange(len(plan.token), dtype=torch.int32, device=x.device)
         in_place = plan._replace(token=row, slots=torch.where(row < plan.offsets[-1], row, -1)[:, None])
-        return self.combine(
-            super().experts(self.permute(x, plan), in_place, weights, None, sparse), plan, base
-        )
+        rows = super().experts(self.permute(x, plan), in_place, weights, None, sparse, adapters)
+        return self.combine(rows, plan, base)
 
     def permute_forward(self, x: Tensor, token: Tensor, slots: Tensor) -> Tensor:
         if len(token) == 0:

@@ -2,6 +2,7 @@
 
 An operator takes only tensors and plain values, so it gets its backend by name. Weights come as they
 are stored, and their gradients go back in the same dtype, leaving out those of absent biases.
+Frozen weights get none.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor
 
 from moediff.kernels.backend import BACKENDS
+from moediff.kernels.low_rank import AdaptedExperts
 from moediff.kernels.plan import RoutingPlan
-from moediff.kernels.weights import Weights
+from moediff.kernels.weights import Adapters, Weights
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -48,7 +50,9 @@ def _like(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
-def _as_stored(gradients: Weights, weights: Parameters) -> list[Tensor]:
+def _as_stored(gradients: Parameters | None, weights: Parameters) -> list[Tensor]:
+    if gradients is None:
+        return []
     return [
         (gradient if gradient.dtype == weight.dtype else gradient.to(weight.dtype)).contiguous()
         for gradient, weight in zip(gradients, weights, strict=True)
@@ -81,11 +85,13 @@ def mlp_forward(backend: str, x: Tensor, weights: Parameters) -> tuple[Tensor, T
     return BACKENDS[backend].mlp_forward(x, Weights._make(weights).unstacked().to(x.dtype))
 
 
-@operator(lambda _, dy, x, h, weights: _like(x, *weights))
-def mlp_backward(backend: str, dy: Tensor, x: Tensor, h: Tensor, weights: Parameters) -> list[Tensor]:
+@operator(lambda _, dy, x, h, weights, is_frozen: _like(x, *([] if is_frozen else weights)))
+def mlp_backward(
+    backend: str, dy: Tensor, x: Tensor, h: Tensor, weights: Parameters, is_frozen: bool
+) -> list[Tensor]:
     stored = Weights._make(weights)
-    dx, gradients = BACKENDS[backend].mlp_backward(dy, x, h, stored.unstacked().to(x.dtype))
-    if stored.up.dim() == 3:
+    dx, gradients = BACKENDS[backend].mlp_backward(dy, x, h, stored.unstacked().to(x.dtype), is_frozen)
+    if gradients is not None and stored.up.dim() == 3:
         gradients = Weights._make(None if each is None else each.unsqueeze(0) for each in gradients)
     return [dx, *_as_stored(gradients, weights)]
 
@@ -97,14 +103,60 @@ def experts_forward(
     return BACKENDS[backend].experts_forward(x, RoutingPlan(*plan), Weights._make(weights).to(x.dtype), base)
 
 
-@operator(lambda _, dy, x, h, plan, weights: _like(x, plan[1], *weights))
+@operator(lambda _, dy, x, h, plan, weights, is_frozen: _like(x, plan[1], *([] if is_frozen else weights)))
 def experts_backward(
-    backend: str, dy: Tensor, x: Tensor, h: Tensor | None, plan: Sequence[Tensor], weights: Parameters
+    backend: str,
+    dy: Tensor,
+    x: Tensor,
+    h: Tensor | None,
+    plan: Sequence[Tensor],
+    weights: Parameters,
+    is_frozen: bool,
 ) -> list[Tensor]:
     dx, d_gate, gradients = BACKENDS[backend].experts_backward(
-        dy, x, h, RoutingPlan(*plan), Weights._make(weights)
+        dy, x, h, RoutingPlan(*plan), Weights._make(weights), is_frozen
     )
     return [dx, d_gate, *_as_stored(gradients, weights)]
+
+
+def _adapted(
+    backend: str, x: Tensor, plan: Sequence[Tensor], tensors: Parameters, scales: Sequence[float]
+) -> AdaptedExperts:
+    """`tensors` are the four weights, followed by those of `Adapters.flat`."""
+    weights, adapters = Weights._make(tensors[:4]).to(x.dtype), Adapters.of_flat(tensors[4:], scales)
+    return AdaptedExperts(BACKENDS[backend], RoutingPlan(*plan), weights, adapters)
+
+
+def _empty_adapted_outputs(_: str, x: Tensor, plan: Any, tensors: Any, *_others: Any) -> tuple[Tensor, ...]:
+    rows, has_gain = plan[0].shape[0], tensors[-1] is not None
+    return *_like(x), x.new_empty(rows, tensors[0].shape[1]), x.new_empty(rows * has_gain, x.shape[1])
+
+
+@operator(_empty_adapted_outputs)
+def adapted_forward(
+    backend: str,
+    x: Tensor,
+    plan: Sequence[Tensor],
+    tensors: Parameters,
+    scales: Sequence[float],
+    base: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _adapted(backend, x, plan, tensors, scales).forward(x, base)
+
+
+@operator(lambda _, dy, x, z_up, z_down, plan, tensors, scales: _like(x, plan[1], *tensors[4:]))
+def adapted_backward(
+    backend: str,
+    dy: Tensor,
+    x: Tensor,
+    z_up: Tensor | None,
+    z_down: Tensor | None,
+    plan: Sequence[Tensor],
+    tensors: Parameters,
+    scales: Sequence[float],
+) -> list[Tensor]:
+    dx, d_gate, *gradients = _adapted(backend, x, plan, tensors, scales).backward(dy, x, z_up, z_down)
+    return [dx, d_gate, *_as_stored(gradients, [each for each in tensors[4:] if each is not None])]
 
 
 @operator(lambda _, stream, shift, scale, dtype: stream.new_empty(stream.shape, dtype=dtype))

@@ -1,5 +1,6 @@
-"""The weights of an MLP, its activation, and the dtype of its matmuls."""
+"""The weights of an MLP and of its adapters, its activation, and the dtype of its matmuls."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,6 +54,32 @@ class Weights(NamedTuple):
         """Each expert's view of a stack. With `unbind`, autograd joins their gradients in one pass, not E."""
         parts = ([None] * len(self.up) if tensor is None else tensor.unbind() for tensor in self)
         return [Weights._make(own) for own in zip(*parts, strict=True)]
+
+
+class LowRank(NamedTuple):
+    """The adapters of a stack of matrices W [E, out, in], which stand for gain ⊙ (W + scale·BA)."""
+
+    a: Tensor  # [E, rank, in]
+    b: Tensor  # [E, out, rank]
+    gain: Tensor | None  # [E, out], under DoRA.
+    scale: float
+
+
+class Adapters(NamedTuple):
+    up: LowRank | None = None
+    down: LowRank | None = None
+
+    def flat(self) -> tuple[list[Tensor | None], list[float]]:
+        """The six tensors and the two scales, since an operator takes only lists of one type."""
+        tensors = [tensor for each in self for tensor in (each[:3] if each else [None] * 3)]
+        return tensors, [each.scale if each else 0.0 for each in self]
+
+    @classmethod
+    def of_flat(cls, tensors: Sequence[Tensor | None], scales: Sequence[float]) -> "Adapters":
+        return cls._make(
+            None if a is None or b is None else LowRank(a, b, gain, scale)
+            for (a, b, gain), scale in zip((tensors[:3], tensors[3:]), scales, strict=True)
+        )
 
 
 def activation(pre_activation: Tensor, swiglu: bool) -> Tensor:

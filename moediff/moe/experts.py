@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from moediff.kernels.plan import Choice, RoutingPlan
+from moediff.kernels.plan import Choice
 from moediff.kernels.selection import KernelModule
-from moediff.kernels.weights import MlpShape, Weights, activation, matmul_dtype
+from moediff.kernels.weights import Adapters, MlpShape, Weights, activation, matmul_dtype
 
 
 class FeedForward(KernelModule):
@@ -54,25 +53,19 @@ class Experts(KernelModule):
 
         Without a `choice`, all of `x` goes through the only expert of the stack.
         """
-        plan = None if choice is None else self.backend(x).plan(choice)
+        backend = self.backend(x)
         if self._disable_adapters or not self.adapters:
-            return self._apply_weights(self.weights, x, plan, base, sparse)
-        # The adapted weights are recomputed in backward. Keeping them would take an unsharded model's memory.
-        return checkpoint(self._adapted, x, plan, base, sparse, use_reentrant=False, preserve_rng_state=False)
-
-    def _adapted(self, x: Tensor, plan: RoutingPlan | None, base: Tensor | None, sparse: bool) -> Tensor:
-        adapted = {
+            if choice is None:
+                return backend.mlp(x, self.weights)
+            return backend.experts(x, backend.plan(choice), self.weights, base, sparse)
+        if choice is None:
+            expert = x.new_zeros(len(x), 1, dtype=torch.long)
+            choice = Choice(expert, torch.ones_like(expert, dtype=torch.float32), 1, len(x))
+        adapters = {
             name.removesuffix("_weight"): adapter(getattr(self, name))
             for name, adapter in self.adapters.items()
         }
-        return self._apply_weights(self.weights._replace(**adapted), x, plan, base, sparse)
-
-    def _apply_weights(
-        self, weights: Weights, x: Tensor, plan: RoutingPlan | None, base: Tensor | None, sparse: bool
-    ) -> Tensor:
-        if plan is None:
-            return self.backend(x).mlp(x, weights)
-        return self.backend(x).experts(x, plan, weights, base, sparse)
+        return backend.experts(x, backend.plan(choice), self.weights, base, sparse, Adapters(**adapters))
 
     def keep_only(self, first: int, count: int) -> None:
         """Drop all experts but `count` consecutive ones."""

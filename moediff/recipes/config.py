@@ -1,8 +1,8 @@
 """The config keys that the built-in recipes share."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from moediff.config.schema import RunConfig
 from moediff.config.section import Section
@@ -55,6 +55,10 @@ class BaseModelConfig(Section):
     """Checksum of all its weights in fp32. A base with a different one is refused. Default: filled in."""
     kernel: KernelName = "auto"
     """The kernel backend, if the base is one of moediff's own models."""
+    dtype: Literal["fp32", "bf16"] = "fp32"
+    """The dtype in which the frozen base, or an LCM's teacher, holds its linear layers, convolutions and
+    experts. `bf16` halves their memory, and needs `train.precision` to be `bf16` or `auto`.
+    """
 
 
 class FromBaseConfig(BuiltInConfig):
@@ -72,3 +76,16 @@ class FromBaseConfig(BuiltInConfig):
     objective: Any = None  # Its schema is known once the base is open.
     """Keys of the base's kind of objective, which replace its values. Default: the base's."""
     sample: SampleConfig = SampleConfig()
+
+    @property
+    def has_bf16_base(self) -> bool:
+        return self.base.dtype == "bf16"
+
+    @model_validator(mode="after")
+    def _check_base_dtype(self) -> Self:
+        if self.has_bf16_base and self.train.precision not in ("auto", "bf16"):
+            raise ValueError(
+                f"a base in bf16 cannot compute in {self.train.precision}. "
+                "Set train.precision=bf16, or base.dtype=fp32"
+            )
+        return self

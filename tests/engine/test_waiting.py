@@ -41,7 +41,7 @@ def order_of_work(trainer):
         noting(collectives._Route, "start", lambda *_: "send"),
         noting(collectives._Route, "finish", lambda _: "wait"),
         noting(operators, "mlp_forward", lambda *a: a[-1][0].shape[-2] == 40 and mlp(*a)),
-        noting(operators, "mlp_backward", lambda *a: a[-1][0].shape[-2] == 40 and mlp(*a)),
+        noting(operators, "mlp_backward", lambda *a: a[-2][0].shape[-2] == 40 and mlp(*a[:-1])),
         noting(operators, "experts_forward", lambda *_: "routed"),
         noting(operators, "experts_backward", lambda *_: "routed"),
     ):

@@ -19,15 +19,21 @@ def test_operators_give_the_shapes_strides_and_dtypes_that_they_promise(name, sw
     stack = Weights(torch.randn(4, width, 7), biases[0], torch.randn(4, 7, 5), biases[1])
     x, single = torch.randn(6, 7).half(), list(stack.by_expert()[0])
     stream, terms = torch.randn(2, 3, 7), torch.randn(2, 7)
+    lora = [torch.randn(4, 2, 7), torch.randn(4, width, 2), None]
+    dora = [torch.randn(4, 2, 5), torch.randn(4, 7, 2), torch.randn(4, 7)]
+    adapted = list(plan), [*stack, *lora, *([None] * 3 if swiglu else dora)], [0.5, 2.0]
     calls = {
         "sort_slots": (expert, 4),
         "permute": (x, plan.token, plan.slots),
         "combine": (x[plan.token], plan.slots, x),
         "mlp_forward": (x, single),
-        "mlp_backward": (x, x, torch.randn(6, width).half(), single),
+        "mlp_backward": (x, x, torch.randn(6, width).half(), single, False),
         "experts_forward": (x, list(plan), list(stack), x),
-        "experts_backward": (x, x, None, list(plan), list(stack)),
+        "experts_backward": (x, x, None, list(plan), list(stack), False),
+        "adapted_forward": (x, *adapted, x),
+        "adapted_backward": (x, x, None, None, *adapted),
     }
+    frozen = {operator: (*calls[operator][:-1], True) for operator in ("mlp_backward", "experts_backward")}
     if name in ("fused_cpu", "triton"):
         calls |= {
             "modulate_forward": (stream, terms, terms, x.dtype),
@@ -35,7 +41,7 @@ def test_operators_give_the_shapes_strides_and_dtypes_that_they_promise(name, sw
             "add_gated_forward": (stream, terms, stream.half()),
             "add_gated_backward": (stream, terms, stream.half()),
         }
-    for operator, arguments in calls.items():
+    for operator, arguments in [*calls.items(), *frozen.items()]:
         checks = torch.library.opcheck(
             getattr(torch.ops.moediff, operator),
             (name, *arguments),

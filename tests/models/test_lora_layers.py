@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from moediff.adapters.lora.layers import StackAdapter, adapters_off, add_adapters
+from moediff.adapters.lora.layers import adapters_off, add_adapters
 from moediff.adapters.lora.settings import LoraSettings
 from moediff.adapters.lora.targets import find_targets
 from moediff.adapters.lora.weights import initial_weights, merged_weights
@@ -31,6 +31,20 @@ INPUTS = (
 @pytest.fixture(scope="module")
 def bases():
     return {"gelu": random_dit("promoe_tc"), "swiglu": random_dit("expert_choice", "model.use_swiglu=true")}
+
+
+class NewShapes(TorchDispatchMode):
+    """Records the shapes of the tensors that are made, leaving out views and padded copies."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.shapes.add(tuple(result.shape))
+        return result
 
 
 def adapted(base, settings, change=with_random_adapters):
@@ -93,16 +107,16 @@ def test_every_adapter_gets_the_gradient_of_the_formula(bases, kernel, activatio
         assert (got - want).norm() < 2e-5 * want.norm(), name
 
 
-def test_no_adapted_stack_is_kept_for_backward(bases):
-    model, storages = adapted(bases["gelu"], DORA)[0], []
-    for module in model.modules():
-        if isinstance(module, StackAdapter):
-            module.register_forward_hook(
-                lambda *call: storages.append(StorageWeakRef(call[2].untyped_storage()))
-            )
-    output = model(*INPUTS).sample
-    assert output.requires_grad
-    assert [storage.expired() for storage in storages] == [True] * 4
+@pytest.mark.parametrize("kernel", ["fused_cpu", "grouped_mm"])
+@pytest.mark.parametrize("settings", [LORA, DORA], ids=["lora", "dora"])
+def test_neither_pass_makes_a_merged_stack_or_a_stacks_gradient(bases, kernel, settings):
+    model, targets, _ = adapted(bases["gelu"], settings)
+    use_kernel(model, kernel)
+    stacks = {(each.count, each.rows, each.columns) for each in targets if each.is_stack}
+    with NewShapes() as made:
+        model(*INPUTS).sample.sum().backward()
+    assert (4, 3, 20) in made.shapes  # The gradient of A.
+    assert not made.shapes & stacks
 
 
 @pytest.mark.parametrize("settings", [LORA, DORA], ids=["lora", "dora"])

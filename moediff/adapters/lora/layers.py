@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from moediff.adapters.lora.settings import LoraSettings
 from moediff.adapters.lora.targets import Target
-from moediff.adapters.lora.weights import Adapter
+from moediff.kernels.weights import LowRank
 from moediff.moe.experts import Experts
 
 
 class StackAdapter(nn.Module):
-    """An adapter for each expert. Called with the stack of weights, it returns the adapted stack."""
+    """An adapter for each expert. Called with the stack of weights, it returns what a backend needs."""
 
     def __init__(self, target: Target, settings: LoraSettings) -> None:
         super().__init__()
@@ -27,11 +27,21 @@ class StackAdapter(nn.Module):
             nn.Parameter(torch.empty(target.count, target.rows)) if settings.dora else None
         )
 
-    def forward(self, stack: Tensor) -> Tensor:
-        adapter = Adapter(self.lora_A, self.lora_B, self.lora_magnitude_vector)
-        with torch.autocast(stack.device.type, enabled=False):  # The sum is rounded once, by the experts.
-            precise = stack.to(torch.promote_types(stack.dtype, torch.float32))
-            return adapter.applied_to(precise, self.scale)
+    def forward(self, stack: Tensor) -> LowRank:
+        magnitude = self.lora_magnitude_vector
+        gain = None if magnitude is None else magnitude / self._row_lengths(stack)
+        return LowRank(self.lora_A, self.lora_B, gain, self.scale)
+
+    @torch.no_grad()  # As in peft, no gradient passes through the norm.
+    def _row_lengths(self, stack: Tensor) -> Tensor:
+        """The norms of the rows of W + BA, from ‖w + bA‖² = ‖w‖² + b·(2Aw + AAᵀb), without the sum itself."""
+        precise = torch.promote_types(stack.dtype, torch.float32)
+        with torch.autocast(stack.device.type, enabled=False):
+            a, b = self.lora_A.to(precise), self.scale * self.lora_B.to(precise)
+            terms = 2 * (stack @ a.mT.to(stack.dtype)) + b @ (a @ a.mT)
+            squares = torch.linalg.vector_norm(stack, dim=2, dtype=precise).square() + (b * terms).sum(2)
+        # Where the adapter cancels a row, rounding could make the sum negative.
+        return squares.clamp(min=torch.finfo(precise).tiny).sqrt()
 
 
 def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) -> Any:

@@ -1,7 +1,7 @@
 """Allocating one rank's share of a model that was built on the meta device."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class Placer:
     device: torch.device
     dtype: torch.dtype
     partition: Callable[[nn.Parameter], None] | None
+    in_bf16: Collection[torch.Tensor] = ()  # The model's parameters that get bf16 in place of `dtype`.
     placements: list[Placement] = field(default_factory=list)
     flats: list[FlatWeights] = field(default_factory=list)
 
@@ -67,12 +68,13 @@ class Placer:
         for prefix, block in list(self.model.named_modules()):
             if block not in blocks or any(uses[meta] > 1 for meta in block.parameters()):
                 continue  # A tied weight must stay one parameter.
-            kinds: dict[tuple[Hashable, bool, torch.dtype], dict[str, nn.Parameter]] = {}
+            kinds: dict[tuple[Hashable, bool, bool, torch.dtype], dict[str, nn.Parameter]] = {}
             for name, meta in block.named_parameters(prefix):
                 is_low = type(_owner(self.model, name)[0]) in LOW_PRECISION_MODULES
                 kind = (
                     group_settings.get(name),
                     self._is_split(name, meta),
+                    meta in self.in_bf16,
                     matmul_dtype if is_low else self.dtype,
                 )
                 kinds.setdefault(kind, {})[name] = meta
@@ -103,7 +105,8 @@ class Placer:
 
     def _new_parameter(self, shape: torch.Size, metas: Mapping[str, nn.Parameter]) -> nn.Parameter:
         name, meta = next(iter(metas.items()))
-        parameter = nn.Parameter(torch.zeros(shape, device=self.device, dtype=self.dtype), meta.requires_grad)
+        dtype = torch.bfloat16 if meta in self.in_bf16 else self.dtype
+        parameter = nn.Parameter(torch.zeros(shape, device=self.device, dtype=dtype), meta.requires_grad)
         is_split, expert_rank = self._is_split(name, meta), 0
         if is_split:
             assert self.expert_groups is not None

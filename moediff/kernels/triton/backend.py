@@ -30,8 +30,8 @@ class TritonBackend(FusedBlockBackend):
         return sums.sum_slots(y_rows, plan.slots, plan.gate, base), h
 
     def experts_backward(
-        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights
-    ) -> tuple[Tensor, Tensor, Weights]:
+        self, dy: Tensor, x: Tensor, h: Tensor | None, plan: RoutingPlan, stored: Weights, is_frozen: bool
+    ) -> tuple[Tensor, Tensor, Weights | None]:
         weights = stored.to(x.dtype)
         if h is None:
             h, _ = products.project_up(x, plan, weights)
@@ -39,10 +39,19 @@ class TritonBackend(FusedBlockBackend):
         d_down_bias = None
         if weights.down_bias is not None:
             d_down_bias = sums.down_bias_backward(dy, plan, weights.down_bias, d_gate)
+        dx = sums.sum_slots(products.project(dh, plan, weights.up), plan.slots, None, None)
+        if is_frozen:
+            return dx, d_gate, None
         d_down = products.weight_gradient(dy, plan.token, gated_hidden, None, plan.offsets, stored.down)
         d_up = products.weight_gradient(dh, None, x, plan.token, plan.offsets, stored.up)
-        dx = sums.sum_slots(products.project(dh, plan, weights.up), plan.slots, None, None)
         return dx, d_gate, Weights(d_up, d_up_bias, d_down, d_down_bias)
+
+    def apply_experts(self, rows: Tensor, matrices: Tensor, plan: RoutingPlan) -> Tensor:
+        return products.project(rows, plan, matrices)
+
+    def sum_outer_products(self, left: Tensor, right: Tensor, plan: RoutingPlan) -> Tensor:
+        like = left.new_empty(len(plan.offsets) - 1, left.shape[1], right.shape[1])
+        return products.weight_gradient(left, None, right, None, plan.offsets, like)
 
     def modulate_forward(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return stream_kernels.modulate(stream, shift, scale, dtype)

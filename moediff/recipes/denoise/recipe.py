@@ -37,7 +37,7 @@ from moediff.seeding import random_stream
 logger = logging.getLogger(__name__)
 
 HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
-# Paths and kernel choices may change on resume. Checksums make sure that the contents have not.
+# Paths, kernels and precision may change on resume. Checksums make sure that the contents have not.
 FREE_KEYS = (
     "model.kernel",
     "model.preset",
@@ -47,6 +47,7 @@ FREE_KEYS = (
     "text_encoder.null_caption",
     "base.path",
     "base.kernel",
+    "base.dtype",
     "base.weights",
 )
 

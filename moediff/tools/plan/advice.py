@@ -50,7 +50,9 @@ def advised(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> RunPlan:
 
 
 def workload_of(job: TrainingJob) -> Workload:
-    companions = [source.module for source in job.frozen_models.values()]
-    companions += [job.build_model()] if job.calls_average else []
+    companions = [source.module.requires_grad_(False) for source in job.frozen_models.values()]
+    average = job.build_model() if job.calls_average else None
     tokens = caption_tokens(job.config, job.network)
-    return Workload(job.network, job.build_model(), job.network.costs(tokens, job.kernel), companions)
+    return Workload(
+        job.network, job.build_model(), job.network.costs(tokens, job.kernel), companions, average
+    )

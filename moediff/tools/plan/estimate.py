@@ -79,6 +79,9 @@ def estimate(workload: Workload, setup: Setup) -> Estimate:
     sizes, frozen = workload.trained(expert_parallel), workload.frozen(expert_parallel)
     shard, slots = shard_of(sizes), _optimizer_slots(config.optimizer)
     weights = weight_bytes * (shard + shard_of(frozen) if stage == 3 else sizes.whole + frozen.whole)
+    spared = (weight_bytes - 2) * config.has_bf16_base  # The bytes that `base.dtype` saves on a weight.
+    in_bf16 = workload.in_base_dtype(expert_parallel)
+    weights -= spared * (shard_of(in_bf16) if stage == 3 else in_bf16.whole)
     # At stage 3, DeepSpeed updates fp32 weights in place, unless it offloads.
     shares_masters = stage == 3 and weight_bytes == FP32 and not (offloads_optimizer or offloads_weights)
     masters = 0 if stage == 0 or shares_masters else shard
@@ -96,11 +99,15 @@ def estimate(workload: Workload, setup: Setup) -> Estimate:
         gradients += weight_bytes * bucket + (0 if offloads_optimizer else FP32 * shard)
     # Flat weights are gathered in 16 bits, and never cast.
     is_gathered_flat = stage == 3 and not workload.has_adapters
+    called = workload.called(expert_parallel).whole
+    share_in_bf16 = workload.in_base_dtype(expert_parallel, with_companions=False).whole / called
     if stage == 3:
-        live = min(int(zero["stage3_max_live_parameters"]), workload.called(expert_parallel).whole)
-        gradients += (setup.value_bytes if is_gathered_flat else weight_bytes) * live
+        live = min(int(zero["stage3_max_live_parameters"]), called)
+        gradients += round(
+            (setup.value_bytes if is_gathered_flat else weight_bytes - spared * share_in_bf16) * live
+        )
 
-    casts_weights = setup.value_bytes < weight_bytes and stage < 3
+    casts_weights = setup.value_bytes < weight_bytes and stage < 3 and not (spared and share_in_bf16)
     return Estimate(
         state=weights + optimizer - offloaded,
         offloaded=offloaded,

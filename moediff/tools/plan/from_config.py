@@ -54,11 +54,10 @@ def workload_from_config(config: Any, trust_code: bool = False) -> Workload:
         downscale = 1 if network.sample_shape[0] in (1, 3) else VAE_DOWNSCALE
         widths = dict.fromkeys(config.adapters, ENCODER_WIDTH)
         model = adapted_model(network, config.controls.enabled, downscale, widths, encoders={})
-    companions = [network.build().requires_grad_(False)] * 2 if config.recipe == "lcm" else []
+    teacher = network.build().requires_grad_(False) if config.recipe == "lcm" else None
     kernel = config.base.kernel if hasattr(config, "base") else network.kernel
-    return Workload(
-        network, model, network.costs(caption_tokens(config, network, length), kernel), companions
-    )
+    costs = network.costs(caption_tokens(config, network, length), kernel)
+    return Workload(network, model, costs, [teacher] if teacher else [], average=teacher)
 
 
 def _network(config: Any, trust_code: bool) -> tuple[Family, int | None]:

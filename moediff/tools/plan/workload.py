@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from moediff.config.layout import Layout
+from moediff.engine.zero.frozen_weights import frozen_matmul_weights
 from moediff.families.base.costs import Costs
 from moediff.families.base.family import Family
 from moediff.models.modules import innermost_blocks, is_fixed_table
@@ -35,6 +36,7 @@ class _Weight(NamedTuple):
     is_expert: bool
     is_trained: bool
     block: int | None
+    follows_base_dtype: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class Workload:
     network: Family
     model: nn.Module  # The one in training, with any adapters.
     costs: Costs
-    companions: Sequence[nn.Module] = ()  # A teacher, a copy that follows the EMA, encoders.
+    companions: Sequence[nn.Module] = ()  # A teacher, encoders.
+    average: nn.Module | None = None  # A frozen copy that follows the EMA.
 
     @cached_property
     def weights(self) -> list[_Weight]:
@@ -50,7 +53,9 @@ class Workload:
 
     @cached_property
     def companion_weights(self) -> list[_Weight]:
-        return [weight for module in self.companions for weight in _weights(module)]
+        averaged = _weights(self.average) if self.average else []
+        others = [weight for module in self.companions for weight in _weights(module)]
+        return [*others, *(weight._replace(follows_base_dtype=False) for weight in averaged)]
 
     @cached_property
     def has_adapters(self) -> bool:
@@ -68,13 +73,18 @@ class Workload:
         own = [each for each in self.weights if not each.is_trained]
         return _sizes([*own, *self.companion_weights], expert_parallel)
 
+    def in_base_dtype(self, expert_parallel: int, with_companions: bool = True) -> Sizes:
+        """The frozen weights that `base.dtype` applies to."""
+        weights = [*self.weights, *(self.companion_weights if with_companions else [])]
+        return _sizes([each for each in weights if each.follows_base_dtype], expert_parallel)
+
     def called(self, expert_parallel: int) -> Sizes:
         """All the weights that a call of the model reads."""
         return _sizes(self.weights, expert_parallel)
 
     def largest_block(self, expert_parallel: int) -> int:
         blocks: Counter[int | None] = Counter()
-        for size, is_expert, _, block in self.weights:
+        for size, is_expert, _, block, _ in self.weights:
             blocks[block] += (block is not None) * size // (expert_parallel if is_expert else 1)
         return max(blocks.values())
 
@@ -118,9 +128,10 @@ def _weights(model: nn.Module) -> list[_Weight]:
         each: index for index, block in enumerate(innermost_blocks(model)) for each in block.parameters()
     }
     experts = {weight for layer in moe_layers(model) for weight in layer.experts.parameters()}
+    rounded = frozen_matmul_weights(model)
     return [
-        _Weight(parameter.numel(), parameter in experts, parameter.requires_grad, homes.get(parameter))
-        for name, parameter in model.named_parameters()
+        _Weight(each.numel(), each in experts, each.requires_grad, homes.get(each), each in rounded)
+        for name, each in model.named_parameters()
         if not is_fixed_table(model, name)  # Such a table becomes a buffer.
     ]
 
