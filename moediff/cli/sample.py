@@ -31,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trained_model(parser)
     add_local_rank(parser)
     parser.add_argument("--seed", type=at_least(0, MAX_INTEGER), default=0, help="default: 0")
+    for side in "height", "width":
+        parser.add_argument(
+            f"--{side}", type=at_least(1, MAX_INTEGER), metavar="PIXELS", help="default: the model's own"
+        )
     parser.add_argument(
         "--precision",
         choices=get_args(SamplePrecision),
@@ -184,6 +188,7 @@ def run(arguments: argparse.Namespace) -> None:
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS} | {"prompts": prompts},
         options=OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code),
         classes=tuple(arguments.classes or ()),
+        size=(arguments.height, arguments.width),
         conditions=ConditionRequest(
             images=_by_name(arguments, "condition"),
             encoded=_by_name(arguments, "encoded"),

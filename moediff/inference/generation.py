@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.config.limits import MAX_TOKENS
 from moediff.config.section import validate
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.images import samples_to_bytes
-from moediff.data.shapes import Shape
+from moediff.data.shapes import Shape, spell_shape
 from moediff.diffusion.config import ObjectiveConfig, SampleConfig, SamplePrecision
 from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import Steering, numbered_labels, numbered_noises, sample
 from moediff.distributed.device import tf32_matmuls
+from moediff.errors import UserError, either
 from moediff.families.base.conditioning import Conditioning, Forward
 from moediff.families.base.stored import StoredModel, Usage
 
@@ -39,6 +42,37 @@ class ImageMaker:
     @property
     def prompts(self) -> Sequence[Any]:
         return self.conditioning.prompts(self.settings)
+
+    def at_size(self, height: int | None, width: int | None, patch_size: int | None) -> Self:
+        """For images of this many pixels. A side that is None stays as it is.
+
+        `patch_size` is None for a network that takes only its own size.
+        """
+        downscale = self.vae.downscale if self.vae else 1
+        channels, *own = self.shape[0], *(side * downscale for side in self.shape[1:])
+        size = [own[0] if height is None else height, own[1] if width is None else width]
+        if size == own:
+            return self
+        if patch_size is None:
+            raise UserError(
+                f"This model makes only images of {spell_shape(own)} pixels. Leave out the height and width."
+            )
+        stride = patch_size * downscale
+        for name, side in zip(("height", "width"), size, strict=True):
+            if not isinstance(side, Integral) or side < 1:
+                raise UserError(f"The {name} should be a positive whole number of pixels, not {side!r}.")
+            if side % stride:
+                below = side // stride * stride
+                raise UserError(
+                    f"The {name} must be a multiple of {stride} pixels for this model, and {side} is not. "
+                    f"Use {either(filter(None, (below, below + stride)))}."
+                )
+        if (tokens := size[0] * size[1] // stride**2) > MAX_TOKENS:
+            raise UserError(
+                f"An image of {spell_shape(size)} pixels has {tokens:,} tokens, and the limit is "
+                f"{MAX_TOKENS:,}. Ask for a smaller one."
+            )
+        return replace(self, shape=(channels, int(size[0]) // downscale, int(size[1]) // downscale))
 
     def labels(self, seed: int, numbers: Sequence[int]) -> list[int]:
         """Which of the `prompts` each of these samples shows."""

@@ -117,6 +117,8 @@ class MoEDiffPipeline(DiffusionPipeline):
         self,
         class_labels: Sequence[int | str] | int | str,
         *,
+        height: int | None = None,
+        width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         solver: str | None = None,
@@ -128,6 +130,8 @@ class MoEDiffPipeline(DiffusionPipeline):
         callback_on_step_end_tensor_inputs: Sequence[str] = ("latents",),
     ) -> ImagePipelineOutput | tuple[Any]:
         """Generate one image for each label or class name, in one batch. Defaults are the run's settings.
+
+        `height` and `width` count pixels, and each is the model's own by default.
 
         With `seed`, image i starts from the same noise as image i of `moediff sample`. Otherwise the noise
         comes from `generator`, or from torch's global one. `output_type` is `"pil"`, `"np"` or `"pt"` for
@@ -143,7 +147,7 @@ class MoEDiffPipeline(DiffusionPipeline):
             raise UserError("Give a seed or a generator, not both.")
         maker = image_maker(
             self, {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
-        )
+        ).at_size(height, width, self.transformer.settings.patch_size)
         labels = [
             self._label(each)
             for each in ([class_labels] if isinstance(class_labels, int | str) else class_labels)

@@ -24,7 +24,7 @@ from moediff.models.diffusers_parts import BlockEmbedding
 from moediff.models.dit_blocks import Block, Head
 from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
-from moediff.models.embeddings import TimestepEmbedding
+from moediff.models.embeddings import TimestepEmbedding, stretched_positions
 from moediff.moe.context import RoutingContext
 from moediff.moe.initializers import materialize, parameter_device, seed_from_torch
 from moediff.moe.layer import MoELayer
@@ -32,7 +32,7 @@ from moediff.moe.layer import MoELayer
 
 @dataclass
 class DiTOutput(BaseOutput):
-    sample: Tensor  # [B, C or 2C, size, size]; the first C channels are the prediction.
+    sample: Tensor  # [B, C or 2C, H, W]; the first C channels are the prediction.
     losses: dict[str, Tensor]  # Auxiliary losses, weighted and summed over the layers; empty in eval mode.
     statistics: dict[str, Tensor]  # For `Router.observe`, by the router's module name.
     metrics: dict[str, Tensor]  # What the routers did, as `expert_load/<block>` and so on.
@@ -114,15 +114,17 @@ class DiT(ModelMixin, ConfigMixin):
         return super().from_pretrained(pretrained_model_name_or_path, **options)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, *, routing: RoutingContext | None = None) -> DiTOutput:
-        """Denoise `x` [B, C, size, size] at timesteps `t` [B] with labels `y` [B].
+        """Denoise `x` [B, C, H, W] at timesteps `t` [B] with labels `y` [B].
 
+        H and W may be any multiples of the patch size.
         The label `num_classes` stands for no class. Labels are used as given: dropping them in
         training is the caller's job, since it knows which random numbers the run should see.
         """
-        self._check_shape(x)
+        grid = self._grid_of(x)
         stream_dtype = torch.promote_types(x.dtype, torch.float32)
         patches = self.patch_embedding(x.to(matmul_dtype(self.patch_embedding.weight)))
-        stream = patches.flatten(2).mT.contiguous().to(stream_dtype) + self.position_table
+        positions = stretched_positions(self.position_table, *grid)
+        stream = patches.flatten(2).mT.contiguous().to(stream_dtype) + positions
         context = replace(routing or RoutingContext(), sequence=self.sequence, defers_losses=True)
         stream = context.own_tokens(stream).contiguous()
         condition = self.timestep_embedding(t).to(stream_dtype) + self._embed_labels(y)
@@ -135,7 +137,7 @@ class DiT(ModelMixin, ConfigMixin):
             own = condition
             if index and self.block_embeddings:
                 own = self.block_embeddings[str(index)](t, y, stream_dtype)
-            output = block(stream, own, is_null, context)
+            output = block(stream, own, is_null, context, grid)
             stream = output.tokens
             for name, loss in output.losses.items():
                 losses[name] = losses.get(name, 0) + loss
@@ -147,7 +149,8 @@ class DiT(ModelMixin, ConfigMixin):
                 layer = cast(MoELayer, block.mlp)
         if loss_terms:  # One collective for all layers, after they have all run.
             losses = layer.finish_losses(loss_terms, is_null, context) | losses
-        return DiTOutput(self.head(stream, condition, self.sequence).to(x.dtype), losses, statistics, metrics)
+        sample = self.head(stream, condition, self.sequence, grid)
+        return DiTOutput(sample.to(x.dtype), losses, statistics, metrics)
 
     def configure_sequence_parallel(self, group: SequenceGroup) -> None:
         """From now on, work on this rank's slice of the tokens. Inputs and outputs stay whole."""
@@ -169,11 +172,15 @@ class DiT(ModelMixin, ConfigMixin):
         for block in self.blocks:
             cast(Block, block).is_compiled = enabled
 
-    def _check_shape(self, x: Tensor) -> None:
-        if x.shape[1:] != self.settings.sample_shape:
+    def _grid_of(self, x: Tensor) -> tuple[int, int]:
+        """The rows and columns of patches in `x`."""
+        channels, patch = self.settings.in_channels, self.settings.patch_size
+        if x.dim() != 4 or x.shape[1] != channels or any(side % patch or not side for side in x.shape[2:]):
             raise UserError(
-                f"The model takes samples of shape {self.settings.sample_shape}, not {tuple(x.shape[1:])}."
+                f"The model takes samples of shape {self.settings.sample_shape}, or with other sides that "
+                f"are multiples of {patch}, not {tuple(x.shape[1:])}."
             )
+        return x.shape[2] // patch, x.shape[3] // patch
 
     def _embed_labels(self, y: Tensor) -> Tensor:
         try:

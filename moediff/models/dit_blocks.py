@@ -22,6 +22,10 @@ from moediff.moe.layer import LayerOutput, MoELayer
 from moediff.moe.routers.building import router_class
 from moediff.moe.user_modules import build_user_module, parameter_dtype
 
+Grid = tuple[int, int]  # The rows and the columns of a sample's patches.
+# Each bucket needs a graph for each kind of block. Beyond its own limit of 8, torch would stop compiling.
+MAX_GRAPHS = 256
+
 
 def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[Tensor, ...]:
     """`count` tensors [B, D] in the condition's dtype: in bf16, `1 + scale` would lose a small scale."""
@@ -129,7 +133,7 @@ class Block(KernelModule):
     def __init__(self, config: DiTConfig, index: int) -> None:
         super().__init__()
         self.gradient_checkpointing = self.is_compiled = False
-        self.moe, self.grid_size = config.moe, config.input_size // config.patch_size
+        self.moe, self.own_grid = config.moe, config.grid
         self.modulation = nn.Linear(config.hidden_size, 6 * config.hidden_size)
         self.attention_norm, self.mlp_norm = _norm(config), _mlp_norm(config)
         self.attention = _attention(config)
@@ -143,23 +147,30 @@ class Block(KernelModule):
             self.mlp = FeedForward(MlpShape(config.hidden_size, config.mlp_width, swiglu))
 
     def forward(
-        self, stream: Tensor, condition: Tensor, is_null: Tensor, context: RoutingContext
+        self,
+        stream: Tensor,
+        condition: Tensor,
+        is_null: Tensor,
+        context: RoutingContext,
+        grid: Grid | None = None,
     ) -> LayerOutput:
+        """Without a `grid`, the sample has the model's own size."""
         compute: Callable[..., LayerOutput] = self._compute
         # Previews and a falling capacity change the shapes, and each shape would be compiled anew.
         if self.is_compiled and self.training and (self.moe is None or self.moe.is_settled(context.step)):
             compute, context = partial(_compiled_computation(), self), replace(context, step=None)
+        inputs = stream, condition, is_null, context, grid or self.own_grid
         # Recomputing inside the block reuses the weights that ZeRO-3 gathers for its backward pass.
         if self.gradient_checkpointing and self.training:
-            return self._gradient_checkpointing_func(compute, stream, condition, is_null, context)
-        return compute(stream, condition, is_null, context)
+            return self._gradient_checkpointing_func(compute, *inputs)
+        return compute(*inputs)
 
     def _compute(
-        self, stream: Tensor, condition: Tensor, is_null: Tensor, context: RoutingContext
+        self, stream: Tensor, condition: Tensor, is_null: Tensor, context: RoutingContext, shape: Grid
     ) -> LayerOutput:
         backend, dtype = self.backend(stream), matmul_dtype(self.modulation.weight)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation_terms(self.modulation, condition, 6)
-        grid = TokenGrid(self.grid_size, self.grid_size, stream.device, context.sequence)
+        grid = TokenGrid(*shape, stream.device, context.sequence)
         tokens = modulate(backend, self.attention_norm, stream, shift, scale, dtype)
         mixed = _checked(self.attention, self.attention(tokens, grid), stream)
         stream = backend.add_gated(stream, gate, mixed)
@@ -176,6 +187,7 @@ class Block(KernelModule):
 def _compiled_computation() -> Callable[..., LayerOutput]:
     """All blocks of one kind share a graph. It leaves out their hooks, in which ZeRO-3 gathers weights."""
     compiled = torch.compile(Block._compute, dynamic=False)
+    compiled = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)(compiled)
     # Backward runs outside autocast. Traced inside it, the routers' gradients would be rounded.
     return torch._functorch.config.patch(backward_pass_autocast="off")(compiled)
 
@@ -185,17 +197,23 @@ class Head(KernelModule):
 
     def __init__(self, config: DiTConfig, out_channels: int) -> None:
         super().__init__()
-        self.patch_size, self.grid_size = config.patch_size, config.input_size // config.patch_size
+        self.patch_size, self.own_grid = config.patch_size, config.grid
         self.modulation = nn.Linear(config.hidden_size, 2 * config.hidden_size)
         self.norm = _norm(config)
         self.linear = nn.Linear(config.hidden_size, config.patch_size**2 * out_channels)
 
-    def forward(self, stream: Tensor, condition: Tensor, sequence: SequenceGroup | None = None) -> Tensor:
+    def forward(
+        self,
+        stream: Tensor,
+        condition: Tensor,
+        sequence: SequenceGroup | None = None,
+        grid: Grid | None = None,
+    ) -> Tensor:
         shift, scale = modulation_terms(self.modulation, condition, 2)
         dtype = matmul_dtype(self.linear.weight)
         patches = self.linear(modulate(self.backend(stream), self.norm, stream, shift, scale, dtype))
         if sequence is not None:
             patches = sequence.gather(patches)
-        grid, patch = self.grid_size, self.patch_size
-        patches = patches.view(len(stream), grid, grid, patch, patch, -1)
-        return patches.permute(0, 5, 1, 3, 2, 4).reshape(len(stream), -1, grid * patch, grid * patch)
+        (rows, columns), patch = grid or self.own_grid, self.patch_size
+        patches = patches.view(len(stream), rows, columns, patch, patch, -1)
+        return patches.permute(0, 5, 1, 3, 2, 4).reshape(len(stream), -1, rows * patch, columns * patch)

@@ -35,7 +35,9 @@ class DiTConfig(Section):
     preset: str | None = None
     """The name of a published model. Other keys override its values one by one, inside `moe` too."""
     input_size: Side = 32
-    """The side of a latent, or of an image if there is no `vae`. Images are resized to match."""
+    """The side of a latent, or of an image if there is no `vae`. Images are resized to match.
+    Buckets have about the same area. It may differ from that of `init_from`.
+    """
     patch_size: PositiveInt = 2
     """The side of a patch. It must divide the input size."""
     in_channels: Width = 4
@@ -89,6 +91,12 @@ class DiTConfig(Section):
     @property
     def sample_shape(self) -> tuple[int, int, int]:
         return self.in_channels, self.input_size, self.input_size
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """The rows and the columns of patches at the model's own size."""
+        side = self.input_size // self.patch_size
+        return side, side
 
     @property
     def tokens_per_sample(self) -> int:

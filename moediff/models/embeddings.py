@@ -21,6 +21,19 @@ def position_table(grid_size: int, hidden_size: int) -> Tensor:
     return torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1).float()[None]
 
 
+def stretched_positions(table: Tensor, rows: int, columns: int) -> Tensor:
+    """A square grid's `table` [1, T, D], resampled to [1, rows · columns, D].
+
+    The corners stay where they are, so no position lies outside those that the model was trained on.
+    """
+    side = math.isqrt(table.shape[1])
+    if rows == columns == side:
+        return table
+    grid = table.to(torch.promote_types(table.dtype, torch.float32)).unflatten(1, (side, side))
+    grid = F.interpolate(grid.movedim(3, 1), (rows, columns), mode="bicubic", align_corners=True)
+    return grid.flatten(2).mT
+
+
 def timestep_features(timesteps: Tensor, frequency_shift: int = 0) -> Tensor:
     """[B] → [B, 256], cosines first. Always fp32: bf16 cannot tell 997 from 996.
 

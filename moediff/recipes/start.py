@@ -6,8 +6,9 @@ the config gives replace them.
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -64,7 +65,8 @@ class Start:
             inherited = Saved(self.constants, (self.stored and self.stored.usage.text_encoder) or default)
             run = user_path(config.output_dir)
             text = TextSettings(config.text_encoder or default, config.sample.prompts, inherited, run)
-        return TrainingData(self.network, config.data, getattr(config, "vae", None), text)
+        opened = partial(TrainingData, self.network, config.data, getattr(config, "vae", None), text)
+        return _as_the_run_began(opened, config) if config.data.buckets and text is None else opened()
 
     def with_classes(self, count: int) -> "Start":
         """Take the number of classes from the data. This is for a network whose weights are all trained."""
@@ -133,6 +135,21 @@ def open_start(key: str, source: str, weights: WeightsName | None, trust_code: b
         return open_model(source, weights, OpenOptions(trust_code=trust_code))
     except UserError as error:
         raise UserError(f"{key}: {error}") from error
+
+
+def _as_the_run_began(opened: Callable[..., TrainingData], config: Any) -> TrainingData:
+    """Earlier releases gave a DiT one bucket despite `data.buckets`, and such a run must still resume."""
+    newest = next(readable_checkpoints(user_path(config.output_dir)), None)
+    if newest is None or not newest.run.config.get("data", {}).get("buckets"):
+        return opened()
+    with suppress(UserError):  # That run's cache has one bucket too, and is refused here.
+        if (data := opened()).fingerprint == newest.run.data_fingerprint:
+            return data
+    with suppress(UserError):
+        if (data := opened(one_size=True)).fingerprint == newest.run.data_fingerprint:
+            logger.warning("This run began with one bucket, and keeps it. A new run would get several.")
+            return data
+    return opened()
 
 
 def _source_of_settings(

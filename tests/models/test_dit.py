@@ -106,8 +106,11 @@ def test_weights_may_be_bfloat16(preset):
 def test_mistaken_inputs_are_named():
     with pytest.raises(UserError, match="no null label"):
         random_model("dit_s", class_dropout_prob=0)(*inputs(1000))
-    with pytest.raises(UserError, match=r"shape \(4, 8, 8\)"):
-        random_model("dit_s")(torch.zeros(1, 4, 16, 16), *inputs(0)[1:])
+    for shape in (3, 8, 8), (4, 8, 7), (4, 0, 8), (8, 8):
+        with pytest.raises(
+            UserError, match=r"shape \(4, 8, 8\), or with other sides that are multiples of 2"
+        ):
+            random_model("dit_s")(torch.zeros(1, *shape), *inputs(0)[1:])
     with pytest.raises(UserError, match="Did you mean depth"):
         build_model("dit_s", dept=2)
 

@@ -12,12 +12,11 @@ from torch import Tensor
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.diffusion.config import DdpmConfig
 from moediff.errors import UserError
-from moediff.families.base.stored import StoredModel, Usage
+from moediff.families.base.stored import StoredModel
 from moediff.families.dit.diffusers_names import EMBEDDINGS, NULL_LABEL, diffusers_names
 from moediff.kernels.backend import NORM_EPSILON
 from moediff.models.dit import DiT
-from moediff.models.dit_config import DiTConfig
-from moediff.models.embeddings import timestep_features
+from moediff.models.embeddings import position_table, timestep_features
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ NOTABLE_ERROR = 0.01
 def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
     usage, config, objective = stored.usage, stored.network.settings, stored.usage.objective
     vae = load_vae(usage.vae)[0] if usage.vae else None
-    if misfits := _misfits(config, usage, vae):
+    if misfits := _misfits(stored, vae):
         raise UserError(
             f"diffusers' DiTPipeline cannot hold this model: {'; '.join(misfits)}.\nLeave out --format."
         )
@@ -66,7 +65,10 @@ def write_dit_pipeline(stored: StoredModel, folder: Path) -> None:
     pipeline.save_pretrained(folder)
 
 
-def _misfits(config: DiTConfig, usage: Usage, vae: Vae | None) -> list[str]:
+def _misfits(stored: StoredModel, vae: Vae | None) -> list[str]:
+    config, usage = stored.network.settings, stored.usage
+    # diffusers stores no positions, and computes these. The margin allows for weights saved in 16 bits.
+    shift = stored.tensor("position_table") - position_table(config.grid[0], config.hidden_size)
     problems = {
         "it has experts": config.moe is not None,
         "its objective is not ddpm": not isinstance(usage.objective, DdpmConfig),
@@ -76,6 +78,7 @@ def _misfits(config: DiTConfig, usage: Usage, vae: Vae | None) -> list[str]:
         "its VAE shifts the latents": vae is not None and vae.shift != 0,
         "its VAE has a latents_mean or a latents_std": vae is not None and vae.has_statistics,
         "it has classes of your own": bool(config.own_classes),
+        "its positions were stretched from another input_size": shift.abs().max() > 0.01,
         "it has qk_norm": config.qk_norm,
         "its MLPs are not GELU at 4 times the hidden size": config.use_swiglu or config.mlp_ratio != 4,
         "its heads do not add up to the hidden size": config.head_dim

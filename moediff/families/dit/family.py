@@ -32,6 +32,7 @@ class DiTFamily(BuiltInFamily):
     title = "DiT"
     classes = {"DiT": "moediff.models.dit"}  # noqa: RUF012
     changeable_keys = None
+    takes_any_size = True
     output_weight = "head.linear.weight"
     uses_moediff_pipeline = True
 

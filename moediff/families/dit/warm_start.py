@@ -1,4 +1,4 @@
-"""A DiT that starts from another's weights. It may gain experts, or other classes."""
+"""A DiT that starts from another's weights. It may gain experts, other classes or another size."""
 
 import logging
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel
 from moediff.families.dit.upcycling import Upcycling
 from moediff.models.dit_weights import InitialWeights
+from moediff.models.embeddings import stretched_positions
 
 logger = logging.getLogger(__name__)
 
-LABEL_TABLE = "label_embedding.weight"
+LABEL_TABLE, POSITION_TABLE = "label_embedding.weight", "position_table"
 
 
 def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence[str] | None) -> RangeReader:
@@ -34,16 +35,20 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
         if stored.shapes.get(name) != fresh.shapes.get(name) and not (upcycling and upcycling.replaces(name))
     ]
     # Another number of heads fits the same tensors, but would read them wrongly.
-    if not all(name.endswith(LABEL_TABLE) for name in misfits) or "num_heads" in changes:
+    if not all(name.endswith((LABEL_TABLE, POSITION_TABLE)) for name in misfits) or "num_heads" in changes:
         raise UserError(
             f"init_from {stored.origin} does not fit this model: {'; '.join(changes.values())}.\n"
-            "Keep the model's shape; only its classes may change, and a dense model may gain experts. "
-            "With recipe=denoise, the keys that `model` leaves out are the stored model's."
+            "Keep the model's shape; only its classes and input_size may change, and a dense model may gain "
+            "experts. With recipe=denoise, the keys that `model` leaves out are the stored model's."
         )
     if "num_classes" not in changes and (renamed := stored.renamed_class(class_names)):
         changes["class_names"] = renamed
     new_labels = LABEL_TABLE in misfits or "num_classes" in changes or "class_names" in changes
-    notes = [*changes.values(), *(["the label table is new, and all else is kept"] if new_labels else [])]
+    notes = [
+        *changes.values(),
+        *(["the positions are stretched to fit"] if POSITION_TABLE in misfits else []),
+    ]
+    notes += ["the label table is new, and all else is kept"] if new_labels else []
     if notes:
         logger.info("Unlike in the stored model, %s.", "; ".join(notes))
     if upcycling:
@@ -52,6 +57,8 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
     def read(name: str, start: int, stop: int) -> Tensor:
         if new_labels and name.endswith(LABEL_TABLE):
             return fresh(name, start, stop)
+        if name == POSITION_TABLE:
+            return stretched_positions(stored.tensor(name), *fresh.config.grid).flatten()[start:stop]
         if upcycling and upcycling.replaces(name):
             return upcycling(name, start, stop)
         return stored.read(name, start, stop)

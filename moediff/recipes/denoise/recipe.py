@@ -191,6 +191,7 @@ class DenoisingRecipe(Recipe):
             logger.warning(
                 "sample.clip cuts the VAE's latents off at ±1, which spoils the samples. Remove it."
             )
+        self.data.require_whole_slices(config.parallel.sequence_parallel)
         config.sample.require_fit(config.objective, self.network.sample_shape[0], has_null)
 
     def _dropout(self) -> float:

@@ -1,6 +1,7 @@
 """`TrainingData`: a source together with the encoders and the conditioning of the network that it feeds."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moediff.config.layout import divisors
 from moediff.data.cache.manifest import continuing_cache
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.data.detection import with_found_kind
@@ -28,9 +30,14 @@ class TrainingData:
     """An example's `data` is an image in [-1, 1], or a latent's mean if the example also has a `std`."""
 
     def __init__(
-        self, network: Family, config: DataConfig, vae: VaeConfig | None, text: TextSettings | None = None
+        self,
+        network: Family,
+        config: DataConfig,
+        vae: VaeConfig | None,
+        text: TextSettings | None = None,
+        one_size: bool = False,
     ) -> None:
-        """`text` matters only to a network that is conditioned on captions."""
+        """`text` matters only to a network that is conditioned on captions. `one_size` overrules buckets."""
         config, self.evidence = with_found_kind(config, network.condition)
         config.require_condition(network.condition)  # Before any encoder is loaded.
         self.vae: Vae | None = None
@@ -46,7 +53,7 @@ class TrainingData:
             network.sample_shape,
             self.vae,
             network.condition,
-            patch_size=network.patch_size if network.takes_any_size else None,
+            patch_size=network.patch_size if network.takes_any_size and not one_size else None,
             caption_width=caption_width(network, config) if reads_text else 0,
             num_classes=network.num_classes or 1,
         )
@@ -110,6 +117,20 @@ class TrainingData:
         if self.evidence:
             origin = f"{origin} (read as data.kind={config.kind}, since it has {self.evidence})"
         return f"{origin or config.kind}, {len(self):,} {samples}{source.describe_files()}"
+
+    def require_whole_slices(self, ranks: int) -> None:
+        """Refuse buckets whose tokens the `ranks` of a sequence group cannot share equally."""
+        model, sizes = self.source.model, self.source.buckets.sizes
+        if self.buckets is None or model.patch_size is None:
+            return
+        stride = model.patch_size * model.downscale
+        tokens = {sizes[n]: math.prod(sizes[n]) // stride**2 for n in np.unique(self.buckets)}
+        if odd := next((size for size, count in tokens.items() if count % ranks), None):
+            raise UserError(
+                f"parallel.sequence_parallel is {ranks}, but it must divide the {tokens[odd]} tokens of the "
+                f"bucket of {spell_shape(odd)} pixels.\nValues that suit all buckets: "
+                f"{either(divisors(math.gcd(*tokens.values())))}. Or set data.buckets=false."
+            )
 
     def caption(self, index: int) -> str:
         """The text that `read` takes without `random`."""

@@ -55,6 +55,8 @@ def _from_data(
     if config.kind == "synthetic":
         raise UserError("Synthetic data are random numbers.")
     data = TrainingData(stored.network, config, stored.usage.vae)
+    if data.buckets is not None:
+        raise UserError("They come in buckets of several sizes, and the maps need one.")
     is_same = state.data_fingerprint in (IMPORTED, data.fingerprint)
     if not is_same or data.source.num_classes != stored.network.num_classes:
         raise UserError(f"{config.path or config.kind} does not hold the data that the model was trained on.")

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -57,6 +58,10 @@ class Request:
     options: OpenOptions
     conditions: ConditionRequest
     classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
+    size: tuple[int | None, int | None] = (
+        None,
+        None,
+    )  # Height and width in pixels; None for the model's own.
 
     @property
     def is_sweep(self) -> bool:
@@ -118,7 +123,15 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
                 f"{', or use --class' if stored.network.condition == 'label' else ''}."
             )
         classes = _labels(request, stored, source)
-        model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
+        model: dict[str, Any] = {
+            "step": stored.step,
+            "weights": stored.weights,
+            "model": _fingerprint(module),
+        }
+        tokens = stored.network.tokens_per_sample
+        if (sized := _at_size(default, request, stored, source)) is not default:
+            default, model["shape"] = sized, sized.shape
+            tokens = math.prod(sized.shape[1:]) // stored.network.patch_size**2
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
             replace(
@@ -147,9 +160,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
         samples = min(num, makers[0].settings.batch_size)
-        job = Job(
-            module, request.kernel, dtype, samples, stored.network.tokens_per_sample, has_backward=False
-        )
+        job = Job(module, request.kernel, dtype, samples, tokens, has_backward=False)
         kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
         use_kernel(module, kernel)
         logger.info("Sampling in %s with the backend %s.", request.precision, kernel)
@@ -161,6 +172,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             request.out / name if request.is_sweep else request.out, maker.labels(request.seed, range(num))
         )
         settings = {
+            "shape": None,  # The model's own, as in the folders of earlier releases.
             **model,
             "seed": request.seed,
             "precision": request.precision,
@@ -172,6 +184,18 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
             _fill(folder, settings, maker, request.seed, cluster)
+
+
+def _at_size(maker: Any, request: Request, stored: StoredModel, source: str) -> Any:
+    network = stored.network
+    if request.size == (None, None):
+        return maker
+    if isinstance(maker, ConditionedMaker | PreviewMaker):
+        reason = "its recipe's preview()" if isinstance(maker, PreviewMaker) else "its conditional adapters"
+        raise UserError(f"The size of {source}'s images is set by {reason}. Leave out --height and --width.")
+    if stored.lacks_vae:
+        raise UserError(f"--height and --width count pixels, and {source} names no VAE. Give one with --vae.")
+    return maker.at_size(*request.size, network.patch_size if network.takes_any_size else None)
 
 
 def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
