@@ -57,6 +57,11 @@ class RunState(BaseModel):
     optimizer_groups: dict[str, dict[str, bool | int | float]] = {}
     log_window: dict[str, list[float]] = {}
 
+    @property
+    def has_new_classes(self) -> bool:
+        """Whether this is a LoRA whose own label table replaces its base's."""
+        return bool((self.config.get("lora") or {}).get("new_classes"))
+
 
 class Manifest(BaseModel):
     run: RunState

@@ -110,7 +110,10 @@ def open_base(checkpoint: Checkpoint, options: OpenOptions = DEFAULT_OPTIONS) ->
             f"{base.origin} is not the base of {checkpoint.folder}: its checksum is {base.checksum}, "
             f"not {recorded['checksum']}.\n{cure}"
         )
-    if changes := base.network.changes_since(checkpoint.run.architecture):
+    architecture = dict(checkpoint.run.architecture)
+    if checkpoint.run.has_new_classes:
+        del architecture["num_classes"]
+    if changes := base.network.changes_since(architecture):
         raise UserError(
             f"{base.origin} is not the base of {checkpoint.folder}: {'; '.join(changes)}.\n{cure}"
         )

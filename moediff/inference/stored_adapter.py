@@ -53,6 +53,11 @@ def _of_run(run: Path, network: Family, weights: WeightsName | None) -> tuple[St
     config = checkpoint.run.config
     if not config.get("lora"):
         raise UserError(f"{run} is no LoRA run. To adapt this model, give it as base.path alone.")
+    if checkpoint.run.has_new_classes:
+        raise UserError(
+            f"{run} has its own classes, which the base lacks.\n"
+            "Give it as base.path alone, to adapt its merged model. To extend it, raise its train.steps."
+        )
     try:
         settings, targets = checked_settings(checkpoint, network)
     except DamagedCheckpointError:

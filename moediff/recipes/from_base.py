@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 class FromBaseRecipe(DenoisingRecipe):
     defining_sections: tuple[str, ...] = ("base", *DenoisingRecipe.defining_sections)
+    cure_for_classes = "To get a new label table, train all weights: recipe=denoise with init_from."
 
     @classmethod
     def starting_point(cls, config: Any, trust_code: bool = False) -> Start:
@@ -56,18 +57,20 @@ class FromBaseRecipe(DenoisingRecipe):
             if data.source.num_classes > classes:
                 raise UserError(
                     f"The base has {classes} classes, but the data have {data.source.num_classes}.\n"
-                    "To get a new label table, train all weights: recipe=denoise with init_from."
+                    f"{self.cure_for_classes}"
                 )
             if data.source.num_classes < classes:
                 logger.warning(
-                    "The base has %d classes, and the data have %d, which train as its first ones.",
+                    "The base has %d classes, and the data have %d, which train as its first ones. %s",
                     classes,
                     data.source.num_classes,
+                    self.cure_for_classes,
                 )
             if renamed := start.stored.renamed_class(data.class_names):
                 logger.warning(
-                    "The data name their classes otherwise than the base: %s. Its label table is kept.",
+                    "The data name their classes otherwise than the base: %s. Its label table is kept. %s",
                     renamed,
+                    self.cure_for_classes,
                 )
         return start
 
@@ -75,7 +78,9 @@ class FromBaseRecipe(DenoisingRecipe):
         super().set_up(start, notes)
         if names := self.class_names:  # The classes that the data lack keep the base's names.
             others = self.base.class_names or list(map(str, range(self.num_classes)))
-            self.class_names = [*names, *others[len(names) :]]
+            self.class_names = [*names, *others[len(names) : self.num_classes]]
+        elif (names := self.base.class_names) and self.num_classes > len(names):
+            self.class_names = [*names, *map(str, range(len(names), self.num_classes))]
 
     def make_job(self) -> TrainingJob:
         origin = Path(self.base.origin)

@@ -145,13 +145,13 @@ def test_a_model_section_must_say_that_it_is_diffusers_dit(tmp_path, shares_embe
     assert_same_outputs(initial_model(recipe_for(tmp_path, *start, model, hint)), theirs)
 
 
-def test_a_base_takes_data_with_fewer_classes_and_none_with_more(published, tmp_path):
+def test_a_base_takes_data_with_fewer_classes_and_keeps_its_own_if_asked_to(published, tmp_path):
     lora = "recipe=lora", "lora.rank=2"
     recipe = recipe_for(tmp_path, *lora, f"base.path={published}")
     assert recipe.class_names == [*CLASSES, *open_model(published).class_names[3:]]
     two = save_dit_pipeline(tmp_path / "dit", their_dit(num_embeds_ada_norm=2))
     with pytest.raises(UserError, match="The base has 2 classes, but the data have 3"):
-        recipe_for(tmp_path, *lora, f"base.path={two}")
+        recipe_for(tmp_path, *lora, f"base.path={two}", "lora.new_classes=false")
 
 
 @pytest.mark.thorough

@@ -37,10 +37,11 @@ def recipe_for(folder, name, *overrides):
 
 
 def two_steps(recipe, cluster):
+    plan = plan_for(recipe, cluster)
+    planned = estimate(workload_of(job_of(recipe)), Setup(recipe.config, plan.layout, plan.deepspeed_file))
     trainer = make_trainer(recipe, cluster)
-    batches, plan = trainer.batches(), plan_for(recipe, cluster)
+    batches = trainer.batches()
     steps = [trainer.step(batches).scalars() for _ in range(2)]
-    setup = Setup(recipe.config, plan.layout, plan.deepspeed_file)
     models = {"model": trainer.model, "average": trainer.average, **trainer.frozen}
     return {
         "steps": [{key: value.item() for key, value in step.items()} for step in steps],
@@ -51,7 +52,7 @@ def two_steps(recipe, cluster):
             if internals.local_weights(placed.parameter).dtype == torch.bfloat16
         ],
         "bytes": state_bytes(trainer),
-        "planned": estimate(workload_of(job_of(recipe)), setup).state,
+        "planned": planned.state,
     }
 
 

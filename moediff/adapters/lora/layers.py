@@ -44,8 +44,10 @@ class StackAdapter(nn.Module):
         return squares.clamp(min=torch.finfo(precise).tiny).sqrt()
 
 
-def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) -> Any:
-    """Freeze `model` and add its adapters. The parameters of both are on the meta device."""
+def add_adapters(
+    model: Any, targets: Sequence[Target], settings: LoraSettings, tables: Sequence[str] = ()
+) -> Any:
+    """Freeze all of `model` but its label `tables`, and add its adapters. All are on the meta device."""
     model.requires_grad_(False)
     with torch.device("meta"):
         if layers := [target for target in targets if not target.is_stack]:
@@ -54,6 +56,8 @@ def add_adapters(model: Any, targets: Sequence[Target], settings: LoraSettings) 
             if target.is_stack:
                 owner, _, stack = target.name.rpartition(".")
                 model.get_submodule(owner).adapters[stack] = StackAdapter(target, settings)
+    for name in tables:
+        model.get_parameter(name).requires_grad_()
     return model
 
 

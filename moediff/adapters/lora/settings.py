@@ -21,6 +21,10 @@ class LoraSettings(Section):
     """Use DoRA: also learn the norm of each row, starting from the base's."""
     rslora: bool = False
     """Use rsLoRA: scale by alpha / √rank."""
+    new_classes: bool | None = None
+    """For `recipe: lora`: the data's classes replace the base's, and the label table is trained too.
+    Default: only if the data have more classes than the base.
+    """
 
     @field_validator("targets", mode="before")
     @classmethod

@@ -136,7 +136,8 @@ def _training(run: RunState | None, base: str | None, dataset: str | None) -> st
 def _adapter(lora: LoraSettings) -> str:
     kind = ("DoRA" if lora.dora else "LoRA") + " with rsLoRA's scale" * lora.rslora
     targets = _listed(lora.targets) if lora.targets else "all linear and convolutional layers and experts"
-    return f"{kind}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}"
+    table = ", with a label table for its own classes" if lora.new_classes else ""
+    return f"{kind}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}{table}"
 
 
 def _on_hub(source: Any, kind: str) -> str | None:

@@ -1,9 +1,9 @@
 """The schema of `recipe: lcm_lora`."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import WrapValidator
+from pydantic import WrapValidator, model_validator
 
 from moediff.adapters.lora.settings import LoraSettings
 from moediff.recipes.lcm.config import DistillationConfig
@@ -24,3 +24,12 @@ class LcmLoraConfig(DistillationConfig):
     lora: Annotated[LoraSettings, WrapValidator(_with_published_defaults)] = LoraSettings.model_construct(
         set(), **PUBLISHED_LORA
     )
+
+    @model_validator(mode="after")
+    def _check_classes(self) -> Self:
+        if self.lora.new_classes:
+            raise ValueError(
+                "a teacher cannot teach classes that it lacks, so remove lora.new_classes. "
+                "Train them with recipe=lora, and then distil that run"
+            )
+        return self

@@ -1,4 +1,4 @@
-"""LoRA: the base stays frozen, and checkpoints hold only its adapters."""
+"""LoRA: the base stays frozen, and checkpoints hold only its adapters, and any new label table."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,6 +13,8 @@ from moediff.adapters.lora.weights import initial_weights
 from moediff.checkpoint.reader import RangeReader
 from moediff.convert.lora.writing import fits_peft, write_peft
 from moediff.engine.job import OWN_CHECKPOINT, TrainingJob
+from moediff.errors import UserError
+from moediff.families.base.label_tables import label_tables, relabelled, stored_labels
 from moediff.families.base.stored import WeightsName
 from moediff.inference.adapter_export import trained_adapter
 from moediff.recipes.from_base import FromBaseRecipe
@@ -28,6 +30,7 @@ class WithAdapters(FromBaseRecipe):
     """
 
     starting_adapter: StartingAdapter | None
+    tables: Sequence[str] = ()  # The label tables, if they are trained too.
 
     def set_up(self, start: Start, notes: Sequence[str]) -> None:
         config, self.starting_adapter = start.config, None
@@ -40,9 +43,8 @@ class WithAdapters(FromBaseRecipe):
     def make_job(self) -> TrainingJob:
         # peft reads and switches its layers' parameters, so they cannot be flattened.
         job = replace(super().make_job(), saves_buffers=False, flattens_blocks=False)
-        return (
-            replace(job, write_snapshot=_write_adapter) if fits_peft(self.targets, self.config.lora) else job
-        )
+        is_adapter = fits_peft(self.targets, self.config.lora) and not self.tables
+        return replace(job, write_snapshot=_write_adapter) if is_adapter else job
 
     def describe(self) -> list[str]:
         lora = self.config.lora
@@ -58,7 +60,7 @@ class WithAdapters(FromBaseRecipe):
         return key.startswith("lora.") or super().defines_run(key)
 
     def build_model(self) -> nn.Module:
-        model = add_adapters(self.network.build(), self.targets, self.config.lora)
+        model = add_adapters(self.network.build(), self.targets, self.config.lora, self.tables)
         return self.extra_losses.attached_to(model, model)
 
     def initial_weights(self) -> RangeReader:
@@ -71,7 +73,41 @@ def _write_adapter(checkpoint: Path, weights: WeightsName, folder: Path) -> None
 
 
 class LoraRecipe(WithAdapters):
+    cure_for_classes = "To train a label table for the data's classes, set lora.new_classes=true."
+
     @classmethod
     def changed_defaults(cls, config: Any) -> Sections:
         """As in the published recipe, there is no variance loss, and sampling uses the live weights."""
         return {"objective": {"variance_loss": False}, "sample": {"weights": "live"}}
+
+    def fitted_to_data(self, start: Start) -> Start:
+        """With `lora.new_classes`, the network gets the data's classes in place of the base's."""
+        lora, count = start.config.lora, self.data.source.num_classes
+        has_more = 0 < start.network.num_classes < count
+        if not (has_more if lora.new_classes is None else lora.new_classes):
+            return super().fitted_to_data(start)
+        try:
+            self.tables = label_tables(start.network)
+        except UserError as error:
+            raise UserError(f"lora.new_classes: {error}") from error
+        network = start.network.with_arguments(num_classes=count)
+        self.data.use_network(network)
+        config = start.config.model_copy(update={"lora": lora.model_copy(update={"new_classes": True})})
+        return replace(start, config=config, network=network)
+
+    def describe(self) -> list[str]:
+        if not self.tables:
+            return super().describe()
+        kept = sum(label is not None for label in self._labels_in_base())
+        line = f"The label table is trained too. {kept:,} of its {self.num_classes:,} classes are the base's."
+        return [*super().describe(), line]
+
+    def initial_weights(self) -> RangeReader:
+        read = super().initial_weights()
+        tables = {name: relabelled(self.base, name, self._labels_in_base()).flatten() for name in self.tables}
+        return lambda name, start, stop: (
+            tables[name][start:stop] if name in tables else read(name, start, stop)
+        )
+
+    def _labels_in_base(self) -> list[int | None]:
+        return stored_labels(self.base, self.data.class_names, self.num_classes)
