@@ -97,7 +97,7 @@ def test_idle_experts_and_spare_rows_do_no_harm(name, choice):
 
 @contextmanager
 def counting_flops(name, monkeypatch):
-    """A list of the matmuls' FLOPs. Those that torch's profiler cannot see follow from a kernel's arguments."""
+    """A list of the matmuls' FLOPs. Those that the profiler cannot see follow from a kernel's arguments."""
     flops = []
 
     def count(owner, kernel, multiply_adds):

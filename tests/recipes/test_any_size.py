@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from moediff import MoEDiffPipeline, build_model, load_model
 from moediff.cli.main import main
@@ -82,8 +83,8 @@ def test_init_from_at_another_size_starts_as_its_parent_does_at_that_size(home):
     model, x = filled(recipe.build_model(), recipe.initial_weights()).eval(), torch.randn(2, 1, 16, 16)
     assert model.position_table.shape == (1, 64, 20)
     assert torch.equal(model(x, TIMES, LABELS).sample, load_model(home / "dit")(x, TIMES, LABELS).sample)
+    config = tiny_config("unused", "expert_choice", *start, "model.patch_size=4")
     with pytest.raises(UserError, match=r"does not fit this model.*patch_size was 2 and is now 4"):
-        config = tiny_config("unused", "expert_choice", *start, "model.patch_size=4")
         DenoisingRecipe.from_config(config).initial_weights()
 
 
@@ -128,8 +129,6 @@ def test_a_text_model_counts_pixels_through_its_vae(tmp_path, capsys):
 
 
 def test_a_network_of_one_size_refuses_another(tmp_path, capsys):
-    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
-
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     unet = UNet2DModel(8, 1, 1, block_out_channels=[8], layers_per_block=1, norm_num_groups=2, **blocks)
     DDPMPipeline(unet, DDPMScheduler()).save_pretrained(tmp_path / "unet")

@@ -20,12 +20,13 @@ from tests.support.runs import make_trainer, plan_for, run_recipe, saved_steps
 from tests.support.text import save_captioned_folder, save_tiny_pixart
 
 EP, BF16 = "parallel.expert_parallel=2", ["base.dtype=bf16", "train.precision=auto"]
+# Stage 3 comes last, because DeepSpeed then replaces `F.linear` for the rest of the process.
 CASES = {
+    "teacher-stage-1": (lcm_recipe, "diffmoe", EP, "parallel.zero_stage=1", "train.routing_group_size=4"),
     **{f"stage-{n}": (lora_recipe, "diffmoe", EP, f"parallel.zero_stage={n}") for n in range(4)},
     "offload": (lora_recipe, "promoe", EP, "parallel.deepspeed_config=zero3_offload"),
     "dora": (lora_recipe, "promoe", EP, "lora.dora=true"),
     "pixart": (lora_recipe, "pixart"),
-    "teacher-stage-1": (lcm_recipe, "diffmoe", EP, "parallel.zero_stage=1", "train.routing_group_size=4"),
     "teacher-stage-3": (lcm_recipe, "diffmoe", EP, "parallel.zero_stage=3", "train.routing_group_size=4"),
 }
 
