@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.data.config import TextEncoderConfig
-from moediff.data.encoders.text import EncoderKind
+from moediff.data.encoders.encodings import CLIP, TWO_CLIPS, Encoding
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -62,7 +62,7 @@ class StableDiffusionFamily(BuiltInFamily):
 
 
 class StableDiffusionConditioning(TextConditioning):
-    kind: EncoderKind = "clip"
+    encoding: Encoding = CLIP
     names: tuple[str, ...] = ("caption",)
 
     def caption_width(self) -> int:
@@ -73,7 +73,7 @@ class StableDiffusionConditioning(TextConditioning):
 
 
 class SdxlConditioning(StableDiffusionConditioning):
-    kind, names = "two_clips", ("caption", "pooled")
+    encoding, names = TWO_CLIPS, ("caption", "pooled")
 
     def sizes(self, original: Tensor, ratio: Tensor, size: Sequence[int]) -> Condition:
         """Every image is presented as an uncropped one of its present size."""
@@ -100,9 +100,9 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     if is_xl:
         zeros = encoder.pipeline_settings.get("force_zeros_for_empty_prompt", True)
         pipeline = diffusers.StableDiffusionXLPipeline(
-            unet=stored.load(), force_zeros_for_empty_prompt=zeros, **parts
+            unet=stored.stand_in(), force_zeros_for_empty_prompt=zeros, **parts
         )
     else:
         no_checker = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        pipeline = diffusers.StableDiffusionPipeline(unet=stored.load(), **parts, **no_checker)
+        pipeline = diffusers.StableDiffusionPipeline(unet=stored.stand_in(), **parts, **no_checker)
     save_text_pipeline(pipeline, stored, folder)

@@ -1,10 +1,10 @@
 """What our own families share: their models are diffusers `ModelMixin`s, built on the meta device."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from importlib import import_module
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
@@ -82,10 +82,13 @@ class BuiltInFamily(Family):
         model.load_state_dict(state, assign=True)
         return model
 
-    def save(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder)
+    def file_config(self) -> dict[str, Any]:
+        """With the defaults and the version that diffusers writes."""
+        outline: Any = self._outline
+        return json.loads(outline.to_json_string()) | super().file_config()
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
-        return TracedCosts.of_denoiser(
-            self.build().to("meta"), self.conditioning(), self.sample_shape, caption_tokens
-        )
+        channels, *sides = self.sample_shape
+        height, width = self.size or sides
+        model = self.build().to("meta")
+        return TracedCosts.of_denoiser(model, self.conditioning(), (channels, height, width), caption_tokens)

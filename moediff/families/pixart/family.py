@@ -10,6 +10,7 @@ from torch import Tensor
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
 from moediff.data.config import TextEncoderConfig
+from moediff.data.encoders.encodings import T5
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
@@ -76,7 +77,7 @@ class PixArtFamily(BuiltInFamily):
 
 
 class PixArtConditioning(TextConditioning):
-    kind, names = "t5", ("caption", "mask")
+    encoding, names = T5, ("caption", "mask")
 
     def caption_width(self) -> int:
         return self.architecture["caption_channels"] or self.architecture["cross_attention_dim"]
@@ -103,5 +104,5 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     encoder, parts = text_pipeline_parts(stored, misfits)
     is_alpha = takes_sizes or encoder.length <= ALPHA_CAPTION_LENGTH
     pipeline_class = diffusers.PixArtAlphaPipeline if is_alpha else diffusers.PixArtSigmaPipeline
-    pipeline = pipeline_class(transformer=stored.load(), **parts)
+    pipeline = pipeline_class(transformer=stored.stand_in(), **parts)
     save_text_pipeline(pipeline, stored, folder)

@@ -9,7 +9,7 @@ from moediff.errors import UserError
 from moediff.tools.plan.estimate import USABLE_SHARE, checkpoint_bytes
 from moediff.tools.plan.from_config import read_config, workload_from_config
 from moediff.tools.plan.layouts import alternatives, changed, nearest_workable
-from moediff.tools.plan.options import Option, fastest_per_layout, option_for, recommended
+from moediff.tools.plan.options import Option, fastest_per_layout, fewest_gpus, option_for, recommended
 from moediff.tools.plan.timing import Hardware
 from moediff.tools.plan.workload import Workload
 
@@ -85,6 +85,10 @@ def plan_report(
         *_time_table(own, others, steps),
         "",
     ]
+    if fewest := fewest_gpus(workload, config, hardware):
+        count, option = fewest
+        size = f"{option.memory.total / GIB:,.1f} GiB"
+        lines += [f"Fewest GPUs: {count:,}, at {size} each, with {' '.join(option.overrides(asked))}", ""]
     if (best := recommended(own, others)) is None:
         return [
             *lines,
