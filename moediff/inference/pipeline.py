@@ -103,6 +103,8 @@ class MoEDiffPipeline(PipelineBase):
         self,
         class_labels: Sequence[int | str] | int | str,
         *,
+        height: int | None = None,
+        width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
         solver: str | None = None,
@@ -115,6 +117,8 @@ class MoEDiffPipeline(PipelineBase):
     ) -> ImagePipelineOutput | tuple[Any]:
         """Generate one image for each label or class name, in one batch. Defaults are the run's settings.
 
+        `height` and `width` count pixels, and each is the model's own by default.
+
         With `seed`, image i starts from the same noise as image i of `moediff sample`. Otherwise the noise
         comes from `generator`, or from torch's global one. `output_type` is `"pil"`, `"np"` or `"pt"` for
         floats in [0, 1], [N, H, W, C] or [N, C, H, W], or `"latent"` for the solver's result, undecoded.
@@ -125,7 +129,7 @@ class MoEDiffPipeline(PipelineBase):
         """
         maker = image_maker(
             self, {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
-        )
+        ).at_size(height, width, self.transformer.settings.patch_size)
         labels = [
             self._label(each)
             for each in ([class_labels] if isinstance(class_labels, int | str) else class_labels)

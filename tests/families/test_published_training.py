@@ -35,7 +35,13 @@ TINY = [
     f"sample.prompts=[{PROMPT}]",
     *["sample.steps=2", "sample.weights=live", "data.workers=0", "prompt_dropout=0.3", "log.every=1"],
     *["train.steps=3", "train.global_batch_size=8", "train.micro_batch_size=auto", "log.preview_every=0"],
-    *["optimizer.name=sgd", "optimizer.lr=0.05", "optimizer.warmup_steps=0", "base.kernel=reference"],
+    *[
+        "optimizer.name=sgd",
+        "optimizer.lr=0.05",
+        "optimizer.warmup_steps=0",
+        "base.kernel=reference",
+        "base.dtype=fp32",
+    ],
     *["train.activation_checkpointing=false", "parallel.expert_parallel=1"],
 ]
 ONE_PROCESS = ["parallel.zero_stage=0"]
@@ -52,6 +58,8 @@ LAYOUTS = {
 
 def arguments(folder, family, recipe, name, *overrides):
     config, *own = CONFIGS[family, recipe]
+    if (recipe, name) == ("lora", "bf16"):
+        own.append("base.dtype=bf16")
     places = f"base.path={folder / family}", f"data.path={folder / family}-cache"
     return config, [*TINY, *own, *places, f"output_dir={folder / family}-{recipe}-{name}", *overrides]
 
