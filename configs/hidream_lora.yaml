@@ -6,6 +6,7 @@ seed: 0
 
 base:
   path: HiDream-ai/HiDream-I1-Full
+  dtype: bf16
 
 lora:
   rank: 16

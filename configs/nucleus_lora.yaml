@@ -6,6 +6,7 @@ seed: 0
 
 base:
   path: NucleusAI/Nucleus-Image
+  dtype: bf16
 
 lora:
   rank: 16
