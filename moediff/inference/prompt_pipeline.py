@@ -86,10 +86,9 @@ class MoEDiffPromptPipeline(PipelineBase):
         maker = replace(
             self._maker,
             model=self._denoise,
-            shape=self._shape(height, width),
             settings=with_overrides(self._maker.settings, overrides),
             device=self._execution_device,
-        )
+        ).at_size(height, width, self._stored.network.patch_size)
         if negative_prompt:
             negatives = _texts("negative_prompt", negative_prompt, len(prompts))
             if len(negatives) != len(prompts):
@@ -103,17 +102,6 @@ class MoEDiffPromptPipeline(PipelineBase):
         dtype = self.transformer.dtype
         with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
             return self.transformer(x, **inputs)
-
-    def _shape(self, height: int | None, width: int | None) -> tuple[int, int, int]:
-        channels, *sides = self._maker.shape
-        downscale = self._maker.vae.downscale if self._maker.vae else 1
-        unit = downscale * self._stored.network.patch_size
-        for axis, (name, pixels) in enumerate({"height": height, "width": width}.items()):
-            if pixels is not None:
-                if pixels <= 0 or pixels % unit:
-                    raise UserError(f"{name} should be a positive multiple of {unit}, but is {pixels}.")
-                sides[axis] = pixels // downscale
-        return channels, sides[0], sides[1]
 
 
 def _texts(name: str, given: Sequence[str] | str, repeats: int) -> list[str]:

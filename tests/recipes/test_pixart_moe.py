@@ -204,7 +204,7 @@ def test_the_pipeline_takes_sizes_and_callbacks_and_refuses_mistakes(exported):
     assert not np.array_equal(changed, drawn(pipeline))
     for prompt, options, message in (
         ([3], {}, "prompt should be a text or a list of texts"),
-        ("snow", {"height": 10}, "height should be a positive multiple of 4"),
+        ("snow", {"height": 10}, "height must be a multiple of 4 pixels"),
         ("snow", {"negative_prompt": ["a", "b"]}, "one for each of the 1 prompts"),
     ):
         with pytest.raises(UserError, match=message):
