@@ -60,7 +60,7 @@ def test_other_classes_get_a_new_label_table_and_all_else_is_the_bases(config, t
         config, f"base.path={tmp_path / 'base'}", f"data.path={save_images(tmp_path / 'images', 6)}"
     )
     read, base = recipe.initial_weights(), open_model(tmp_path / "base")
-    assert (recipe.num_classes, recipe.examples.drop_probability) == (3, 0.1)
+    assert (recipe.num_classes, recipe.examples.drop_probability) == (3, base.network.condition_dropout)
     changed = [name for name, shape in recipe.network.shapes.items() if shape != base.shapes[name]]
     assert changed == ["label_embedding.weight"]
     for name in base.shapes.keys() - changed:

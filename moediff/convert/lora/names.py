@@ -81,8 +81,9 @@ class LayerFinder:
 
     def find(self, name: str) -> Target | None:
         # diffusers once kept adapters in its attention processors, and wrote to_out for to_out.0.
-        name = re.sub(r"\.to_out$", ".to_out.0", name.replace(".processor.", "."))
-        spellings = (spelling for rest in _without_prefixes(name) for spelling in (rest, _flat(rest)))
+        name = name.replace(".processor.", ".")
+        names = [*_without_prefixes(name), *_without_prefixes(re.sub(r"\.to_out$", ".to_out.0", name))]
+        spellings = (spelling for rest in names for spelling in (rest, _flat(rest)))
         return next((self._targets[each] for each in spellings if each in self._targets), None)
 
 
