@@ -20,7 +20,6 @@ data:
 train:
   steps: 10000
   global_batch_size: 64
-  micro_batch_size: 2
   activation_checkpointing: true
 
 optimizer:

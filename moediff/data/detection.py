@@ -113,7 +113,7 @@ def _kinds_of_file(path: Path) -> Findings:
 
 def _survey(root: Path) -> Index:
     found: Findings = {}
-    waiting, seen, files = deque([(root, "")]), [], 0
+    waiting, seen, files = deque([(root, "")]), list[Path](), 0
     while waiting and files < ENOUGH_FILES and len(seen) < ENOUGH_FOLDERS:
         folder = listed_folder(*waiting.popleft())
         seen.append(folder.path)

@@ -27,7 +27,7 @@ class Labels(NamedTuple):
     file: Path
     by_name: dict[str, int] | None  # The file holds null for a data set without labels.
 
-    def index(self, names: list[str], noun: str, needs_labels: bool) -> Index:
+    def index_of(self, names: list[str], noun: str, needs_labels: bool) -> Index:
         """`names` are the paths of the files that exist, below the folder of dataset.json."""
         if not names:
             other = "npy" if noun == "image" else "folder"
@@ -90,7 +90,7 @@ def index_zip(archive: Path, suffixes: tuple[str, ...], noun: str, needs_labels:
             names.append(name)
         else:
             skipped.add_by_suffix(name, noun)
-    index = labels.index(names, noun, needs_labels)
+    index = labels.index_of(names, noun, needs_labels)
     return index | pack_members(archive, [members[name] for name in names]) | skipped.packed()
 
 

@@ -50,7 +50,7 @@ class _Lister:
             if labels := dataset_json.read(file):
                 own = top._replace(files=[name for name in top.files if name != dataset_json.NAME])
                 names = self._own_files(own) + [name for group in self._by_subfolder() for name in group]
-                return labels.index(names, wanted.noun, wanted.needs_labels)
+                return labels.index_of(names, wanted.noun, wanted.needs_labels)
         refuse_split_folders(top)
         groups = self._by_subfolder()
         has_own = any(name.lower().endswith(wanted.suffixes) for name in top.files)

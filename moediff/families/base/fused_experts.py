@@ -50,7 +50,7 @@ class FusedExpertsFamily(BuiltInFamily):
         return self.architecture["num_attention_heads"] * self.architecture["attention_head_dim"]
 
     @cached_property
-    def moe(self) -> BaseMoEConfig | None:  # type: ignore[override]
+    def moe(self) -> BaseMoEConfig | None:
         """That of the last MoE layer. The others differ at most in their capacity."""
         return next((layer.config for layer in reversed(moe_layers(self._outline))), None)
 
@@ -74,7 +74,7 @@ class FusedExpertsFamily(BuiltInFamily):
             return super().model()
 
     @cached_property
-    def layout(self) -> Layout:  # type: ignore[override]
+    def layout(self) -> Layout:
         layers = {name: each for name, each in self._outline.named_modules() if isinstance(each, MoELayer)}
         pieces = [piece for name, layer in layers.items() for piece in self.pieces_of(name, layer)]
         shapes = {name: tuple(tensor.shape) for name, tensor in self.file_model().state_dict().items()}

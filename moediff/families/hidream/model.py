@@ -1,11 +1,15 @@
 """diffusers' HiDream transformer, with the same output in training as in sampling."""
 
+import warnings
 from typing import Any
 
 import diffusers
 from torch import Tensor
 
 from moediff.errors import UserError
+
+# Under autocast, the norms of queries and keys have bf16 inputs and fp32 weights. The result is right.
+warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
 
 
 class HiDreamImageTransformer2DModel(diffusers.HiDreamImageTransformer2DModel):

@@ -16,7 +16,7 @@ class FinetuneConfig(FromBaseConfig):
     """
 
     @model_validator(mode="after")
-    def _check_base_dtype(self) -> Self:  # type: ignore[override]
+    def _check_base_dtype(self) -> Self:
         if self.has_bf16_base:
             raise ValueError("base.dtype is for a frozen base, and finetune trains all of it. Remove it")
         return self
