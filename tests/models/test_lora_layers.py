@@ -14,6 +14,7 @@ from moediff.adapters.lora.weights import initial_weights, merged_weights
 from moediff.errors import UserError
 from moediff.families.registry import built_in_network
 from moediff.kernels.selection import use_kernel
+from moediff.moe.context import RoutingContext
 from moediff.recipes.registry import load_recipe_config
 from tests.support.kernels import backend, needs_megablocks
 from tests.support.lora import random_dit, with_random_adapters
@@ -213,3 +214,20 @@ def test_compiled_blocks_give_the_same_gradients(bases):
     model.compile_blocks()
     for got, want in zip(output_and_gradients(model(*INPUTS).sample, trained), wanted, strict=True):
         assert (got - want).norm() < 2e-5 * want.norm()
+
+
+@pytest.mark.thorough
+def test_adapted_experts_are_one_graph_with_the_eager_gradients(bases):
+    model = adapted(bases["gelu"], DORA.model_copy(update={"targets": ("up_weight", "down_weight")}))[0]
+    use_kernel(model, "grouped_mm")
+    layer, tokens = model.blocks[1].mlp, torch.randn(2, 4, 20, requires_grad=True)
+    inputs = [tokens, *(weight for weight in layer.parameters() if weight.requires_grad)]
+
+    def results(module):
+        return output_and_gradients(
+            module(tokens, torch.tensor([False, True]), RoutingContext()).tokens, inputs
+        )
+
+    torch.testing.assert_close(
+        results(torch.compile(layer, fullgraph=True, backend="aot_eager")), results(layer)
+    )
