@@ -50,8 +50,8 @@ class ImageMaker:
         `patch_size` is None for a network that takes only its own size.
         """
         downscale = self.vae.downscale if self.vae else 1
-        channels, *own = self.shape[0], *(side * downscale for side in self.shape[1:])
-        size = [own[0] if height is None else height, own[1] if width is None else width]
+        channels, own = self.shape[0], (self.shape[1] * downscale, self.shape[2] * downscale)
+        size = own[0] if height is None else height, own[1] if width is None else width
         if size == own:
             return self
         if patch_size is None:
