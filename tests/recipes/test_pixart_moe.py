@@ -19,6 +19,7 @@ from moediff.inference.loading import open_model
 from moediff.kernels.selection import use_kernel
 from moediff.models.pixart import MoEPixArt
 from moediff.tools.bench.meters import saved_bytes
+from tests.support.hub import publish, serving
 from tests.support.lcm import captioned, lcm_recipe
 from tests.support.lora import lora_recipe
 from tests.support.own_layers import EXAMPLE_ROUTER
@@ -174,6 +175,15 @@ def test_the_export_draws_what_the_run_draws(run, exported, tmp_path):
     assert 0 < np.abs(drawn(halved).astype(int) - expected).mean() < 5
 
 
+def test_the_export_loads_from_the_hub_into_the_callers_cache(exported, tmp_path, monkeypatch):
+    expected = drawn(moediff.MoEDiffPipeline.from_pretrained(exported))
+    publish(exported, tmp_path / "store", "lab/experts")
+    with serving(tmp_path / "store", tmp_path / "default", monkeypatch):
+        pipeline = moediff.MoEDiffPipeline.from_pretrained("lab/experts", cache_dir=tmp_path / "own")
+        assert np.array_equal(drawn(pipeline), expected)
+    assert not list((tmp_path / "default").rglob("*.safetensors"))
+
+
 def test_the_model_cards_code_runs(exported, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (exported / "README.md").read_text(), re.DOTALL)
     monkeypatch.chdir(exported)
@@ -194,7 +204,7 @@ def test_the_pipeline_takes_sizes_and_callbacks_and_refuses_mistakes(exported):
     assert not np.array_equal(changed, drawn(pipeline))
     for prompt, options, message in (
         ([3], {}, "prompt should be a text or a list of texts"),
-        ("snow", {"height": 10}, "height should be a positive multiple of 4"),
+        ("snow", {"height": 10}, "height must be a multiple of 4 pixels"),
         ("snow", {"negative_prompt": ["a", "b"]}, "one for each of the 1 prompts"),
     ):
         with pytest.raises(UserError, match=message):
