@@ -41,6 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kernel", choices=get_args(KernelName), default="auto", help="as model.kernel; default: auto"
     )
     parser.add_argument(
+        "--shard",
+        action=argparse.BooleanOptionalAction,
+        help="split the model's weights over the ranks, which changes no sample; "
+        "default: if they would take over half of a rank's free memory",
+    )
+    parser.add_argument(
         "--checkpoints",
         nargs="+",
         type=step_or_all,
@@ -165,7 +171,7 @@ def run(arguments: argparse.Namespace) -> None:
     given = (_read_prompts(each) if isinstance(each, Path) else [each] for each in arguments.prompts or ())
     prompts = list(chain.from_iterable(given)) or None
 
-    from moediff.distributed.cluster import join_ranks  # Slow to import.
+    from moediff.distributed.cluster import join_ranks, sharing_work  # Slow to import.
     from moediff.inference.conditional.loading import Changes
     from moediff.inference.loading import OpenOptions
     from moediff.tools.sampling.command import Request, sample
@@ -183,6 +189,7 @@ def run(arguments: argparse.Namespace) -> None:
         guidances=arguments.guidance,
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS} | {"prompts": prompts},
         options=OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code),
+        shard=arguments.shard,
         classes=tuple(arguments.classes or ()),
         conditions=ConditionRequest(
             images=_by_name(arguments, "condition"),
@@ -193,5 +200,5 @@ def run(arguments: argparse.Namespace) -> None:
             ),
         ),
     )
-    with join_ranks() as cluster:
+    with sharing_work(), join_ranks() as cluster:
         sample(request, cluster)

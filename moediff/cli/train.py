@@ -29,12 +29,13 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
     with _lasting_imports():
+        from moediff.distributed.cluster import sharing_work
         from moediff.engine.job import job_of
         from moediff.engine.monitor.log import keeping_warnings
         from moediff.engine.plan import plan_run
         from moediff.recipes.setting_up import make_recipe, starting_point
 
-    with keeping_warnings():
+    with keeping_warnings(), sharing_work(config.parallel.timeout_seconds):
         # If the network is already known, refuse an impossible layout before the ranks connect.
         start, ranks = starting_point(config, arguments.trust_code), int(os.environ.get("WORLD_SIZE", "1"))
         plan = plan_run(config, start.network.moe, ranks) if start and start.network.is_built_in else None

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.checkpoint.reader import RangeReader
+from moediff.checkpoint.weight_writer import EVERYTHING, Share
 from moediff.config.dotted import code_folders
 from moediff.config.section import Section, validate
 from moediff.errors import UserError
@@ -46,10 +47,11 @@ def write_notes(stored: StoredModel, folder: Path) -> None:
         save_file(constants, folder / CONSTANTS_FILE)
 
 
-def write_network(stored: StoredModel, folder: Path) -> None:
+def write_network(stored: StoredModel, folder: Path, share: Share = EVERYTHING) -> None:
     """Write only the network and the notes. A built-in network opens with its class's `from_pretrained`."""
-    stored.save(folder)
-    write_notes(stored, folder)
+    stored.save(folder, share)
+    if share.is_first:
+        write_notes(stored, folder)
 
 
 def noted_code_folders(folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from moediff.distributed.collectives import all_gather
 from moediff.distributed.device import keep_freed_memory, uses_gpu
+from moediff.distributed.once_per_host import sharing_through
 from moediff.errors import DamagedCheckpointError, TrainingError, UserError, summary
 
 # Start-up has a long time-out of its own, because ranks import, list data and load at different speeds.
@@ -109,6 +110,16 @@ def join_ranks(timeout_seconds: float = 0) -> Iterator[Cluster]:
         ) from error
     if is_ours:
         dist.destroy_process_group()
+
+
+def sharing_work(timeout_seconds: float = 0) -> AbstractContextManager[None]:
+    """Turn on `once_per_host` for a command that all the launcher's ranks run, even before they join."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or dist.is_initialized():
+        return nullcontext()
+    timeout = max(START_UP_TIMEOUT, timedelta(seconds=timeout_seconds))
+    # torchrun's store outlives the ranks that it restarts.
+    prefix = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
+    return sharing_through(lambda: dist.PrefixStore(prefix, _rendezvous(timeout)[0]))
 
 
 def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:

@@ -9,6 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+# All ranks' tensors into one flat one. Newer versions of torch warn of its old name.
+all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 @torch.compiler.disable
 def all_reduce_sum(values: Tensor, group: ProcessGroup) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
+from moediff.checkpoint.weight_writer import EVERYTHING, Share
 from moediff.config.schema import RunConfig
 from moediff.convert.export_notes import write_network
 from moediff.data.stream import Batch, Example, Examples
@@ -39,8 +40,10 @@ class BatchResult(NamedTuple):
     metrics: dict[str, Tensor]  # These are only logged.
 
 
-def write_whole_snapshot(checkpoint: Path, weights: WeightsName, folder: Path) -> None:
-    write_network(open_model(checkpoint, weights, OWN_CHECKPOINT), folder)
+def write_whole_snapshot(
+    checkpoint: Path, weights: WeightsName, folder: Path, share: Share = EVERYTHING
+) -> None:
+    write_network(open_model(checkpoint, weights, OWN_CHECKPOINT), folder, share)
 
 
 @dataclass(kw_only=True)
@@ -122,6 +125,11 @@ class TrainingJob:
 
     def preview(self, models: Models) -> Preview | None:
         return as_preview(self.recipe.preview(models.handle))
+
+    @property
+    def shares_snapshots(self) -> bool:
+        """Whether all ranks write a snapshot. An adapter is small, and a user's model is opened whole."""
+        return self.network.is_built_in and self.write_snapshot is write_whole_snapshot
 
     def _context(self, routing: RoutingContext) -> RoutingContext:
         return routing if self.follows_routing_schedule else replace(routing, step=None)

@@ -86,7 +86,8 @@ def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) ->
 
 def computing_in(precision: SamplePrecision, device: torch.device) -> AbstractContextManager[Any]:
     if precision == "bf16":
-        return torch.autocast(device.type, torch.bfloat16)
+        # The cache would keep a 16-bit copy of every weight until the pass ends.
+        return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
     return tf32_matmuls() if precision == "tf32" else nullcontext()  # Previews follow their run's settings.
 
 

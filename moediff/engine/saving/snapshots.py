@@ -2,11 +2,16 @@
 
 import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, snapshot_folder
+from moediff.checkpoint.weight_writer import Share
+from moediff.engine.job import write_whole_snapshot
 from moediff.engine.trainer import Trainer
 from moediff.errors import TrainingError, UserError, summary
+from moediff.families.base.stored import WeightsName
 from moediff.files import flush_to_disk
 from moediff.output_folders import finish_files
 
@@ -21,33 +26,49 @@ def snapshot_is_due(trainer: Trainer) -> bool:
 def write_snapshot(trainer: Trainer, run: Path) -> None:
     """Write the current step's snapshot from its checkpoint, which must be on disk.
 
-    Rank 0 does so while the other ranks wait.
+    All ranks call this together, and divide the files among them. Rank 0 then publishes the folder.
     """
-    step = trainer.progress.step
+    cluster, step = trainer.cluster, trainer.progress.step
     folder = snapshot_folder(run, step)
-    with trainer.cluster.together():
-        if not trainer.cluster.is_main or folder.exists():
-            return
-        draft = folder.with_suffix(UNFINISHED_SUFFIX)
-        try:
+    draft = folder.with_suffix(UNFINISHED_SUFFIX)
+    if cluster.gather(folder.exists() if cluster.is_main else None)[0]:
+        return
+    try:
+        with cluster.together(), _explaining_failure(folder):
             _write(trainer, checkpoint_folder(run, step), draft)
-            draft.rename(folder)
-            flush_to_disk(folder.parent)
-        # safetensors, peft and diffusers each raise their own error for a full disk.
-        except Exception as error:
+        with cluster.together(), _explaining_failure(folder):
+            if cluster.is_main:
+                finish_files(draft)
+                draft.rename(folder)
+                flush_to_disk(folder.parent)
+                logger.info("Snapshot: %s", folder)
+    except TrainingError:
+        if cluster.is_main:
             shutil.rmtree(draft, ignore_errors=True)
-            raise TrainingError(
-                f"Cannot write {folder}. {error if isinstance(error, UserError) else summary(error)}\n"
-                "The step's checkpoint is intact. Repeat the command to resume from it."
-            ) from error
-        logger.info("Snapshot: %s", folder)
+        cluster.gather(None)  # The launcher ends rank 0 as soon as another rank has left.
+        raise
+
+
+@contextmanager
+def _explaining_failure(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, peft and diffusers each raise their own error for a full disk.
+        raise TrainingError(
+            f"Cannot write {folder}. {error if isinstance(error, UserError) else summary(error)}\n"
+            "The step's checkpoint is intact. Repeat the command to resume from it."
+        ) from error
 
 
 def _write(trainer: Trainer, checkpoint: Path, draft: Path) -> None:
-    component = trainer.config.snapshot.component
-    (draft / component).mkdir(parents=True)
-    trainer.job.write_snapshot(checkpoint, "live", draft / component)
+    job, cluster, component = trainer.job, trainer.cluster, trainer.config.snapshot.component
+    # The EMA's files are dealt out from the last rank, so that even single files are written side by side.
+    parts: list[tuple[WeightsName, Path, int]] = [("live", draft / component, cluster.rank)]
     if trainer.config.ema.enabled:
-        (draft / f"{component}_ema").mkdir()
-        trainer.job.write_snapshot(checkpoint, "ema", draft / f"{component}_ema")
-    finish_files(draft)
+        parts.append(("ema", draft / f"{component}_ema", cluster.ranks - 1 - cluster.rank))
+    for weights, folder, number in parts:
+        if job.shares_snapshots:
+            write_whole_snapshot(checkpoint, weights, folder, Share(number, cluster.ranks))
+        elif cluster.is_main:
+            folder.mkdir(parents=True)
+            job.write_snapshot(checkpoint, weights, folder)

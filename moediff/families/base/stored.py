@@ -18,6 +18,7 @@ from moediff.checkpoint.weight_writer import EVERYTHING, Share, write_weights
 from moediff.config.section import Section
 from moediff.data.config import TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import FlowConfig, ObjectiveConfig, SampleConfig
+from moediff.distributed.once_per_host import once_per_host
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.files import write_json
@@ -101,4 +102,5 @@ class StoredModel:
     @cached_property
     def checksum(self) -> str:
         sizes = sorted((name, math.prod(shape)) for name, shape in self.shapes.items())
-        return weights_checksum(chunk for name, size in sizes for chunk in read_chunks(self.read, name, size))
+        chunks = (chunk for name, size in sizes for chunk in read_chunks(self.read, name, size))
+        return once_per_host(f"checksum of {self.origin}, {self.weights}", lambda: weights_checksum(chunks))

@@ -99,6 +99,11 @@ class TextConditioning(ABC):
         prefixes = ("null_", *map(self._prefix, prompts))
         return {name: values for name, values in self.constants.items() if name.startswith(prefixes)}
 
+    def has_encoded(self, prompts: Sequence[str]) -> bool:
+        """Whether `constants` hold the null caption and all `prompts`."""
+        prefixes = ("null_", *map(self._prefix, prompts))
+        return all(f"{prefix}caption" in self.constants for prefix in prefixes)
+
     def prompts(self, settings: SampleConfig) -> Sequence[str]:
         if not settings.prompts:
             raise UserError("This model is conditioned on captions. Give --prompt, or set sample.prompts.")

@@ -1,11 +1,13 @@
 """`moediff sample`: on any number of ranks, resumably, for several checkpoints and guidance scales."""
 
+import gc
 import hashlib
 import logging
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,7 +16,7 @@ from torch import nn
 
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
 from moediff.checkpoint.manifest import MANIFEST_FILE
-from moediff.checkpoint.reader import Checkpoint
+from moediff.checkpoint.reader import Checkpoint, RangeReader, reader_of
 from moediff.console import console, progress_bar
 from moediff.convert.downloading import model_folder
 from moediff.convert.lora.files import is_adapter
@@ -28,12 +30,14 @@ from moediff.families.base.stored import StoredModel, WeightsName
 from moediff.hub import is_hub_name, open_repository
 from moediff.inference.class_names import find_label
 from moediff.inference.conditional.loading import open_adapted
+from moediff.inference.device_model import DeviceModel
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
 from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.kernels.names import KernelName
 from moediff.kernels.selection import KernelModule, use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
 from moediff.tools.sampling.from_preview import PreviewMaker
+from moediff.tools.sampling.memory import Turns, settle_sharding
 from moediff.tools.sampling.sample_folder import OWN_FILES, SampleFolder
 
 logger = logging.getLogger(__name__)
@@ -57,6 +61,7 @@ class Request:
     options: OpenOptions
     conditions: ConditionRequest
     classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
+    shard: bool | None = None  # If None, the free memory decides.
 
     @property
     def is_sweep(self) -> bool:
@@ -111,14 +116,19 @@ def _sources(request: Request) -> list[str]:
 
 def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     with cluster.together():
-        stored, module, default = _open(source, request, cluster.device)
+        stored, module, default, placed = _open(source, request, cluster)
+        if request.shard and not placed:
+            raise UserError(
+                f"The model of {source} is a user's own or has conditional adapters, and every rank holds "
+                "those whole. Leave out --shard."
+            )
         if request.overrides.get("prompts") and stored.network.condition != "text":
             raise UserError(
                 f"The model of {source} reads no text. Leave out --prompt and --prompts"
                 f"{', or use --class' if stored.network.condition == 'label' else ''}."
             )
         classes = _labels(request, stored, source)
-        model = {"step": stored.step, "weights": stored.weights, "model": _fingerprint(module)}
+        model: dict[str, Any] = {"step": stored.step, "weights": stored.weights}
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
             replace(
@@ -144,6 +154,12 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             logger.warning("%d images cannot show all %d classes or prompts. Raise --num.", num, asked)
         if isinstance(default, ConditionedMaker):
             model |= default.record()
+    if placed:
+        settle_sharding(placed, request.shard, cluster)
+    with cluster.together():
+        if cluster.is_main:  # No other rank writes the settings.
+            model["model"] = _fingerprint(module, stored.read if placed else reader_of(module.state_dict()))
+    turns = Turns(placed, default.conditioning) if placed else None
     if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
         samples = min(num, makers[0].settings.batch_size)
@@ -171,7 +187,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
         with (
             locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
-            _fill(folder, settings, maker, request.seed, cluster)
+            _fill(folder, settings, maker, request.seed, cluster, turns)
 
 
 def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
@@ -186,24 +202,34 @@ def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
     return [find_label(text, stored.class_names or [], network.num_classes) for text in request.classes]
 
 
-def _open(source: str, request: Request, device: torch.device) -> tuple[StoredModel, nn.Module, Any]:
-    folder = model_folder(source)
+def _open(
+    source: str, request: Request, cluster: Cluster
+) -> tuple[StoredModel, nn.Module, Any, DeviceModel | None]:
+    """A built-in family's model has no weights yet. Its `DeviceModel` loads them when they are needed."""
+    gc.collect()  # A sweep's previous model may be part of a reference cycle.
+    folder, device = model_folder(source), cluster.device
     is_run = not (is_export(folder) or is_adapter(folder))
     if is_run and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
         run = open_adapted(folder, device, request.weights, request.options, request.conditions.changes)
-        return run.stored, run.model, conditioned_maker(run, request.conditions)
+        return run.stored, run.model, conditioned_maker(run, request.conditions), None
     if request.conditions != ConditionRequest():
         raise UserError(f"{source} has no conditional adapters. Leave out --condition and its options.")
     stored = open_model(source, request.weights, request.options)
-    module = stored.load().to(device)
+    placed = DeviceModel(stored, request.precision, cluster) if stored.network.is_built_in else None
+    module = placed.module if placed else stored.load().to(device)
     if isinstance(network := stored.network, RecipeModel) and not network.is_denoiser:
         network.recipe.step = stored.step
-        return stored, module, PreviewMaker(network.recipe, module, device, stored.usage.sample)
-    return stored, module, image_maker_of(stored, module, device)
+        return stored, module, PreviewMaker(network.recipe, module, device, stored.usage.sample), None
+    return stored, module, image_maker_of(stored, module, device), placed
 
 
 def _fill(
-    folder: SampleFolder, settings: dict[str, Any], maker: ImageMaker, seed: int, cluster: Cluster
+    folder: SampleFolder,
+    settings: dict[str, Any],
+    maker: ImageMaker,
+    seed: int,
+    cluster: Cluster,
+    turns: Turns | None,
 ) -> None:
     """Generate the missing images.
 
@@ -220,15 +246,26 @@ def _fill(
     if done:
         logger.info("%s has %d of %d images already.", folder.path, done, num)
 
+    every = [range(start, min(start + size, num)) for start in starts]
+    own = every[cluster.rank :: cluster.ranks]
+    is_sharded = turns is not None and turns.model.is_sharded
+
+    def prompts_of(numbers: range) -> list[Any]:
+        return [maker.prompts[folder.labels[number]] for number in numbers]
+
     with progress_bar("image", is_shown=cluster.is_main) as bar:
         task = bar.add_task("", total=num, completed=done)
-        for first in range(0, len(starts), cluster.ranks):
-            batches = [
-                range(start, min(start + size, num)) for start in starts[first : first + cluster.ranks]
-            ]
+        for index, first in enumerate(range(0, len(every), cluster.ranks)):
+            batches, has_batch = every[first : first + cluster.ranks], index < len(own)
+            # The others need this rank's shards, so without a batch it repeats an image and discards it.
+            numbers = own[index] if has_batch else (own or every)[-1][:1]
             with cluster.together():
-                for numbers in batches[cluster.rank : cluster.rank + 1]:
-                    folder.write(numbers, maker.numbered_images(seed, numbers))
+                if turns and (has_batch or is_sharded):
+                    turns.prepare(prompts_of(numbers), map(prompts_of, islice(own, index + 1, None)))
+            images = maker.numbered_images(seed, numbers) if is_sharded else None  # It runs collectives.
+            with cluster.together():
+                if has_batch:
+                    folder.write(numbers, maker.numbered_images(seed, numbers) if images is None else images)
             bar.advance(task, sum(map(len, batches)))
     with cluster.together():
         if cluster.is_main:
@@ -237,10 +274,10 @@ def _fill(
             console.print(f"Samples: {samples}\nGrid: {grid}")
 
 
-def _fingerprint(model: nn.Module) -> str:
+def _fingerprint(model: nn.Module, read: RangeReader) -> str:
     """Training changes every tensor, so a few values of each tell two models apart."""
     digest = hashlib.sha256()
-    for _, values in sorted(model.state_dict().items()):
-        if isinstance(values, torch.Tensor):
-            digest.update(values.flatten()[:1024].cpu().numpy().tobytes())
+    for name, values in sorted(model.state_dict().items()):
+        if isinstance(values, torch.Tensor) and values.numel():
+            digest.update(read(name, 0, min(values.numel(), 1024)).cpu().numpy().tobytes())
     return digest.hexdigest()[:16]
