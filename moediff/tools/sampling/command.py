@@ -209,7 +209,9 @@ def _open(
     gc.collect()  # A sweep's previous model may be part of a reference cycle.
     folder, device = model_folder(source), cluster.device
     is_run = not (is_export(folder) or is_adapter(folder))
-    if is_run and Checkpoint(find_checkpoint(folder)).run.config.get("adapters"):
+    if is_run and is_hub_name(source):
+        folder = find_checkpoint(folder)
+    if is_run and Checkpoint(folder).run.config.get("adapters"):
         run = open_adapted(folder, device, request.weights, request.options, request.conditions.changes)
         return run.stored, run.model, conditioned_maker(run, request.conditions), None
     if request.conditions != ConditionRequest():
