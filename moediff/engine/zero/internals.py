@@ -31,14 +31,14 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
 from deepspeed.utils import groups, nvtx
 
+from moediff.distributed.collectives import all_gather_into
 from moediff.engine.zero.flat_weights import FlatWeights, without_children
 from moediff.engine.zero.shards import Placement, Shard
 
 # DeepSpeed warns that SGD is untested, and about skipped steps, which our loop reports itself.
 NEEDLESS_WARNINGS = re.compile("untested optimizer|OVERFLOW! ")
 
-# torch 2.13 renamed these two. DeepSpeed's wrappers around them cost more than the calls themselves.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# torch 2.13 renamed this. DeepSpeed's wrappers around the collectives cost more than the calls themselves.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
@@ -265,7 +265,7 @@ class _Gather:
             whole.copy_(shard, non_blocking=True)
         else:
             own = shard.to(whole.device, whole.dtype, non_blocking=True)
-            self.transfers.append(_all_gather(whole, own, group=group, async_op=True))
+            self.transfers.append(all_gather_into(whole, own, group=group, async_op=True))
 
     def wait(self, **_: Any) -> None:
         """DeepSpeed calls this once for each parameter."""
