@@ -14,7 +14,7 @@ from moediff.errors import UserError
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.kernels.selection import use_kernel
-from tests.support.published import IMAGE_SIZE, LENGTH, SAVERS, save_tiny_nucleus
+from tests.support.published import IMAGE_SIZE, LENGTH, SAVERS, is_nucleus, pipeline_images, save_tiny_nucleus
 
 CPU = torch.device("cpu")
 PROMPTS = ["a b c d e", "z"]
@@ -23,10 +23,6 @@ PROMPTS = ["a b c d e", "z"]
 @pytest.fixture(scope="module", params=SAVERS)
 def base(request, tmp_path_factory):
     return SAVERS[request.param](tmp_path_factory.mktemp(request.param))
-
-
-def is_nucleus(model):
-    return "Nucleus" in type(model).__name__
 
 
 def stock_output(model, x, sigma, condition):
@@ -86,14 +82,6 @@ def test_any_range_of_a_weight_is_read_from_the_shards_and_written_back(base):
         for name, tensor in tensors.items():
             start, stop = sorted(random.choice(tensor.numel() + 1, 2, replace=False).tolist())
             assert torch.equal(read(name, start, stop), tensor.flatten()[start:stop]), name
-
-
-def pipeline_images(pipeline, prompt, noise, **call):
-    pipeline.default_sample_size = noise.shape[-1]
-    pipeline.set_progress_bar_config(disable=True)
-    if is_nucleus(pipeline):
-        noise = pipeline._pack_latents(noise, *noise.shape, 2)
-    return 255 * pipeline(prompt, latents=noise, output_type="np", **call).images
 
 
 @pytest.mark.parametrize("spacing", ["even", "linspace"])

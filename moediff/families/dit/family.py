@@ -32,6 +32,7 @@ class DiTFamily(BuiltInFamily):
     title = "DiT"
     classes = {"DiT": "moediff.models.dit"}  # noqa: RUF012
     changeable_keys = None
+    takes_any_size = True
     output_weight = "head.linear.weight"
     uses_moediff_pipeline = True
 
@@ -83,10 +84,13 @@ class DiTFamily(BuiltInFamily):
         return f"{experts}, depth {dit.depth}, width {dit.hidden_size}"
 
     def training_flops(self) -> int:
-        return training_flops_per_sample(self.settings)
+        return training_flops_per_sample(self._settings_at_size())
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
-        return DiTCosts(self.settings, kernel)
+        return DiTCosts(self._settings_at_size(), kernel)
+
+    def _settings_at_size(self) -> DiTConfig:
+        return self.settings.model_copy(update={"input_size": self.size[0]}) if self.size else self.settings
 
     def build(self) -> Any:
         with torch.device("meta"), limiting_tensors():

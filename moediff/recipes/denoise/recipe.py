@@ -37,7 +37,7 @@ from moediff.seeding import random_stream
 logger = logging.getLogger(__name__)
 
 HELD_OUT_LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)
-# Paths and kernel choices may change on resume. Checksums make sure that the contents have not.
+# Paths, kernels and precision may change on resume. Checksums make sure that the contents have not.
 FREE_KEYS = (
     "model.kernel",
     "model.preset",
@@ -47,6 +47,7 @@ FREE_KEYS = (
     "text_encoder.null_caption",
     "base.path",
     "base.kernel",
+    "base.dtype",
     "base.weights",
 )
 
@@ -99,7 +100,7 @@ class DenoisingRecipe(Recipe):
         self.config = config.model_copy(update=changes)
         self.objective = make_objective(config.objective)
         self.examples = NoisedExamples(
-            data, held_out, self._dropout(), self.draw, config.train.global_batch_size
+            data, held_out, self._dropout(config), self.draw, config.train.global_batch_size
         )
         self.class_names, self.constants = data.class_names, data.constants
 
@@ -188,14 +189,21 @@ class DenoisingRecipe(Recipe):
         if getattr(config, "prompt_dropout", None) and not has_null:
             origin = self.start.stored.origin if self.start.stored else "The model"
             raise UserError(f"{origin} has no null condition, so prompt_dropout must be 0.")
+        moe, is_distilled = self.network.moe, config.sample.solver == "lcm"  # A student needs no guidance.
+        if moe and moe.has_unconditional_expert and has_null and not (is_distilled or self._dropout(config)):
+            logger.warning(
+                "prompt_dropout is 0, so the unconditional expert, which classifier-free guidance uses, "
+                "goes untrained. Set prompt_dropout=0.1 to train it."
+            )
         if config.sample.clip and getattr(config, "vae", None):
             logger.warning(
                 "sample.clip cuts the VAE's latents off at ±1, which spoils the samples. Remove it."
             )
+        self.data.require_whole_slices(config.parallel.sequence_parallel)
         config.sample.require_fit(config.objective, self.network.sample_shape[0], has_null)
 
-    def _dropout(self) -> float:
-        given = getattr(self.config, "prompt_dropout", None)
+    def _dropout(self, config: Any) -> float:
+        given = getattr(config, "prompt_dropout", None)
         return self.network.condition_dropout if given is None else given
 
     @cached_property

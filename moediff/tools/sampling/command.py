@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -61,6 +62,7 @@ class Request:
     options: OpenOptions
     conditions: ConditionRequest
     classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
+    size: tuple[int | None, int | None] = (None, None)  # Height and width in pixels, if not the model's.
     shard: bool | None = None  # If None, the free memory decides.
 
     @property
@@ -129,6 +131,10 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             )
         classes = _labels(request, stored, source)
         model: dict[str, Any] = {"step": stored.step, "weights": stored.weights}
+        tokens = stored.network.tokens_per_sample
+        if (sized := _at_size(default, request, stored, source)) is not default:
+            default, model["shape"] = sized, sized.shape
+            tokens = math.prod(sized.shape[1:]) // stored.network.patch_size**2
         guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
         makers = [
             replace(
@@ -163,9 +169,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
     if any(isinstance(each, KernelModule) for each in module.modules()):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
         samples = min(num, makers[0].settings.batch_size)
-        job = Job(
-            module, request.kernel, dtype, samples, stored.network.tokens_per_sample, has_backward=False
-        )
+        job = Job(module, request.kernel, dtype, samples, tokens, has_backward=False)
         kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
         use_kernel(module, kernel)
         logger.info("Sampling in %s with the backend %s.", request.precision, kernel)
@@ -177,6 +181,7 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             request.out / name if request.is_sweep else request.out, maker.labels(request.seed, range(num))
         )
         settings = {
+            "shape": None,  # The model's own, as in the folders of earlier releases.
             **model,
             "seed": request.seed,
             "precision": request.precision,
@@ -188,6 +193,18 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
             _fill(folder, settings, maker, request.seed, cluster, turns)
+
+
+def _at_size(maker: Any, request: Request, stored: StoredModel, source: str) -> Any:
+    network = stored.network
+    if request.size == (None, None):
+        return maker
+    if isinstance(maker, ConditionedMaker | PreviewMaker):
+        reason = "its recipe's preview()" if isinstance(maker, PreviewMaker) else "its conditional adapters"
+        raise UserError(f"The size of {source}'s images is set by {reason}. Leave out --height and --width.")
+    if stored.lacks_vae:
+        raise UserError(f"--height and --width count pixels, and {source} names no VAE. Give one with --vae.")
+    return maker.at_size(*request.size, network.patch_size if network.takes_any_size else None)
 
 
 def _labels(request: Request, stored: StoredModel, source: str) -> list[int]:
