@@ -18,7 +18,6 @@ from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.zero import internals
 from moediff.engine.zero.deepspeed_config import complete_settings
-from moediff.engine.zero.frozen_weights import frozen_matmul_weights
 from moediff.engine.zero.placement import Placer
 from moediff.engine.zero.sequence import HOOK, sequence_group
 from moediff.engine.zero.shards import Shard
@@ -27,6 +26,7 @@ from moediff.engine.zero.user_models import watch_outputs
 from moediff.errors import UserError
 from moediff.kernels.selection import KernelModule
 from moediff.models.fp32_attention import use_fp32_self_attention
+from moediff.models.matmul_weights import frozen_matmul_weights
 from moediff.models.modules import innermost_blocks, stored_buffers
 from moediff.moe.layer import moe_layers
 from moediff.moe.scope import bare_layers

@@ -16,12 +16,10 @@ from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.collectives import all_gather_into
 from moediff.families.base.stored import StoredModel
+from moediff.models.matmul_weights import matmul_weights
 from moediff.models.modules import innermost_blocks
-from moediff.moe.experts import Experts
-from moediff.moe.routers.base import Router
 
 ALIGNMENT = 512  # In bytes, as torch aligns a GPU's tensors. A matmul's algorithm may depend on it.
-AUTOCAST_MODULES = (nn.Linear, nn.Conv2d, Experts)
 
 
 class _Member(NamedTuple):
@@ -169,15 +167,9 @@ class DeviceModel:
 
 
 def _autocast_weights(model: nn.Module) -> set[str]:
-    """The weights in blocks that only matmuls read. Routers compute in fp32."""
-    in_blocks = {part for block in innermost_blocks(model) for part in block.modules()}
-    in_routers = {part for each in model.modules() if isinstance(each, Router) for part in each.modules()}
-    return {
-        name
-        for prefix, module in model.named_modules()
-        if type(module) in AUTOCAST_MODULES and module in in_blocks and module not in in_routers
-        for name, _ in module.named_parameters(prefix, recurse=False)
-    }
+    """Outside the blocks, diffusers' models read a weight's dtype to cast timesteps and the like."""
+    weights = {weight for block in innermost_blocks(model) for weight in matmul_weights(block)}
+    return {name for name, weight in model.named_parameters(remove_duplicate=False) if weight in weights}
 
 
 def _absent(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

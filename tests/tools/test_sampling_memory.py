@@ -101,7 +101,10 @@ def test_the_encoder_and_the_model_take_turns(models, tmp_path, monkeypatch):
 def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, capsys):
     """The file is sparse, and describes over 2 TB."""
     sizes = ["model.hidden_size=65536", "model.depth=16", "model.num_heads=128", "model.head_dim=128"]
-    network, folder = random_dit("dense", *sizes).network, save_dit(tmp_path / "huge", "dense") / "transformer"
+    network, folder = (
+        random_dit("dense", *sizes).network,
+        save_dit(tmp_path / "huge", "dense") / "transformer",
+    )
     header, end = {}, 0
     for name, shape in network.shapes.items():
         offsets = [end, end := end + 4 * math.prod(shape)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +65,9 @@ def merged_weights(
     """A reader of the merged weights, under the base's names. It holds one matrix in memory at a time."""
     by_weight = {target.weight: target for target in targets}
 
-    def merge(target: Target, index: int) -> Tensor:
+    @lru_cache(maxsize=1)  # A large matrix is read in several chunks.
+    def merge(name: str, index: int) -> Tensor:
+        target = by_weight[name]
         # Merge in fp64, so that the result's checksum does not depend on a machine's order of summation.
         weight = read_slice(base, target.weight, index, target.rows, target.columns).double()
         return read_adapter(adapter, target, settings, index).applied_to(weight, settings.scale).float()
@@ -73,7 +75,7 @@ def merged_weights(
     def read(name: str, start: int, stop: int) -> Tensor:
         if (target := by_weight.get(name)) is None:
             return base(name, start, stop)
-        return from_matrices(partial(merge, target), target.rows * target.columns, start, stop)
+        return from_matrices(partial(merge, name), target.rows * target.columns, start, stop)
 
     return read
 

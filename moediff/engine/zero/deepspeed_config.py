@@ -3,20 +3,16 @@
 import logging
 from typing import Any
 
-from torch import nn
-
 from moediff.config.layout import Layout
 from moediff.config.schema import RunConfig
 from moediff.engine.zero.deepspeed_file import DeepSpeedFile
-from moediff.moe.experts import Experts
+from moediff.models.matmul_weights import LOW_PRECISION_MODULES
 
 logger = logging.getLogger(__name__)
 
 UNLIMITED = 10**15  # More parameters than any model has.
 # 25 MiB of fp32 elements, as in torch's DDP. Stage 3 reduces block by block instead.
 SMALLEST_BUCKET = 25 * 2**20 // 4
-# Under autocast, these classes' weights and gradients travel in 16 bits. The routers' stay in fp32.
-LOW_PRECISION_MODULES = (nn.Linear, nn.Conv2d, Experts)
 
 
 def complete_settings(

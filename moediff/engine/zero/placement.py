@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from moediff.engine.zero.deepspeed_config import LOW_PRECISION_MODULES
 from moediff.engine.zero.flat_weights import FlatWeights, Member
 from moediff.engine.zero.internals import ExpertGroups, mark_split_expert
 from moediff.engine.zero.shards import Placement
+from moediff.models.matmul_weights import LOW_PRECISION_MODULES
 
 ALIGNMENT = 8  # Matmuls are fastest, and grouped_mm only works, on weights aligned to 16 bytes.
 

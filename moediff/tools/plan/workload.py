@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from moediff.config.layout import Layout
-from moediff.engine.zero.frozen_weights import frozen_matmul_weights
 from moediff.families.base.costs import Costs
 from moediff.families.base.family import Family
+from moediff.models.matmul_weights import frozen_matmul_weights
 from moediff.models.modules import innermost_blocks, is_fixed_table
 from moediff.moe.layer import moe_layers
 from moediff.recipes.lcm.config import DistillationConfig
