@@ -185,7 +185,7 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
     usage = validate(Usage, {"objective": pipeline.config.objective, "sample": pipeline.config.sample})
     model = pipeline.transformer.settings
     statistics = {} if pipeline.config.uses_latent_statistics else NO_LATENT_STATISTICS
-    return ImageMaker(
+    maker = ImageMaker(
         pipeline.transformer,
         LabelConditioning(model.num_classes, has_null=model.null_label is not None),
         model.sample_shape,
@@ -194,3 +194,4 @@ def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMa
         with_overrides(usage.sample, overrides),
         pipeline._execution_device,
     )
+    return maker.at_size(usage.sample.image_size, usage.sample.image_size, model.patch_size)

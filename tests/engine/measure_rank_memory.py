@@ -165,7 +165,8 @@ def _report():
     print(f"{whole // 4:,} parameters: {whole / 2**20:,.0f} MiB in fp32, {share / 2**20:,.0f} MiB a rank")
     for task, gain in gains.items():
         print(
-            f"{task:15} {gain / 2**20:6,.0f} MiB {gain / share:5.2f} shares; {reads[task] / whole:.2f} models read"
+            f"{task:15} {gain / 2**20:6,.0f} MiB {gain / share:5.2f} shares; {reads[task] / whole:.2f} "
+            "models read"
         )
 
 

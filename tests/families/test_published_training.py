@@ -15,6 +15,8 @@ from moediff.diffusion.sampling import numbered_noises
 from moediff.inference.loading import OpenOptions, open_model
 from moediff.recipes.registry import load_recipe_config
 from moediff.recipes.setting_up import make_recipe
+from moediff.tools.report.experts import study_experts
+from moediff.tools.report.runs import open_runs
 from tests.support.published import IMAGE_SIZE, LENGTH, SAVERS, pipeline_images
 from tests.support.ranks import Ranks, run_on_ranks
 from tests.support.runs import logged_metrics, run_recipe
@@ -170,6 +172,13 @@ def test_the_export_draws_in_diffusers_what_moediff_samples(home, case, tmp_path
     )
     assert open_model(tmp_path / "export").checksum == stored.checksum
     np.testing.assert_equal(sampled(tmp_path / "export", tmp_path / "again"), samples)
+
+
+@pytest.mark.parametrize(("family", "blocks"), [("nucleus", [1, 2]), ("hidream", [0, 1, 2])])
+def test_the_report_maps_their_routing(home, family, blocks):
+    experts = study_experts(*open_runs([run_of(home, (family, "finetune"), "alone")]), 8, OpenOptions())
+    assert list(experts.maps) == blocks
+    assert experts.by_block[0].shares[:4].sum() == pytest.approx(2)
 
 
 def assert_same_weights(stored, expected):

@@ -88,7 +88,5 @@ class BuiltInFamily(Family):
         return json.loads(outline.to_json_string()) | super().file_config()
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
-        channels, *sides = self.sample_shape
-        height, width = self.size or sides
         model = self.build().to("meta")
-        return TracedCosts.of_denoiser(model, self.conditioning(), (channels, height, width), caption_tokens)
+        return TracedCosts.of_denoiser(model, self.conditioning(), self.shape_in_use, caption_tokens)

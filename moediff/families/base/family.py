@@ -118,7 +118,7 @@ class Family(ABC):
         return type(self)(self.class_name, self.architecture | changes)
 
     def at_size(self, height: int, width: int) -> Self:
-        """The same network, for a run whose samples have another size. Only its costs change."""
+        """The same network, for a run whose samples have another size."""
         resized = copy.copy(self)
         resized.size = height, width
         return resized
@@ -161,9 +161,14 @@ class Family(ABC):
         return self.architecture.get("hidden_size")
 
     @property
+    def shape_in_use(self) -> Shape:
+        """`sample_shape`, or the one that `at_size` has set."""
+        return (self.sample_shape[0], *self.size) if self.size else self.sample_shape
+
+    @property
     def tokens_per_sample(self) -> int:
         """Kernels are timed at this size."""
-        height, width = self.size or self.sample_shape[1:]
+        _, height, width = self.shape_in_use
         return height * width // self.patch_size**2
 
     @property

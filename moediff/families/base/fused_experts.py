@@ -64,7 +64,9 @@ class FusedExpertsFamily(BuiltInFamily):
         for name, module in list(model.named_modules()):
             if layer := self.fused_layer(module):
                 model.set_submodule(name, layer)
-        for block in innermost_blocks(model):
+        for index, block in enumerate(innermost_blocks(model)):
+            for layer in moe_layers(block):
+                layer.block_index = index
             block.register_forward_pre_hook(_by_position, with_kwargs=True)
         model.get_submodule(self.patch_embedding).register_forward_hook(_as_precise_as_input)
         return model

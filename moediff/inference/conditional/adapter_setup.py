@@ -30,7 +30,7 @@ class AdapterSetup:
                 f"Conditional adapters need a base that takes labels or captions, not a {network.class_name}."
             )
         self.network, self.downscale = network, vae.downscale if vae else 1
-        self.image_shape: Shape = vae.image_shape(network.sample_shape) if vae else network.sample_shape
+        self.image_shape: Shape = vae.image_shape(network.shape_in_use) if vae else network.shape_in_use
         self.encoders: dict[str, Encoder] = {}
         # The frozen encoders and the ControlNet, which are not in the adapted model.
         self.helpers: dict[str, nn.Module] = {}

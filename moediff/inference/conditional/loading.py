@@ -58,7 +58,7 @@ def open_adapted(
     stored = with_moved_parts(replace(stored, constants={**base.constants, **own.constants}), options)
     maker = image_maker_of(stored, base.network.build(), device)  # It gets the loaded model below.
 
-    setup = AdapterSetup(controls, base.network, maker.vae)
+    setup = AdapterSetup(controls, base.network.at_size(*maker.shape[1:]), maker.vae)
     model, sources = setup.build_model(), stored_adapters(checkpoint, stored.weights)
     state = {f"base.{name}": base.tensor(name) for name in base.shapes}
     for name in setup.adapters:

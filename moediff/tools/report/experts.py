@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from moediff.config.schema import UPSTREAM_ROUTING_GROUP, TrainConfig
 from moediff.config.section import validate
 from moediff.diffusion.sampling import make_objective
-from moediff.distributed.device import default_device
+from moediff.distributed.device import default_device, free_memory
 from moediff.errors import UserError
 from moediff.inference.loading import OpenOptions, open_model
 from moediff.moe.routers.building import router_class
@@ -77,7 +78,13 @@ def study_experts(run: Run, samples: int, options: OpenOptions) -> Experts:
         trust_code=options.trust_code,
     )
     stored = open_model(run.hub_name or run.folder, options=apt)
-    model = stored.load().to(default_device())
+    device, size = default_device(), 4 * sum(map(math.prod, stored.shapes.values()))
+    if size > (free := min(free_memory(device, 1), free_memory(torch.device("cpu"), 1))):
+        raise UserError(
+            f"Routing maps need the whole model in fp32, {size / 2**30:,.0f} GiB, and {free / 2**30:,.0f} "
+            "GiB are free."
+        )
+    model = stored.load().to(device)
     group = validate(TrainConfig, config["train"]).routing_group if run.state else UPSTREAM_ROUTING_GROUP
     found = find_samples(stored, run.state, model, math.ceil(samples / group) * group, group)
 

@@ -106,7 +106,7 @@ def _picked(data: TrainingData, count: int) -> np.ndarray:
 
 
 def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason: str) -> Samples:
-    usage, device, shape = stored.usage, model.device, stored.network.sample_shape
+    usage, device = stored.usage, model.device
     origin = f"{count:,} of the model's own samples, as the run's data cannot be used. {reason}"
     vae = None
     try:
@@ -125,6 +125,9 @@ def _from_model(stored: StoredModel, model: Any, count: int, group: int, reason:
         raise UserError(f"{reason} The model has no sample.prompts to generate samples from.") from None
     labels = np.resize(spread(range(len(prompts)), MAX_CLASSES), count)
     settings = usage.sample if conditioning.has_null else usage.sample.model_copy(update={"guidance": 1})
+    shape = stored.network.shape_for(
+        usage.sample.image_size, vae.downscale if vae else 1, "sample.image_size"
+    )
     maker = ImageMaker(model, conditioning, shape, vae, usage.objective, settings, device)
     values, conditions = [], []
     with progress_bar("sampling") as bar:
