@@ -23,6 +23,13 @@ QUOTE = "'"
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
+def optional_key() -> Any:
+    """The default None, for a key that the first release lacks. It is stored only if it is set, so that this
+    release's exports still open there.
+    """
+    return Field(default=None, exclude_if=lambda value: value is None)
+
+
 class Section(BaseModel):
     """An immutable group of settings that refuses keys it does not know."""
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_v
 
 from moediff.config.limits import ImageSide
 from moediff.config.schema import BaseDataConfig
-from moediff.config.section import Fraction, Section
+from moediff.config.section import Fraction, Section, optional_key
 from moediff.errors import UserError, either
 
 ConditionKind = Literal["label", "text", "none"]  # What a network is conditioned on.
@@ -227,7 +227,7 @@ class TextEncoderConfig(Section):
     """The number of tokens to which captions are padded or truncated.
     Default: that of stored features or a stored model; otherwise that of the family's pipeline.
     """
-    external: str | None = None
+    external: str | None = optional_key()
     """The folder or Hugging Face name of an encoder that the pipeline does not hold: HiDream's Llama.
     Default: the pipeline's if it has one, else `meta-llama/Meta-Llama-3.1-8B-Instruct`.
     """

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from moediff.config.limits import BatchSize, ImageSide
-from moediff.config.section import Section, section_defaults
+from moediff.config.section import Section, optional_key, section_defaults
 from moediff.errors import UserError, either
 
 TimestepSampler = Literal["logit_normal", "mode", "uniform"]
@@ -127,11 +127,11 @@ class SampleConfig(Section):
     """The scale w of classifier-free guidance: v = v_null + w·(v_label − v_null). 1 turns it off."""
     guided_channels: PositiveInt | None = None
     """Apply guidance to this many leading channels only. DiT's published figures use 3. Default: all."""
-    rescaled_patch: PositiveInt | None = None
+    rescaled_patch: PositiveInt | None = optional_key()
     """After guidance, rescale each patch of this side to the norm that it has without guidance, as
     Nucleus-Image's pipeline does.
     """
-    image_size: ImageSide | None = None
+    image_size: ImageSide | None = optional_key()
     """The side of an image in pixels. Default: `data.image_size`, else the model's."""
     shift: PositiveFloat | None = None
     """For flows: replaces `objective.shift` in sampling. Default: the objective's."""

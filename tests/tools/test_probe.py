@@ -123,10 +123,10 @@ def test_class_folders_need_a_test_path_with_the_same_classes(run, tmp_path, cap
         (None, [], "no block 7. Give a --block from 1 to 4"),
         (None, ["--block", "1", "--level", "19"], "--level from 1 to 18"),
         (None, ["--grid", "--train-samples", "9"], "needs 10 training images"),
-        (None, ["--grid", "--test-path", "x"], "is for folder and webdataset"),
+        (None, ["--grid", "--test-path", "x"], "is for folder, parquet or webdataset"),
         (None, ["--grid", "--data-kind", "cifar10"], "needs data.path"),
         (None, ["--grid", "--out", "results"], "ends in .json"),
-        ("inference/unet-export-version-1", ["--grid"], "Give --data-kind and --data-path"),
+        ("inference/unet-export-version-1", ["--grid"], "Give --data-path"),
         ("tools/export-version-1", [], "needs an unconditional UNet"),
     ],
 )
