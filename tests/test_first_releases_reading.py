@@ -15,7 +15,7 @@ from tests.support.images import random_image, save_images
 from tests.support.ranks import Ranks
 from tests.support.release import IN_FORKS, unpack_release
 from tests.support.runs import TINY, logged_metrics
-from tests.support.text import TINY_PIXART, save_tiny_pixart
+from tests.support.text import TINY_PIXART, save_captioned_folder, save_tiny_pixart
 from tests.support.vae import LATENT_STATISTICS, save_small_vae
 
 pytestmark = pytest.mark.thorough
@@ -29,6 +29,8 @@ RUNS = {
     "cache": f"{DIT} data.kind=cache data.path=latents",
     "list": f"{PIXART} data.kind=metadata data.path=captioned",
     "features": f"{PIXART} data.kind=captioned_cache data.path=features",
+    "edm2": f"{DIT} data.kind=folder data.path=edm2",
+    "kohya": f"{PIXART} data.kind=captioned_folder data.path=kohya data.parts=[3_fox,1_owl] data.buckets=false",
     "diffmoe": f"--config diffmoe.yaml model.kernel=reference {SHARED}",
 }
 SAYS = {
@@ -42,6 +44,8 @@ SAYS = {
     "cache": ["latents_mean is not applied"],
     "list": ["would read its quotes differently"],
     "features": [],
+    "edm2": ["dataset.json", "are in a subfolder, which is not read"],
+    "kohya": ["have no .txt file", "are not directly in"],
     "diffmoe": ["read data.kind as folder"],
 }
 DIFFMOE = {
@@ -78,6 +82,13 @@ def home(tmp_path_factory):
     save_images(home / "captioned", 3)
     rows = ["file_name\ttext", 'ant/000.png\t"cut short', "bee/001.png\tsnow", 'ëmu/002.png\tof 40"']
     (home / "captioned/metadata.csv").write_text("\n".join(rows), encoding="utf-8")
+    save_images(home / "edm2", 6)
+    save_images(home / "edm2/ant/more", 3)
+    labels = [[file.relative_to(home / "edm2").as_posix(), 0] for file in (home / "edm2").rglob("*.png")]
+    (home / "edm2/dataset.json").write_text(json.dumps({"labels": labels}))
+    for seed, folder in enumerate(["3_fox", "3_fox/more", "1_owl"]):
+        save_captioned_folder(home / "kohya" / folder, 3, seed=seed)
+    (home / "kohya/3_fox/0.txt").rename(home / "kohya/3_fox/0.caption")
     (home / "diffmoe.yaml").write_text(json.dumps(DIFFMOE))
     succeed(sys.executable, "-c", IN_FORKS, *COMMANDS, cwd=home, PYTHONPATH=release)
     return home

@@ -99,16 +99,21 @@ def _kinds_of_file(path: Path) -> Findings:
     if not (path.exists() or glob.has_magic(path.name) or "{" in path.name):
         return {}
     if path.suffix.lower() == ".zip" and path.exists():
-        is_latents = False
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # The source reports damage.
-            is_latents = any(name.endswith(".npy") for name in archive.namelist())
-        return {"npy": "latents in a zip archive"} if is_latents else {"folder": "images in a zip archive"}
+        return json_at(stored_index("kinds", [path], lambda: _survey_zip(path)), "kinds")
     return {
         kind: f"a name like {pattern}"
         for kind, patterns in FILE_PATTERNS.items()
         for pattern in patterns
         if fnmatch.fnmatch(path.name.lower(), pattern)
     }
+
+
+def _survey_zip(path: Path) -> Index:
+    is_latents = False
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:  # The source reports damage.
+        is_latents = any(name.endswith(".npy") for name in archive.namelist())
+    kind, noun = ("npy", "latents") if is_latents else ("folder", "images")
+    return {"kinds": pack_json({kind: f"{noun} in a zip archive"})}
 
 
 def _survey(root: Path) -> Index:

@@ -1,10 +1,11 @@
 """The formats' figures in docs/2-train/data.md: `python -m tests.data.measure_formats SCRATCH_FOLDER`.
 
-It makes its data once, and needs 20 GB and 3.3 million files there. Each figure comes from a forked process.
+It makes its data once, and needs 25 GB and 4.4 million files there. Each figure comes from a forked process.
 """
 
 import argparse
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -35,6 +36,7 @@ FORMATS = {
     "parquet-snappy": ("parquet", "label"),
     "webdataset": ("webdataset", "label"),
     "captioned_folder": ("captioned_folder", "text"),
+    "metadata": ("metadata", "text"),
     "parquet-captions": ("parquet", "text"),
     "webdataset-captions": ("webdataset", "text"),
 }
@@ -66,7 +68,10 @@ def make(name, root, samples, side):
         files = []
         for key, image in rows.items():
             files.append((f"{key}.jpg", image))
-            if condition == "text":
+            if kind == "metadata":
+                with (root / "metadata.jsonl").open("a") as table:
+                    print(json.dumps({"file_name": f"{shard:05d}/{key}.jpg", "text": texts[key]}), file=table)
+            elif condition == "text":
                 files.append((f"{key}.txt", texts[key].encode()))
             elif kind == "webdataset":
                 files.append((f"{key}.cls", b"%d" % shard))

@@ -10,6 +10,9 @@ import numpy as np
 import pytest
 import torch
 
+from moediff.cli.main import main
+from moediff.data.config import VaeConfig
+from moediff.data.encoders.vae import load_vae
 from moediff.data.source import View
 from moediff.errors import UserError
 from tests.support.images import (
@@ -23,6 +26,8 @@ from tests.support.images import (
     save_images,
     settle,
 )
+from tests.support.runs import TINY
+from tests.support.vae import save_small_vae
 
 COUNT = 12
 LABELS = [number * len(CLASSES) // COUNT for number in range(COUNT)]
@@ -140,6 +145,20 @@ def test_repas_folder_gives_its_images_or_its_latents_and_never_two_classes(tmp_
     (tmp_path / "repa/images").rename(tmp_path / "repa/img256")
     with pytest.raises(UserError, match=r"img256 is a data set of its own.* Set data\.path="):
         opened("folder", tmp_path / "repa")
+
+
+def test_the_cache_repacks_them_without_mirrored_latents(tmp_path):
+    vae = load_vae(VaeConfig(path=str(save_small_vae(tmp_path / "vae"))))[0]
+    keys = ["model.in_channels=4", f"vae.path={tmp_path / 'vae'}", "output_dir=unused", "data.flip=false"]
+    path = save(tmp_path / "set.zip", edm2_latents())
+    assert (
+        main(["cache", "--config", str(TINY), *keys, f"data.path={path}", f"--out={tmp_path / 'cache'}"]) == 0
+    )
+    np.testing.assert_equal(
+        *(read_all(opened("auto", each, LATENT, vae)) for each in (path, tmp_path / "cache"))
+    )
+    with pytest.raises(UserError, match="made without mirrored images"):
+        opened("cache", tmp_path / "cache", LATENT, vae, flip=True)
 
 
 def as_fast_dit():

@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants
 from pyarrow import parquet
 
+from moediff.cli.main import main
 from moediff.data.config import DataConfig
 from moediff.data.source import ModelInput, View, open_test_source
 from moediff.errors import UserError
@@ -31,6 +32,7 @@ from tests.support.images import (
 )
 from tests.support.runs import TINY, assert_same_run, finish, logged_metrics
 from tests.support.text import save_captioned_folder
+from tests.support.vae import save_small_vae
 
 COUNT = 12
 LABELS = [number * len(CLASSES) // COUNT for number in range(COUNT)]
@@ -125,6 +127,9 @@ def test_captions_read_as_in_a_folder_and_failed_downloads_are_counted(tmp_path,
     assert warned() == [f"Skipped 1 row(s) in {file.parent}, such as row 0 of {file}. They have no image."]
     assert len(set(source.bucket_of.tolist())) == (3 if buckets else 1)
     assert_same_captioned(source, opened_for("text", "captioned_folder", tmp_path / "plain", buckets=buckets))
+    kinds = ("parquet", file), ("captioned_folder", tmp_path / "plain")
+    prompted = (opened_for("text", *kind, buckets=buckets, prompt="sks").read(0, View()) for kind in kinds)
+    np.testing.assert_equal(*map(tuple, prompted))
 
 
 def test_the_model_decides_which_columns_are_needed(tmp_path):
@@ -274,6 +279,16 @@ def test_a_cache_folder_that_cannot_be_written_is_named(tmp_path, indexes):
     indexes.parent.write_text("a file in the way")
     with pytest.raises(UserError, match=r"Cannot write .*\.pack(?s:.*)XDG_CACHE_HOME"):
         opened("parquet", save_split(tmp_path))
+
+
+def test_parquet_feeds_the_cache_as_a_folder_does(tmp_path):
+    model = ["model.in_channels=4", f"vae.path={save_small_vae(tmp_path / 'vae')}", "output_dir=unused"]
+    for name, path in ("a", save_split(tmp_path / "set")), ("b", save_images(tmp_path / "images", COUNT)):
+        assert (
+            main(["cache", "--config", str(TINY), *model, f"data.path={path}", f"--out={tmp_path / name}"])
+            == 0
+        )
+    assert len({(tmp_path / name / "shard-00000.safetensors").read_bytes() for name in "ab"}) == 1
 
 
 def add_commit(cache, commit, first_seed):

@@ -137,7 +137,7 @@ def _export(folder):
 
 
 def measure(folder, blocks, ranks, keeps_freed=False):
-    """The model's bytes in fp32, and by task the largest gain of any rank and the bytes that all have read."""
+    """The model's bytes in fp32, and for each task any rank's largest gain and the bytes that all read."""
     if keeps_freed:
         (folder / "keep-freed").touch()
     jobs = (_save_models, 1, blocks), (_lora, ranks), (_finetune, ranks), (_sample, ranks), (_export, 1)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 
 from moediff.data.config import DataConfig
+from moediff.data.files.index import Index, json_at, pack_json, stored_index, watching
 from moediff.data.files.listing import listed_folder, walk
 from moediff.data.files.splits import SPLIT_WORDS, split_in
 from moediff.data.formats.parquet.layout import CARD, SUFFIXES, Card, files_of_split, warn_of_missing
@@ -39,7 +40,16 @@ def find_files(config: DataConfig) -> Found:
 
 
 def _names_below(folder: Path) -> list[str]:
-    return [each.prefix + name for each in walk(listed_folder(folder)) for name in each.files]
+    """Those of the parquet files. They are indexed, because a million images may lie beside them."""
+
+    def build() -> Index:
+        folders = list(walk(listed_folder(folder)))
+        names = [
+            each.prefix + name for each in folders for name in each.files if name.lower().endswith(SUFFIXES)
+        ]
+        return {"names": pack_json(names)} | watching(each.path for each in folders)
+
+    return json_at(stored_index("parquet files", [folder], build), "names")
 
 
 def _named_files(path: Path, config: DataConfig) -> list[Path]:

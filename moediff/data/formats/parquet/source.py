@@ -55,6 +55,7 @@ class ParquetSource(ListedSource):
         digest = hashlib.sha256(b"" if labels is None else labels.tobytes())
         for part in "image", "captions":
             digest.update(np.concatenate([shard.rows[part]["crc32"] for shard in shards]).tobytes())
+        counts = [int(shard.rows["caption_count"].max(initial=0)) for shard in shards]
         sides = [np.concatenate([shard.rows[side] for shard in shards]) for side in ("height", "width")]
         super().__init__(
             config,
@@ -63,7 +64,7 @@ class ParquetSource(ListedSource):
             digest.hexdigest(),
             labels=labels,
             classes=classes,
-            max_captions=max(int(shard.rows["caption_count"].max(initial=0)) for shard in shards),
+            max_captions=max(1, *counts) if model.condition == "text" else 0,
             sizes=np.stack(sides, axis=1),
         )
 
