@@ -30,7 +30,7 @@ RUNS = {
     "list": f"{PIXART} data.kind=metadata data.path=captioned",
     "features": f"{PIXART} data.kind=captioned_cache data.path=features",
     "edm2": f"{DIT} data.kind=folder data.path=edm2",
-    "kohya": f"{PIXART} data.kind=captioned_folder data.path=kohya data.parts=[3_fox,1_owl] data.buckets=false",
+    "kohya": f"{PIXART} data.kind=captioned_folder data.path=kohya data.parts=[3_fox,1_owl]",
     "diffmoe": f"--config diffmoe.yaml model.kernel=reference {SHARED}",
 }
 SAYS = {
