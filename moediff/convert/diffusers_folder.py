@@ -13,7 +13,7 @@ from moediff.convert.diffusers_dit import dit_network, open_dit
 from moediff.convert.diffusers_schedulers import PUBLISHED_SCHEDULERS, objective_section, sample_section
 from moediff.convert.diffusers_tensors import StoredTensors
 from moediff.convert.downloading import DENOISER_FOLDERS, SETTINGS_FILES
-from moediff.convert.export_notes import noted_code_folders, noted_model
+from moediff.convert.export_notes import NOTES_FILE, noted_code_folders, noted_model
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.family import Family
@@ -69,7 +69,9 @@ def open_component(
 
 def open_pipeline(folder: Path, origin: str, trust_code: bool = False) -> StoredModel:
     network, read = open_denoiser(folder, trust_code)
-    if stored := noted_model(folder, origin, network, read):
+    # A snapshot has its notes in the network's own folder.
+    noted = folder if (folder / NOTES_FILE).exists() or index_in(folder) else _denoiser_folder(folder)
+    if stored := noted_model(noted, origin, network, read):
         return stored
     index = index_in(folder)
     scheduler = (

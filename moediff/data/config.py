@@ -229,7 +229,7 @@ class TextEncoderConfig(Section):
     """
     external: str | None = optional_key()
     """The folder or Hugging Face name of an encoder that the pipeline does not hold: HiDream's Llama.
-    Default: the pipeline's if it has one, else `meta-llama/Meta-Llama-3.1-8B-Instruct`.
+    Default: `meta-llama/Meta-Llama-3.1-8B-Instruct`.
     """
     null_caption: str | None = None
     """A file with the features of the null caption, for training a PixArt without its encoder."""

@@ -38,6 +38,9 @@ FILE_PATTERNS = {
     "parquet": ("*.parquet",),
     "webdataset": ("*.tar", "*.tar.*", "*.tgz"),
 }
+TABLES = {"metadata", "parquet", "webdataset"}  # The kinds that say for themselves which images they have.
+CARD_FOLDERS = ("", "assets", "docs", "figures")  # Where a data set's card has its illustrations.
+KOHYA_NAME = "a folder named as kohya's"
 
 
 class _WithData(Section):
@@ -72,10 +75,12 @@ def with_found_kind(config: DataConfig, condition: ConditionKind) -> tuple[DataC
         raise UserError(f"{path} is read as data.kind={kind}, since it has {reason}.\n{error}") from None
 
 
-def is_of_another_kind(path: str, kind: str) -> bool:
-    """Whether the files at `path` are of some kind, and certainly not of this one."""
+def is_of_another_kind(path: str, kind: str, needs_caption_files: bool) -> bool:
+    """Whether the files at `path` are of some kind, and plainly not of this one."""
+    if path.endswith((".gz", ".tgz")):  # The kind's own reader says how to unpack it.
+        return False
     found = set(kinds_at(user_path(path)))
-    if "folder" in found:
+    if "folder" in found and not (needs_caption_files and found & TABLES):
         found.add("captioned_folder")  # It reads images without captions too.
     if "cache" in found:
         found.add("captioned_cache")
@@ -151,8 +156,8 @@ def _signs_in(folder: Folder) -> Iterator[tuple[str, str]]:
     files["captioned_folder"] = [name for name in ending_in(*CAPTION_SUFFIXES) if stem_of(name) in stems]
     if images and not is_top and folder.path.with_name(f"{folder.path.name}_stats.json").exists():
         yield "captioned_folder", f"img2dataset's {prefix[:-1]}_stats.json"
-    if images and not is_top and KOHYA_FOLDER.fullmatch(folder.path.name):
-        yield "captioned_folder", f"a folder named as kohya's, {prefix}"
+    if images and not is_top and KOHYA_FOLDER.fullmatch(folder.path.name):  # A caption file replaces this.
+        yield "captioned_folder", f"{KOHYA_NAME}, {prefix}"
     yield from ((kind, prefix + names[0]) for kind, names in files.items() if names)
 
 
@@ -164,17 +169,19 @@ def _without_doubtful(found: Findings, config: DataConfig, condition: ConditionK
     """Leave out the kinds that the model rules out, and `folder` if its images belong to another kind."""
     found = dict(found)
     if images := found.get("folder"):
-        is_described = found.keys() & {"metadata", "parquet", "webdataset"}
+        is_described = found.keys() & TABLES
         if (
             condition == "text"
             and not is_described
             and (config.prompt is not None or config.caption_from_name)
         ):
             found.setdefault("captioned_folder", images)
-        if condition == "none":
-            found.pop("captioned_folder", None)  # Both would give the same images.
+        # An unconditional model gets the same images from both, and classes may well be called `1_cat`.
+        has_only_names = found.get("captioned_folder", "").startswith(KOHYA_NAME)
+        if condition == "none" or (condition == "label" and has_only_names):
+            found.pop("captioned_folder", None)
         # Images beside a card or a list are no class folders, and a table may name them.
-        if "/" not in images and is_described:
+        if images.rpartition("/")[0] in CARD_FOLDERS and is_described:
             del found["folder"]
     suitable = {kind: reason for kind, reason in found.items() if condition != "text" or KINDS[kind].captions}
     return suitable or found

@@ -13,6 +13,7 @@ from moediff.config.section import validate
 from moediff.convert.downloading import model_folder
 from moediff.convert.lora.files import AdapterFile, AdapterNotes, find_adapter_file
 from moediff.convert.lora.reading import read_adapter_file
+from moediff.data.config import TextEncoderConfig
 from moediff.diffusion.config import SampleConfig
 from moediff.errors import DamagedCheckpointError, UserError
 from moediff.families.base.family import Family
@@ -39,12 +40,15 @@ def merged_file(file: AdapterFile, base: StoredModel, origin: str) -> StoredMode
     targets = find_targets(model, settings.targets)
     factors = adapter.weights(initial_weights(base.read, targets, settings, seed=0), targets, settings)
     sample = validate(SampleConfig, file.notes.sample) if file.notes.sample else base.usage.sample
+    encoder = base.usage.text_encoder
+    if encoder and file.notes.text_encoder:
+        encoder = validate(TextEncoderConfig, encoder.model_dump() | dict(file.notes.text_encoder))
     return replace(
         base,
         origin=origin,
         step=0,
         read=merged_weights(base.read, factors, targets, settings),
-        usage=base.usage.model_copy(update={"sample": sample}),
+        usage=base.usage.model_copy(update={"sample": sample, "text_encoder": encoder}),
     )
 
 

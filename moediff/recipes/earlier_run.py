@@ -11,7 +11,7 @@ from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
 from moediff.config.section import flatten
 from moediff.config.yaml_reading import as_first_release
-from moediff.convert.lora.files import NO_BASE, adapter_file_in
+from moediff.convert.lora.files import NO_BASE, AdapterNotes, adapter_file_in
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.hub import is_pinned_as, open_repository
@@ -39,7 +39,7 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(source, str) and isinstance(base, dict)):
         return values
     if values["recipe"] in ("lora", "lcm_lora") and (named := _base_under_adapter(values, source, base)):
-        return values | {"base": named}
+        return _with_adapters_inputs(values, source) | {"base": named}
     takes_adapters = values["recipe"] == "conditional_lora"
     if "path" in base:
         if takes_adapters:
@@ -57,6 +57,23 @@ def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
     }
     inherited = {name: stored[name] for name in ("controlnet", "objective", "vae")} | {"adapters": adapters}
     return inherited | values | {"base": stored["base"] | base}
+
+
+def _with_adapters_inputs(values: dict[str, Any], source: str) -> dict[str, Any]:
+    """An adapter goes on at the image size and the caption length that it was trained with."""
+    own = _config_at(user_path(str(values.get("output_dir"))))
+    if own.get("recipe") == values["recipe"]:
+        notes = AdapterNotes.of_run(own)
+    else:
+        file = adapter_file_in(open_repository(source))
+        notes = file.notes if file else AdapterNotes.of_run(_config_at(source))
+    size = (notes.sample or {}).get("image_size") if not own else own["data"].get("image_size")
+    inherited = {"data": size and {"image_size": size}, "text_encoder": notes.text_encoder}
+    return values | {
+        name: {**keys, **given}
+        for name, keys in inherited.items()
+        if keys and isinstance(given := values.get(name) or {}, dict)
+    }
 
 
 def _base_under_adapter(values: dict[str, Any], source: str, base: dict[str, Any]) -> dict[str, Any] | None:

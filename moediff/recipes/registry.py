@@ -93,7 +93,14 @@ def _kind_for_new_path(values: Mapping[str, Any], overrides: Sequence[str]) -> l
         return []
     from moediff.data.detection import is_of_another_kind  # It imports torch.
 
-    return ["data.kind=auto"] if is_of_another_kind(given["data.path"], str(kind)) else []
+    has_other_captions = any(
+        data.get(key) or f"data.{key}" in given for key in ("prompt", "caption_from_name")
+    )
+    return (
+        ["data.kind=auto"]
+        if is_of_another_kind(given["data.path"], str(kind), not has_other_captions)
+        else []
+    )
 
 
 def allow_own_classes(config: Any, path: Path, is_trusted: bool) -> None:

@@ -23,6 +23,8 @@ def kind_of(path, condition, **keys):
     ("names", "condition", "kind"),
     [
         ("cat/a.jpg dog/b.JPEG README.txt", "label", "folder"),
+        ("1_cat/a.jpg 2_dog/b.jpg", "label", "folder"),
+        ("README.md assets/banner.png data/train.parquet", "label", "parquet"),
         ("a.png a.txt", "none", "folder"),
         ("dataset.json 00000/img0.png", "label", "folder"),
         ("dataset.json 00000/img0.npy", "label", "npy"),
@@ -94,7 +96,9 @@ def test_other_keys_help_or_are_refused_for_the_kind_that_is_found(tmp_path):
         ("promoe_b", "notes.txt", [], "cache"),
         ("promoe_b", "notes.txt", ["data.kind=null"], "auto"),
         ("pixart_lora", "metadata.csv a.png a.txt", [], "metadata"),
-        ("pixart_lora_digits", "metadata.csv a.png", [], "captioned_folder"),
+        ("pixart_lora_digits", "metadata.csv a.png", [], "auto"),
+        ("pixart_lora_digits", "metadata.csv a.png", ["data.prompt=sks"], "captioned_folder"),
+        ("pixart_lora_digits", "a.png", [], "captioned_folder"),
     ],
 )
 def test_a_files_kind_gives_way_only_to_a_path_that_it_cannot_read(tmp_path, config, names, more, kind):

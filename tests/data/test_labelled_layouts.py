@@ -190,11 +190,12 @@ def test_a_faulty_fast_dit_cache_is_refused(tmp_path, vae, change, message):
         opened("npy", save(tmp_path, as_fast_dit() | change), LATENT, vae)
 
 
-def test_a_class_takes_in_its_subfolders_and_a_new_one_is_noticed(tmp_path, twin):
+def test_a_class_takes_in_its_subfolders_and_a_new_one_is_noticed(tmp_path, twin, warned):
     root = save_images(tmp_path / "nested", COUNT)
     (root / "bee/more/still").mkdir(parents=True)
     (root / "bee/007.png").rename(root / "bee/more/still/007.png")
     assert_same_samples(opened("folder", settle(root)), twin)
+    assert warned()[0].startswith(f"1 file(s) are read from subfolders such as {root / 'bee/more/still'}")
     assert len(opened("folder", root, reading=1)) == COUNT - 1
 
     (root / "bee/more/still/008.png").write_bytes(png(0))
@@ -212,6 +213,12 @@ def test_splits_and_an_outer_folder_are_not_taken_for_classes(tmp_path):
     for condition, kind in ("label", "folder"), ("none", "folder"), ("text", "captioned_folder"):
         with pytest.raises(UserError, match=r"more than one split: train and val.*data\.path=.*train"):
             opened_for(condition, kind, tmp_path)
+
+
+def test_img2datasets_shards_are_not_taken_for_classes(tmp_path):
+    save(tmp_path, {"00000/0.png": png(0), "00000_stats.json": b"{}"})
+    with pytest.raises(UserError, match="folders are shards and not classes"):
+        opened("folder", tmp_path)
 
 
 def test_an_unconditional_model_takes_images_at_any_depth(tmp_path, twin):

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from moediff.checkpoint.reader import reader_of
 from moediff.convert.published_networks import published_network
-from moediff.errors import UserError
+from moediff.data.config import TextEncoderConfig
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
 from moediff.kernels.selection import use_kernel
@@ -125,10 +125,22 @@ def test_the_published_models_build_without_memory(name, parameters, routed):
     assert sum(map(math.prod, network.file_shapes.values())) == parameters
 
 
-def test_hidream_refuses_more_patches_than_it_can_pad_to(tmp_path):
-    stored = open_model(SAVERS["hidream"](tmp_path))
-    conditioning = stored.network.conditioning()
-    with pytest.raises(UserError, match="at most 16 patches"):
-        conditioning.predict(
-            stored.load(), torch.ones(1, 4, 8, 12), torch.ones(1), conditioning.placeholder(3, CPU)
-        )
+def test_hidream_takes_more_patches_than_it_pads_to(tmp_path):
+    stored, x = open_model(SAVERS["hidream"](tmp_path)), torch.randn(1, 4, 8, 12)
+    conditioning, theirs = (
+        stored.network.conditioning(),
+        diffusers.DiffusionPipeline.from_pretrained(tmp_path).transformer,
+    )
+    condition, theirs.max_seq = conditioning.placeholder(3, CPU), 24
+    output = conditioning.predict(stored.load(), x, torch.tensor([500.0]), condition).sample
+    torch.testing.assert_close(
+        output, -stock_output(theirs, x, torch.tensor([0.5]), condition), rtol=0, atol=1e-5
+    )
+
+
+def test_a_length_that_the_chat_template_fills_is_named(tmp_path, monkeypatch):
+    warnings, network = [], open_model(save_tiny_nucleus(tmp_path)).network
+    monkeypatch.setattr("moediff.data.encoders.text.warn_once", warnings.append)
+    for length in 8, 4:
+        network.conditioning(TextEncoderConfig(path=str(tmp_path), max_length=length)).encoder(CPU)
+    assert ["max_length of 4" in warning for warning in warnings] == [True]

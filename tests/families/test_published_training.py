@@ -1,15 +1,15 @@
 """Nucleus-Image and HiDream-I1 in training: on four ranks, across layouts, and back into diffusers."""
 
+import json
 import shutil
 
 import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from moediff.checkpoint.folders import find_checkpoint
-from moediff.checkpoint.reader import Checkpoint
 from moediff.cli.main import main
 from moediff.diffusion.sampling import numbered_noises
 from moediff.inference.loading import OpenOptions, open_model
@@ -18,7 +18,7 @@ from moediff.recipes.setting_up import make_recipe
 from moediff.tools.report.experts import study_experts
 from moediff.tools.report.runs import open_runs
 from tests.support.published import IMAGE_SIZE, LENGTH, SAVERS, pipeline_images
-from tests.support.ranks import Ranks, run_on_ranks
+from tests.support.ranks import Ranks, run_on_ranks, start_training
 from tests.support.runs import logged_metrics, run_recipe
 from tests.support.text import save_captioned_folder
 
@@ -29,7 +29,7 @@ CONFIGS = {
     ("nucleus", "finetune"): ["nucleus_finetune"],
     ("nucleus", "lora"): ["nucleus_lora", "lora.targets=null", "lora.rank=2", "lora.alpha=3"],
     ("hidream", "finetune"): ["nucleus_finetune"],
-    ("hidream", "lora"): ["hidream_lora", "lora.targets=null", "lora.rank=2", "text_encoder.external=null"],
+    ("hidream", "lora"): ["hidream_lora", "lora.targets=null", "lora.rank=2"],
 }
 TINY = [
     f"data.image_size={IMAGE_SIZE}",
@@ -193,9 +193,7 @@ def test_an_exported_adapter_has_the_same_effect_in_diffusers_and_back_here(
 ):
     run = run_of(home, (family, "lora"), "zero3-ep2")
     assert main(["export", str(run), "--format", "peft", "--out", str(tmp_path / "adapter")]) == 0
-    monkeypatch.chdir(tmp_path / "adapter")
-    scope = {}
-    exec((tmp_path / "adapter/README.md").read_text().split("```python")[1].partition("```")[0], scope)
+    scope = run_card(tmp_path / "adapter", monkeypatch)
     assert ("load_lora_weights" in (tmp_path / "adapter/README.md").read_text()) == (family == "hidream")
     assert np.abs(drawn(scope["pipeline"], open_model(run)) - sampled(run, tmp_path / "samples")).max() < 0.6
 
@@ -213,17 +211,42 @@ def test_a_peft_adapter_with_separate_factors_for_joined_layers_is_read(home, tm
     assert_same_weights(open_model(tmp_path, None, options), adapted.merge_and_unload())
 
 
-def test_hidreams_llama_may_lie_apart_as_in_the_published_pipeline(home, tmp_path):
-    base = shutil.copytree(home / "hidream", tmp_path / "base")
-    shutil.copytree(
-        base / "tokenizer_4",
-        llama := (base / "text_encoder_4").rename(tmp_path / "llama"),
-        dirs_exist_ok=True,
-    )
+def run_card(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    exec((folder / "README.md").read_text().split("```python")[1].partition("```")[0], scope := {})
+    return scope
+
+
+def test_hidreams_llama_may_lie_apart_and_its_encoders_be_a_variant(home, tmp_path, monkeypatch):
+    base, llama = shutil.copytree(home / "hidream", tmp_path / "base"), tmp_path / "llama"
+    shutil.copytree(base / "tokenizer_4", (base / "text_encoder_4").rename(llama), dirs_exist_ok=True)
     shutil.rmtree(base / "tokenizer_4")
+    t5 = transformers.T5EncoderModel.from_pretrained(shutil.move(base / "text_encoder_3", tmp_path))
+    t5.save_pretrained(base / "text_encoder_3", variant="fp32", max_shard_size="4KB")
     keys = f"base.path={base}", "data.kind=captioned_folder", f"data.path={home / 'images'}"
-    config = load_recipe_config(
-        *arguments(tmp_path, "hidream", "lora", "run", *keys, f"text_encoder.external={llama}"), print
+    config, keys = arguments(
+        tmp_path, "hidream", "lora", "run", *ONE_PROCESS, *keys, f"text_encoder.external={llama}"
     )
-    checkpoint = Checkpoint(find_checkpoint(run_of(home, ("hidream", "lora"), "alone")))
-    torch.testing.assert_close(dict(make_recipe(config).constants), checkpoint.constants(), rtol=0, atol=0)
+    with start_training(1, tmp_path, ["--config", config, *keys]) as started:
+        started.expect(0)
+    run = tmp_path / "hidream-lora-run"
+    samples = sampled(run, tmp_path / "samples")
+    np.testing.assert_equal(samples, sampled(run_of(home, ("hidream", "lora"), "images"), tmp_path / "whole"))
+
+    for kind in "pipeline", "peft":
+        assert main(["export", str(run), "--format", kind, "--out", str(tmp_path / kind)]) == 0
+        np.testing.assert_equal(sampled(tmp_path / kind, tmp_path / f"{kind}-samples"), samples)
+    pipeline = run_card(tmp_path / "pipeline", monkeypatch)["pipeline"]
+    assert np.abs(drawn(pipeline, open_model(run)) - samples).max() < 0.6
+
+
+def test_an_adapter_goes_on_at_its_own_size_and_caption_length(home, tmp_path):
+    run = run_of(home, ("nucleus", "lora"), "alone")
+    assert main(["export", str(run), "--format", "peft", "--out", str(tmp_path / "adapter")]) == 0
+    assert open_model(tmp_path / "adapter").usage.text_encoder.max_length == LENGTH
+    keys = {"recipe": "lora", "output_dir": str(tmp_path / "run"), "init_from": str(tmp_path / "adapter")}
+    (tmp_path / "more.yaml").write_text(
+        json.dumps(keys | {"data": {"path": "images"}, "train": {"steps": 1}})
+    )
+    config = load_recipe_config(str(tmp_path / "more.yaml"), [], print)
+    assert (config.data.image_size, config.text_encoder.max_length) == (IMAGE_SIZE, LENGTH)

@@ -17,6 +17,7 @@ PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model.safetensors"
 DIFFUSERS_FILE, DIFFUSERS_CONFIG_KEY = "pytorch_lora_weights.safetensors", "lora_adapter_metadata"
 KOHYA_FILE = "kohya_lora.safetensors"
 CARD_FILE = "README.md"
+OWN_ENCODER_KEYS = ("max_length", "external")
 # In the order of preference. peft's comes first, because it keeps the factors as they were trained.
 USUAL_FILES = (PEFT_FILE, "adapter_model.bin", DIFFUSERS_FILE, "pytorch_lora_weights.bin", KOHYA_FILE)
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
@@ -37,11 +38,15 @@ class AdapterNotes:
     base_weights: Literal["ema", "live"] | None = None
     base_checksum: str | None = None
     sample: Mapping[str, Any] | None = None  # The run's `sample` section.
+    text_encoder: Mapping[str, Any] | None = None  # Its keys that may differ from the base's.
 
     @classmethod
     def of_run(cls, config: Mapping[str, Any]) -> "AdapterNotes":
         base = config["base"]
-        return cls(base["path"], base["weights"], base["checksum"], config["sample"])
+        encoder = {
+            key: value for key in OWN_ENCODER_KEYS if (value := (config.get("text_encoder") or {}).get(key))
+        }
+        return cls(base["path"], base["weights"], base["checksum"], config["sample"], encoder or None)
 
     def as_metadata(self) -> dict[str, str]:
         notes = {
@@ -50,6 +55,7 @@ class AdapterNotes:
             "base_weights": self.base_weights,
             "base_checksum": self.base_checksum,
             "moediff_sample": self.sample and json.dumps(self.sample),
+            "moediff_text_encoder": self.text_encoder and json.dumps(self.text_encoder),
         }
         return {key: str(value) for key, value in notes.items() if value}
 
@@ -119,11 +125,14 @@ def _open(file: Path, card: Path | None) -> AdapterFile:
     if base and config.get("revision") and not Path(str(base)).exists():
         base = f"{base}@{config['revision']}"
     base = base or (card and _base_in_card(card))
-    sample = _json_in(metadata, "moediff_sample", file)
+    sample, encoder = (_json_in(metadata, f"moediff_{name}", file) for name in ("sample", "text_encoder"))
+    encoder = {key: encoder[key] for key in OWN_ENCODER_KEYS if key in encoder}
     weights: Any = metadata.get("base_weights") if metadata.get("base_weights") in ("ema", "live") else None
     checksum = metadata.get("base_checksum")
     return AdapterFile(
-        file, config, AdapterNotes(str(base) if base else None, weights, checksum, sample or None)
+        file,
+        config,
+        AdapterNotes(str(base) if base else None, weights, checksum, sample or None, encoder or None),
     )
 
 

@@ -9,11 +9,13 @@ import diffusers
 from moediff.checkpoint.pretrained import INDEX_FILE
 from moediff.convert.export_notes import PROMPT_PIPELINE
 from moediff.convert.lora.files import DIFFUSERS_FILE, KOHYA_FILE, split_revision
+from moediff.data.encoders.text_files import is_apart
 from moediff.diffusion.consistency import TIMESTEP_SCALING
 from moediff.errors import UserError
 from moediff.families.base.stored import StoredModel
+from moediff.families.base.text_conditioning import TextConditioning
 from moediff.files import read_json
-from moediff.hub import open_repository
+from moediff.hub import Repository, open_repository
 
 if TYPE_CHECKING:  # peft is slow to import, and a whole model needs none of it.
     from moediff.convert.lora.writing import TrainedAdapter
@@ -49,8 +51,8 @@ def model_code(stored: StoredModel, folder: Path) -> Code:
         call = _call("path", {"weights": stored.weights} | _trust(stored))
         return Code(["import moediff"], [f"model = moediff.load_model({call})"])
     if index.exists():
-        lines = [f"pipeline = {name}.from_pretrained(path)", _generation(stored)]
-        return Code([f"from diffusers import {name}"], lines)
+        imports, lines = _opening(stored, name, "path", Repository(folder, str(folder)))
+        return Code(imports, [*lines, _generation(stored)])
     return Code([f"from diffusers import {name}"], [f"model = {name}.from_pretrained(path)"])
 
 
@@ -59,13 +61,16 @@ def adapter_code(adapter: "TrainedAdapter", folder: Path) -> Code:
     stored, base, is_kohya = adapter.stored, str(adapter.notes.base), (folder / KOHYA_FILE).exists()
     pipeline_class = _pipeline_class(base) if stored.network.condition == "text" else None
     has_loader = hasattr(pipeline_class, "load_lora_weights")
-    if pipeline_class is None or (is_kohya and not has_loader):
-        return _code_through_moediff(adapter, is_kohya)
+    # diffusers' LCMScheduler is for DDPM alone.
+    lacks_solver = stored.usage.sample.solver == "lcm" and stored.usage.objective.kind != "ddpm"
+    if pipeline_class is None or (is_kohya and not has_loader) or lacks_solver:
+        return _code_through_moediff(adapter, is_merged=is_kohya or bool(stored.network.layout.pieces))
 
     name, revision = split_revision(base)
     opening = _call(repr(name), {"revision": revision} if revision else {})
-    imports = [f"from diffusers import {pipeline_class.__name__}"]
-    lines = [f"pipeline = {pipeline_class.__name__}.from_pretrained({opening})"]
+    imports, lines = _opening(
+        stored, pipeline_class.__name__, opening, open_repository(base, local_files_only=True)
+    )
     if has_loader:
         lines.append(
             f"pipeline.load_lora_weights(path, weight_name={KOHYA_FILE if is_kohya else DIFFUSERS_FILE!r})"
@@ -82,9 +87,27 @@ def adapter_code(adapter: "TrainedAdapter", folder: Path) -> Code:
     return Code(imports, [*lines, _generation(stored)])
 
 
-def _code_through_moediff(adapter: "TrainedAdapter", is_kohya: bool) -> Code:
+def _opening(stored: StoredModel, name: str, source: str, pipeline: Repository) -> Code:
+    """Opens the pipeline class `name`, and gives it any text encoder that its folder lacks."""
+    imports, lines, arguments = [f"from diffusers import {name}"], [], [source]
+    conditioning, encoder = stored.network.conditioning(), stored.usage.text_encoder
+    for part in conditioning.encoding.parts if isinstance(conditioning, TextConditioning) else ():
+        if is_apart(part, pipeline):
+            home = (encoder and encoder.external) or part.published_as
+            imports.append(f"from transformers import {part.tokenizer_class}, {part.class_name}")
+            # HiDream's pipeline asks for the attention weights, which only this implementation returns.
+            lines.append(
+                f'{part.folder} = {part.class_name}.from_pretrained({home!r}, attn_implementation="eager")'
+            )
+            lines.append(f"{part.tokenizer_folder} = {part.tokenizer_class}.from_pretrained({home!r})")
+            arguments += [f"{each}={each}" for each in (part.folder, part.tokenizer_folder)]
+    return Code(imports, [*lines, f"pipeline = {name}.from_pretrained({', '.join(arguments)})"])
+
+
+def _code_through_moediff(adapter: "TrainedAdapter", is_merged: bool) -> Code:
+    """peft can load only its own files, and only into a model that has their layout."""
     notes, trust = adapter.notes, _trust(adapter.stored)
-    if is_kohya:
+    if is_merged:
         call = _call("path", {"base": notes.base} | trust)
         return Code(["import moediff"], [f"model = moediff.load_model({call})"])
     call = _call(repr(notes.base), {"weights": notes.base_weights} | trust)

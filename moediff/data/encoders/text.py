@@ -12,6 +12,7 @@ from moediff.data.config import TextEncoderConfig
 from moediff.data.encoders.encodings import Encoding
 from moediff.data.encoders.text_files import load_encoders
 from moediff.data.files.text_files import clean_caption
+from moediff.data.workers import warn_once
 from moediff.errors import UserError
 
 MEMO_BYTES = 2**27
@@ -42,6 +43,11 @@ class TextEncoder:
             raise UserError(f"text_encoder.max_length is {self.length}, but CLIP reads at most {positions}.")
         # A cached method would refer back to the encoder, and keep its weights until the next collection.
         self.tokenize = lru_cache(maxsize=1024)(partial(_tokenize, encoding, self.tokenizers, self.length))
+        if np.array_equal(self.tokenize(""), self.tokenize("a")):
+            warn_once(
+                f"With a text_encoder.max_length of {self.length}, the encoder's template leaves no room "
+                "for a caption, so every caption reads as the empty one. Raise it."
+            )
         self._memo: dict[bytes, dict[str, Tensor]] = {}  # The least recently used comes first.
 
     def __call__(self, tokens: np.ndarray) -> dict[str, Tensor]:

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from moediff.hub import Repository, is_hub_name, open_encoder_repository
 logger = logging.getLogger(__name__)
 
 PROCESSOR_TEMPLATE = "chat_template.json"  # Older processors keep their template apart from their tokenizer.
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".h5", ".msgpack", ".onnx")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -62,9 +64,9 @@ def load_encoders(encoding: Encoding, config: TextEncoderConfig, dtype: torch.dt
         repository, index = _open(config)
     found = Encoders(repository.origin if is_hub_name(repository.origin) else str(config.path), index, [], [])
     for part in encoding.parts:
-        is_apart = _is_apart(part, repository, config)
-        with _explained(encoding, config, part if is_apart else None):
-            if is_apart:
+        lies_apart = is_apart(part, repository)
+        with _explained(encoding, config, part if lies_apart else None):
+            if lies_apart:
                 logger.info("Reading %s from %s.", part.folder, name := config.external or part.published_as)
                 home = _Home(open_encoder_repository(str(name)), "", "")
             elif index or part is not encoding.parts[0]:
@@ -87,21 +89,21 @@ def copy_encoders(encoding: Encoding, config: TextEncoderConfig, out: Path) -> d
             classes = {part.folder: part.class_name, part.tokenizer_folder: "PreTrainedTokenizerFast"}
             for name, class_name in classes.items():
                 entries[name] = index[name] if any(index.get(name) or ()) else ["transformers", class_name]
-            if _is_apart(part, repository, config):
+            if is_apart(part, repository):
                 logger.info("Give the pipeline its %s and %s, which stay apart.", *classes)
                 continue
             weights = _Home(repository, part.folder, part.tokenizer_folder).fetch()
-            if weights.variant:
-                raise UserError(f"It has only the {weights.variant} variant of {part.folder}.")
-            settings = [name for folder in classes for name in repository.matching(f"{folder}/*")]
-            is_weights = (".safetensors", ".bin", ".h5", ".msgpack", ".onnx")
-            for name in (
-                *weights.names,
-                *repository.fetch(*(n for n in settings if not n.endswith(is_weights))),
-            ):
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(repository.folder / name, out / name)
+            present = [name for folder in classes for name in repository.matching(f"{folder}/*")]
+            indexes = [name for name in present if ".index." in name and _lists(repository, name, weights)]
+            settings = [name for name in present if not (name.endswith(WEIGHT_SUFFIXES) or ".index." in name)]
+            _copy(repository, [*weights.names, *indexes, *repository.fetch(*settings)], weights.variant, out)
     return entries
+
+
+def _lists(repository: Repository, index: str, weights: WeightFiles) -> bool:
+    """Whether `index` is that of these shards, and not of another variant's."""
+    shards = read_json(repository.folder / index)["weight_map"].values() if repository.fetch(index) else ()
+    return PurePosixPath(weights.names[0]).name in shards
 
 
 def _open(config: TextEncoderConfig) -> tuple[Repository, dict[str, Any]]:
@@ -109,8 +111,22 @@ def _open(config: TextEncoderConfig) -> tuple[Repository, dict[str, Any]]:
     return repository, read_json(repository.folder / INDEX_FILE) if repository.fetch(INDEX_FILE) else {}
 
 
-def _is_apart(part: Part, pipeline: Repository, config: TextEncoderConfig) -> bool:
-    return bool(part.published_as and (config.external or not pipeline.fetch(f"{part.folder}/config.json")))
+def is_apart(part: Part, pipeline: Repository) -> bool:
+    return bool(part.published_as and not pipeline.fetch(f"{part.folder}/config.json"))
+
+
+def _copy(repository: Repository, names: Iterable[str], variant: str | None, out: Path) -> None:
+    """A variant's files get the plain names, as the new pipeline has no other weights."""
+
+    def plain(text: str) -> str:
+        return re.sub(rf"\.{variant}(?=[-.])", "", text) if variant else text
+
+    for name in names:
+        (target := out / plain(name)).parent.mkdir(parents=True, exist_ok=True)
+        if ".index." in name:
+            target.write_text(plain((repository.folder / name).read_text()))
+        else:
+            shutil.copyfile(repository.folder / name, target)
 
 
 def _load_module(part: Part, home: _Home, config: TextEncoderConfig, dtype: torch.dtype) -> Any:
@@ -155,7 +171,9 @@ def _explained(encoding: Encoding, config: TextEncoderConfig, apart: Part | None
             raise UserError(
                 f"Cannot load the text encoder {config.external or apart.published_as}. "
                 f"{explanation(error)}.\n"
-                f"Set text_encoder.external to the folder or the Hugging Face name of a {apart.class_name}."
+                f"Set text_encoder.external to the folder or the Hugging Face name of a {apart.class_name}, "
+                f"or put it and its tokenizer into the pipeline as {apart.folder} and "
+                f"{apart.tokenizer_folder}."
             ) from error
         classes = " and a ".join(part.class_name for part in encoding.parts if not part.published_as)
         raise UserError(

@@ -11,7 +11,15 @@ from moediff.config.loading import as_override
 from moediff.data.config import DataConfig
 from moediff.data.files.catalog import listed_size
 from moediff.data.files.img2dataset import describes_shard, parse_record, recorded_caption
-from moediff.data.files.listing import Folder, listed_folder, natural_order, printable, stem_of, walk
+from moediff.data.files.listing import (
+    Folder,
+    MixedDepths,
+    listed_folder,
+    natural_order,
+    printable,
+    stem_of,
+    walk,
+)
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.files.splits import refuse_split_folders
 from moediff.data.files.text_files import MAX_CAPTION_BYTES, clean_caption, read_bytes, read_text
@@ -63,11 +71,13 @@ class Listing(NamedTuple):
     repeats: list[tuple[int, int]]  # As `Source.repeats`.
     folders: list[Path]  # All that were listed.
     skipped: SkippedFiles
+    mixed: MixedDepths
 
 
 def list_captioned(root: Path, tops: list[Path], config: DataConfig) -> Listing:
     """`tops` are the folders that `data.parts` names, or else the root."""
     files, times, folders, skipped = list[CaptionedFile](), list[int](), list[Path](), SkippedFiles()
+    mixed = MixedDepths()
     for path in tops:
         top, before = listed_folder(path), len(files)
         if config.is_nested:
@@ -76,7 +86,9 @@ def list_captioned(root: Path, tops: list[Path], config: DataConfig) -> Listing:
             folders.append(folder.path)
             below_root = Path(os.path.relpath(folder.path, root)).parts
             repeats, subject = _kohya_name(below_root, config)
-            for file in _pair(folder, "".join(f"{name}/" for name in below_root), subject, config, skipped):
+            pairs = _pair(folder, "".join(f"{name}/" for name in below_root), subject, config, skipped)
+            mixed.add(top, folder, pairs)
+            for file in pairs:
                 if repeats:
                     files.append(file)
                     times.append(repeats)
@@ -86,7 +98,7 @@ def list_captioned(root: Path, tops: list[Path], config: DataConfig) -> Listing:
         if len(files) == before:
             raise UserError(f"{path} has no images, such as .jpg or .png files. {advice}".rstrip())
     runs = [(len(list(run)), repeats) for repeats, run in groupby(times)] if max(times) > 1 else []
-    return Listing(files, runs, folders, skipped)
+    return Listing(files, runs, folders, skipped, mixed)
 
 
 def caption_beside(image: Path) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from moediff.data.files.index import Index, fingerprint_of, json_at, name_at
+from moediff.data.files.listing import MixedDepths
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.files.unreadable import MAX_FILE_BYTES, check_file_size, decoding, read_at, read_file
 from moediff.data.workers import warn_once
@@ -25,6 +26,7 @@ class FileList:
         self.classes: list[str] | int | None = json_at(index, "classes")
         self.is_zip = "members" in index
         SkippedFiles(index).report(root)
+        MixedDepths.report(index)
         if absent := json_at(index, "absent"):
             warn_once(
                 f"{absent[0]:,} file(s) that dataset.json lists are not in {root}, such as {absent[1]}."

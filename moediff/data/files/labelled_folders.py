@@ -12,7 +12,7 @@ from moediff.data.config import DataConfig
 from moediff.data.files import dataset_json
 from moediff.data.files.file_list import FileList
 from moediff.data.files.index import Index, pack_fingerprint, pack_json, pack_names, stored_index, watching
-from moediff.data.files.listing import Folder, composed, listed_folder, printable, walk
+from moediff.data.files.listing import Folder, MixedDepths, composed, listed_folder, printable, walk
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.files.splits import refuse_split_folders
 from moediff.errors import UserError
@@ -38,10 +38,11 @@ class _Lister:
     def __init__(self, root: Path, wanted: Wanted, config: DataConfig) -> None:
         self.root, self.wanted, self.config = root, wanted, config
         self.top, self.skipped, self.watched = listed_folder(root), SkippedFiles(), list[Path]()
+        self.mixed = MixedDepths()
 
     def index(self) -> Index:
         index = self._class_index(self._by_subfolder()) if self.config.reading == 1 else self._index()
-        return index | self.skipped.packed() | watching(self.watched)
+        return index | self.skipped.packed() | self.mixed.packed() | watching(self.watched)
 
     def _index(self) -> Index:
         top, wanted = self.top, self.wanted
@@ -52,6 +53,12 @@ class _Lister:
                 names = self._own_files(own) + [name for group in self._by_subfolder() for name in group]
                 return labels.index_of(names, wanted.noun, wanted.needs_labels)
         refuse_split_folders(top)
+        if wanted.needs_labels and any(f"{name}_stats.json" in top.files for name in top.subfolders):
+            raise UserError(
+                f"{self.root} is img2dataset's output, whose folders are shards and not classes.\n"
+                "For labels, download with --output_format webdataset or parquet, and save the label's "
+                "column."
+            )
         groups = self._by_subfolder()
         has_own = any(name.lower().endswith(wanted.suffixes) for name in top.files)
         if not wanted.needs_labels and (has_own or (any(groups) and not all(groups))):
@@ -79,7 +86,8 @@ class _Lister:
             self.watched.append(folder.path)
             if self.config.reading > 1 and dataset_json.NAME in folder.files:
                 dataset_json.refuse_below(self.root, folder.path)
-            names += self._own_files(folder)
+            names += (own := self._own_files(folder))
+            self.mixed.add(top, folder, own)
         for name in () if self.config.is_nested else top.subfolders:
             self.skipped.add_folder("are in a subfolder, which is not read", top.path / name)
         return names

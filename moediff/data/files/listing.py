@@ -3,11 +3,13 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sized
 from pathlib import Path
 from typing import NamedTuple
 
+from moediff.data.files.index import Index, json_at, pack_json
 from moediff.data.files.skipped import SkippedFiles
+from moediff.data.workers import warn_once
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import is_stray
 
@@ -35,6 +37,32 @@ def walk(
     for name in folder.subfolders:
         if (path := folder.path / name) not in leaving_out:
             yield from walk(listed_folder(path, f"{folder.prefix}{name}/"), leaving_out, (*above, real))
+
+
+class MixedDepths:
+    """Counts the files in the subfolders of a folder that also has some of its own. They may be masks."""
+
+    def __init__(self) -> None:
+        self.count, self.example, self._top_has_files = 0, "", False
+
+    def add(self, top: Folder, folder: Folder, files: Sized) -> None:
+        """Call this for each folder of a `walk` from `top`, with the files that are read from it."""
+        if folder is top:
+            self._top_has_files = bool(len(files))
+        elif self._top_has_files and len(files):
+            self.count, self.example = self.count + len(files), self.example or str(folder.path)
+
+    def packed(self) -> Index:
+        return {"mixed_depths": pack_json([self.count, self.example])}
+
+    @staticmethod
+    def report(index: Index) -> None:
+        count, example = json_at(index, "mixed_depths") or (0, "")
+        if count:
+            warn_once(
+                f"{count:,} file(s) are read from subfolders such as {example}, beside those in the folder "
+                "above. If they do not belong, set data.subfolders=false."
+            )
 
 
 def files_in(

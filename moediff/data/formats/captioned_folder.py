@@ -24,6 +24,7 @@ from moediff.data.files.index import (
     stored_index,
     watching,
 )
+from moediff.data.files.listing import MixedDepths
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.files.threaded_reading import read_each
 from moediff.data.listed_source import ListedSource
@@ -46,6 +47,7 @@ class CaptionedFolderSource(ListedSource):
         self.index = index = stored_index(kind, tops, lambda: _index(root, tops, config))
         self._stored_at, self._has_met_an_edit = index_path(kind, tops), False
         SkippedFiles(index).report(root)
+        MixedDepths.report(index)
         for warning in json_at(index, "warnings"):
             warn_once(warning)
         super().__init__(config, model, len(index["caption_crc32"]), fingerprint_of(index), max_captions=1)
@@ -75,7 +77,7 @@ class CaptionedFolderSource(ListedSource):
 
 
 def _index(root: Path, tops: list[Path], config: DataConfig) -> Index:
-    files, repeats, folders, skipped = list_captioned(root, tops, config)
+    files, repeats, folders, skipped, mixed = list_captioned(root, tops, config)
     captions = read_each("captions", lambda file: file.caption(root, config), files)
     digest, warnings = hashlib.sha256(), []
     for file, caption in zip(files, captions, strict=True):
@@ -94,6 +96,7 @@ def _index(root: Path, tops: list[Path], config: DataConfig) -> Index:
         "warnings": pack_json(warnings),
         **pack_fingerprint(digest),
         **skipped.packed(),
+        **mixed.packed(),
         **watching([*folders, *edited]),
     }
 

@@ -1,12 +1,11 @@
 """diffusers' HiDream transformer, with the same output in training as in sampling."""
 
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
 from torch import Tensor
-
-from moediff.errors import UserError
 
 # Under autocast, the norms of queries and keys have bf16 inputs and fp32 weights. The result is right.
 warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
@@ -17,12 +16,9 @@ class HiDreamImageTransformer2DModel(diffusers.HiDreamImageTransformer2DModel):
 
     def patchify(self, hidden_states: Tensor) -> Any:
         rows, columns = (side // self.config.patch_size for side in hidden_states.shape[2:])
-        if rows != columns and rows * columns > self.max_seq:
-            raise UserError(
-                f"HiDream takes at most {self.max_seq:,} patches in an image that is not square, and "
-                f"{rows}×{columns} are more. Choose a smaller size."
-            )
-        tokens, mask, _, positions = super().patchify(hidden_states)
+        # An image that is not square is padded to `max_seq` tokens. diffusers fails on a larger one.
+        limits = SimpleNamespace(config=self.config, max_seq=max(self.max_seq, rows * columns))
+        tokens, mask, _, positions = diffusers.HiDreamImageTransformer2DModel.patchify(limits, hidden_states)
         return tokens, mask, [(rows, columns)] * len(tokens), positions
 
     def unpatchify(self, x: Tensor, img_sizes: list[tuple[int, int]], is_training: bool) -> Tensor:

@@ -44,6 +44,7 @@ FREE_KEYS = (
     "vae.path",
     "vae.subfolder",
     "text_encoder.path",
+    "text_encoder.external",
     "text_encoder.null_caption",
     "base.path",
     "base.kernel",

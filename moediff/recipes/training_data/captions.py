@@ -19,6 +19,7 @@ from moediff.distributed.device import default_device
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.text_conditioning import TextConditioning, widened
+from moediff.files import located
 from moediff.hub import is_pinned_as
 from moediff.recipes.training_data.saved_captions import Saved, saved_by_run, take_null_file
 
@@ -72,6 +73,8 @@ class CaptionInputs:
         filled: dict[str, object] = {"max_length": self.length}
         if self.conditioning.loaded or self.are_text:
             filled["path"] = self.encoder().path
+        if config.external:
+            filled["external"] = located(config.external)
         if self.are_text:
             filled["fingerprint"] = self.encoder().fingerprint
         else:
