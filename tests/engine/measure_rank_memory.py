@@ -137,7 +137,7 @@ def _export(folder):
 
 
 def measure(folder, blocks, ranks, keeps_freed=False):
-    """The model's bytes in fp32, and by task the largest gain of any rank and the bytes that all have read."""
+    """The model's bytes in fp32, and by task the largest gain of any rank and the bytes that all read."""
     if keeps_freed:
         (folder / "keep-freed").touch()
     jobs = (_save_models, 1, blocks), (_lora, ranks), (_finetune, ranks), (_sample, ranks), (_export, 1)
@@ -164,10 +164,8 @@ def _report():
     share = whole / arguments.ranks
     print(f"{whole // 4:,} parameters: {whole / 2**20:,.0f} MiB in fp32, {share / 2**20:,.0f} MiB a rank")
     for task, gain in gains.items():
-        print(
-            f"{task:15} {gain / 2**20:6,.0f} MiB {gain / share:5.2f} shares; {reads[task] / whole:.2f} "
-            "models read"
-        )
+        read = reads[task] / whole
+        print(f"{task:15} {gain / 2**20:6,.0f} MiB {gain / share:5.2f} shares; {read:.2f} models read")
 
 
 if __name__ == "__main__":

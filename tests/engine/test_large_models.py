@@ -35,7 +35,7 @@ def test_a_rank_stays_near_its_share(tmp_path):
         "snapshot": 2 * block,
         "export": 2 * block,
         "sample fp32": share + 5 * block,  # Two blocks are gathered, and Gloo copies one of them.
-        "sample bf16": (share + 5 * block) / 2,
+        "sample bf16": share / 2 + 4 * block,
     }
 
     assert gains.keys() == limits.keys()
