@@ -45,11 +45,12 @@ def run(arguments: argparse.Namespace) -> None:
     if config.recipe in ("pretrain", "pixel") and not (getattr(config, "vae", None) or config.init_from):
         raise UserError("The config has no vae section, so it makes no latents. Set vae.path.")
 
-    from moediff.engine.cluster import join_cluster  # These are slow to import.
+    from moediff.distributed.cluster import sharing_work  # These are slow to import.
+    from moediff.engine.cluster import join_cluster
     from moediff.tools.cache.command import data_to_cache, make_cache
     from moediff.tools.cache.writer import CacheWriter
 
-    with join_cluster() as cluster:
+    with sharing_work(), join_cluster() as cluster:
         with cluster.together():
             writer = CacheWriter(data_to_cache(config, arguments.out, arguments.trust_code), cluster.device)
         make_cache(writer, arguments.out, cluster)
