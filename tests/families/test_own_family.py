@@ -40,7 +40,7 @@ def home(tmp_path_factory):
 
 
 def test_the_built_in_families_are_found_by_their_modules():
-    assert set(built_in_families()) == {"dit", "pixart", "stable_diffusion", "unet"}
+    assert set(built_in_families()) == {"dit", "hidream", "nucleus", "pixart", "stable_diffusion", "unet"}
 
 
 def test_it_takes_its_classes_from_the_data_and_resumes_on_two_ranks_at_zero_3(home):
@@ -122,7 +122,7 @@ def test_without_trust_it_is_refused_by_name_and_not_imported(home, command):
     [
         ("model.widht=3", "Unknown key model.widht. Did you mean model.width?"),
         ("model.family=toy_family.Denoiser", "not a subclass of moediff's Family"),
-        ("model.family=vit", "model.family should be dit, pixart"),
+        ("model.family=vit", "model.family should be dit, hidream, nucleus, pixart"),
         (f"'extra_losses.a={{name: {LOSS}, blocks: [0]}}'", "names its blocks' classes in `_no_split"),
         (f"extra_losses.a.name={LOSS}", "Reconstruction refuses the hidden_size None"),
         ("model.num_classes=3", "model.num_classes is 3, but the data have 10 classes"),
