@@ -68,8 +68,11 @@ class SafetensorsFile:
             raise DamagedFileError("its header is invalid") from error
 
     def read(self, key: str, start: int, stop: int) -> Tensor:
-        """Elements `start` to `stop` of the flattened tensor, in the file's dtype."""
-        if key not in self.tensors or stop > self.tensors[key].size:
+        """Elements `start` to `stop` of the flattened tensor, in the file's dtype.
+
+        An empty range may lie anywhere: a rank that holds only padding has one past the end.
+        """
+        if key not in self.tensors or (start < stop and stop > self.tensors[key].size):
             raise DamagedFileError(f"it lacks all or part of {key}")
         values = torch.empty(stop - start, dtype=self.tensors[key].dtype, device="cpu")
         rest = values.view(torch.uint8).numpy().data

@@ -98,7 +98,7 @@ def test_a_lone_unet_has_the_published_schedule_or_that_of_its_pipeline(tmp_path
     diffusers.UNet2DConditionModel.from_pretrained(pipeline / "unet").save_pretrained(lone / "unet")
     parts = "--vae", pipeline / "vae", "--text-encoder", pipeline
     assert np.array_equal(sampled(lone, tmp_path / "got", *parts), sampled(pipeline, tmp_path / "want"))
-    assert "It is taken to predict the noise on the published schedule" in capsys.readouterr().out
+    assert "It is taken to have the published objective and schedule" in capsys.readouterr().out
 
     change_json(pipeline / "scheduler/scheduler_config.json", prediction_type="v_prediction")
     assert open_model(pipeline / "unet").usage.objective.prediction == "velocity"

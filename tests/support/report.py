@@ -23,6 +23,8 @@ def save_run(run, family, *overrides):
     )
 
     def read(name, start, stop):
+        if name == "position_table":  # It is never trained.
+            return recipe.initial_weights()(name, start, stop)
         values = noise(name, start, stop)
         return 0.55 + values / 5 if name.endswith("threshold") else values  # DiffMoE's are probabilities.
 
