@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 from huggingface_hub import constants
 from pyarrow import parquet
+from safetensors.numpy import load_file
 
 from moediff.cli.main import main
 from moediff.data.config import DataConfig
@@ -288,7 +289,7 @@ def test_parquet_feeds_the_cache_as_a_folder_does(tmp_path):
             main(["cache", "--config", str(TINY), *model, f"data.path={path}", f"--out={tmp_path / name}"])
             == 0
         )
-    assert len({(tmp_path / name / "shard-00000.safetensors").read_bytes() for name in "ab"}) == 1
+    np.testing.assert_equal(*(load_file(tmp_path / name / "shard-00000.safetensors") for name in "ab"))
 
 
 def add_commit(cache, commit, first_seed):

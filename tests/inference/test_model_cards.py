@@ -84,7 +84,8 @@ def test_diffusers_dit_with_class_names_that_look_like_markup(tmp_path):
     first.rename(first.with_name(MARKUP))
     data = "data.kind=folder", f"data.path={images}", f"vae.path={save_small_vae(tmp_path / 'vae')}"
     keys = "model.in_channels=4", "model.mlp_ratio=4", "model.num_heads=4", "objective.kind=ddpm"
-    folder = export(save_run(tmp_path / "run", "dense", *data, *keys), tmp_path / "out", "--format", "dit")
+    run = save_run(tmp_path / "run", "dense", *data, *keys, has_real_positions=True)
+    folder = export(run, tmp_path / "out", "--format", "dit")
     names = run_card(folder)
     assert (type(names["pipeline"]), len(names["images"])) == (diffusers.DiTPipeline, 1)
     inline = [child for token in tokens(folder) for child in token.children or ()]

@@ -17,13 +17,13 @@ from tests.support.lora import noise
 from tests.support.runs import tiny_config
 
 
-def save_run(run, family, *overrides):
+def save_run(run, family, *overrides, has_real_positions=False):
     recipe = DenoisingRecipe.from_config(
         tiny_config(run, family, "model.depth=2", "train.routing_group_size=8", *overrides)
     )
 
     def read(name, start, stop):
-        if name == "position_table":  # It is never trained.
+        if has_real_positions and name == "position_table":
             return recipe.initial_weights()(name, start, stop)
         values = noise(name, start, stop)
         return 0.55 + values / 5 if name.endswith("threshold") else values  # DiffMoE's are probabilities.
