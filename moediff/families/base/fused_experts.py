@@ -2,16 +2,18 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
+from moediff.data.config import TextEncoderConfig
 from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.layout import Layout, Piece
+from moediff.families.base.text_conditioning import TextConditioning
 from moediff.models.modules import empty_parameters, innermost_blocks
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.layer import MoELayer, moe_layers
@@ -22,6 +24,7 @@ class FusedExpertsFamily(BuiltInFamily):
 
     condition = "text"
     takes_any_size = True
+    conditioning_class: ClassVar[type[TextConditioning]]
     patch_embedding: ClassVar[str]  # The layer that begins the residual stream.
 
     @abstractmethod
@@ -70,6 +73,14 @@ class FusedExpertsFamily(BuiltInFamily):
             block.register_forward_pre_hook(_by_position, with_kwargs=True)
         model.get_submodule(self.patch_embedding).register_forward_hook(_as_precise_as_input)
         return model
+
+    def conditioning(
+        self,
+        text_encoder: TextEncoderConfig | None = None,
+        constants: Mapping[str, Tensor] | None = None,
+        downscale: int = 8,
+    ) -> TextConditioning:
+        return self.conditioning_class(self.architecture, text_encoder, constants, downscale)
 
     def file_model(self) -> Any:
         with empty_parameters():

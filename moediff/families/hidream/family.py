@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from moediff.data.config import TextEncoderConfig
 from moediff.data.encoders.vae import Vae
 from moediff.data.shapes import Shape
 from moediff.families.base.family import Exporter
@@ -14,7 +13,6 @@ from moediff.families.base.flow_pipeline import flow_call, write_flow_pipeline
 from moediff.families.base.fused_experts import FusedExpertsFamily
 from moediff.families.base.layout import Piece, Place
 from moediff.families.base.stored import StoredModel, Usage
-from moediff.families.base.text_conditioning import TextConditioning
 from moediff.families.hidream.conditioning import TOKENS, HiDreamConditioning
 from moediff.moe.config import TokenChoiceConfig
 from moediff.moe.layer import MoELayer
@@ -34,6 +32,7 @@ class HiDreamMoEConfig(TokenChoiceConfig):
 class HiDreamFamily(FusedExpertsFamily):
     title = "HiDream-I1"
     classes = {CLASS_NAME: "moediff.families.hidream.model"}  # noqa: RUF012
+    conditioning_class = HiDreamConditioning
     patch_embedding = "x_embedder.proj"
     output_weight = "final_layer.linear.weight"
     default_caption_tokens = TOKENS
@@ -71,14 +70,6 @@ class HiDreamFamily(FusedExpertsFamily):
             yield from mlp(up, down, f"{name}.experts.{expert}", layer.experts)
         up, down = (Place(f"{name}.shared.{part}.weight") for part in ("up", "down"))
         yield from mlp(up, down, f"{name}.shared_experts", layer.shared)
-
-    def conditioning(
-        self,
-        text_encoder: TextEncoderConfig | None = None,
-        constants: Mapping[str, Tensor] | None = None,
-        downscale: int = 8,
-    ) -> TextConditioning:
-        return HiDreamConditioning(self.architecture, text_encoder, constants, downscale)
 
     def exporters(self) -> Mapping[str, Exporter]:
         return {"pipeline": _write_pipeline}

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from moediff.data.config import TextEncoderConfig
 from moediff.data.encoders.vae import Vae
 from moediff.data.shapes import Shape
 from moediff.families.base.family import Exporter
@@ -14,7 +13,6 @@ from moediff.families.base.flow_pipeline import flow_call, write_flow_pipeline
 from moediff.families.base.fused_experts import FusedExpertsFamily
 from moediff.families.base.layout import Piece, Place
 from moediff.families.base.stored import StoredModel, Usage
-from moediff.families.base.text_conditioning import TextConditioning
 from moediff.families.nucleus.conditioning import MAX_TOKENS, NucleusConditioning
 from moediff.families.nucleus.layer import NucleusLayer
 from moediff.moe.layer import MoELayer
@@ -27,6 +25,7 @@ GUIDED_PATCH = 2
 class NucleusFamily(FusedExpertsFamily):
     title = "Nucleus-Image"
     classes = {CLASS_NAME: "diffusers"}  # noqa: RUF012
+    conditioning_class = NucleusConditioning
     patch_embedding = "img_in"
     output_weight = "proj_out.weight"
     default_caption_tokens = MAX_TOKENS
@@ -61,14 +60,6 @@ class NucleusFamily(FusedExpertsFamily):
         yield Piece(Place(own), Place(file, first_row=width), width)
         yield Piece(Place(own, first_row=width), Place(file), width)
         yield Piece(Place(f"{name}.shared.down.weight"), Place(f"{name}.shared_expert.net.2.weight"), size)
-
-    def conditioning(
-        self,
-        text_encoder: TextEncoderConfig | None = None,
-        constants: Mapping[str, Tensor] | None = None,
-        downscale: int = 8,
-    ) -> TextConditioning:
-        return NucleusConditioning(self.architecture, text_encoder, constants, downscale)
 
     def exporters(self) -> Mapping[str, Exporter]:
         return {"pipeline": _write_pipeline}
