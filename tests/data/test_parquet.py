@@ -2,8 +2,7 @@
 
 import os
 import shutil
-import subprocess
-import sys
+from functools import partial
 
 import datasets
 import numpy as np
@@ -19,6 +18,7 @@ from moediff.data.config import DataConfig
 from moediff.data.source import ModelInput, View, open_test_source
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
+from tests.support.hub import use_offline_cache
 from tests.support.images import (
     CLASSES,
     assert_same_captioned,
@@ -321,17 +321,11 @@ def test_a_hub_name_is_read_from_the_cache_at_its_revision(tmp_path, twin, monke
 
 @pytest.mark.thorough
 def test_a_run_on_a_hub_name_keeps_its_commit(tmp_path):
-    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
-    keys = [
-        f"output_dir={tmp_path / 'run'}",
-        "data.kind=parquet",
-        "data.path=lab/bees",
-        "log.preview_every=0",
-    ]
+    keys, prepare = ["data.kind=parquet", "data.path=lab/bees"], partial(use_offline_cache, tmp_path / "hub")
     for steps, commit in (1, "a" * 40), (2, "b" * 40):
         add_commit(tmp_path / "hub", commit, 50 * steps)
-        command = [sys.executable, "-m", "moediff", "train", "--config", TINY, *keys, f"train.steps={steps}"]
-        subprocess.run(command, env=environment, check=True, timeout=200)
+        finish(tmp_path / "run", *keys, f"train.steps={steps}", ranks=1, prepare=prepare)
+    keys.append(f"output_dir={tmp_path / 'run'}")
     assert "Resuming from" in (tmp_path / "run/train.log").read_text()
     assert load_recipe_config(str(TINY), keys, print).data.path == f"lab/bees@{'a' * 40}"
 

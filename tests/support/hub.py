@@ -111,3 +111,8 @@ def serving(store, cache, monkeypatch):
             yield server
         finally:
             server.shutdown()
+
+
+def use_offline_cache(folder):
+    """For a rank, which has imported huggingface_hub before its environment could be set."""
+    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(folder), True

@@ -95,10 +95,7 @@ def _opening(stored: StoredModel, name: str, source: str, pipeline: Repository) 
         if is_apart(part, pipeline):
             home = (encoder and encoder.external) or part.published_as
             imports.append(f"from transformers import {part.tokenizer_class}, {part.class_name}")
-            # HiDream's pipeline asks for the attention weights, which only this implementation returns.
-            lines.append(
-                f'{part.folder} = {part.class_name}.from_pretrained({home!r}, attn_implementation="eager")'
-            )
+            lines.append(f"{part.folder} = {part.class_name}.from_pretrained({home!r})")
             lines.append(f"{part.tokenizer_folder} = {part.tokenizer_class}.from_pretrained({home!r})")
             arguments += [f"{each}={each}" for each in (part.folder, part.tokenizer_folder)]
     return Code(imports, [*lines, f"pipeline = {name}.from_pretrained({', '.join(arguments)})"])
