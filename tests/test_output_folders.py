@@ -63,7 +63,9 @@ def hold(folder, ready):
         time.sleep(120)
 
 
-@pytest.mark.parametrize("name", ["train", "cache", "sample", "sweep", "export", "bench"])
+@pytest.mark.parametrize(
+    "name", ["train", "cache", "sample", "sweep", "export", pytest.param("bench", marks=pytest.mark.thorough)]
+)
 def test_a_folder_in_use_is_refused_and_a_killed_jobs_is_not(home, tmp_path, name):
     out, link = tmp_path / "disk/out", tmp_path / "link"
     link.symlink_to(out)

@@ -16,6 +16,8 @@ from moediff.kernels.backend import Backend
 from tests.support.ranks import Ranks, run_on_ranks
 from tests.support.runs import finish
 
+pytestmark = pytest.mark.thorough
+
 
 class WrongOnSecondRank(Backend):
     name = "wrong"

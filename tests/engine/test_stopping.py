@@ -16,6 +16,8 @@ from tests.support.faults import before_step, is_rank, send_signal, slow_writer
 from tests.support.ranks import wait_for
 from tests.support.runs import assert_same_run, finish, job, logged_metrics, saved_steps, status
 
+pytestmark = pytest.mark.thorough
+
 STEPS, ENDLESS = "train.steps=5", "train.steps=100000"
 
 

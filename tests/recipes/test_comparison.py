@@ -20,7 +20,7 @@ def test_the_families_have_equal_active_parameters(monkeypatch):
         compare_families.check_active_parameters(compare_families.FULL)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_the_command_measures_every_run_and_upcycles_to_every_family(tmp_path):
     command = sys.executable, "-m", "demos.compare_families", "--quick"

@@ -31,7 +31,11 @@ from tests.support.runs import ADAM, make_trainer, plan_for, save_now, tiny_conf
 from tests.support.text import TINY_PIXART
 
 # The others start from a run that a demo trains first.
-BUNDLED = [file.stem for file in sorted(ROOT.glob("configs/*.yaml")) if "path: runs/" not in file.read_text()]
+BUNDLED = [
+    file.stem
+    for file in sorted(ROOT.glob("configs/*.yaml"))
+    if not re.search("(path|init_from): runs/", file.read_text())
+]
 ONE_OF_EACH_RECIPE = {"promoe_xl", "edm_cifar10", "pixart_lcm", "pixart_lora", "loradapter_sd15_hed"}
 
 
@@ -50,7 +54,7 @@ def planned(name, *overrides, on=None):
 )
 def test_the_recommendation_fits_trains_and_is_as_fast_as_it_says(name, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    hardware = cluster_of("a100-40")
+    hardware = cluster_of("h100" if name == "nucleus_finetune" else "a100-40")
     *_, heading, overrides = plan_report(name, [], hardware)
 
     option, own = planned(name, *overrides.split(), on=hardware), planned(name, on=hardware)
