@@ -1,6 +1,6 @@
-"""The figures in docs/2-train/data.md: `python -m tests.data.measure SCRATCH_FOLDER`. It needs 11 GB there.
+"""The latents' figures in docs/2-train/data.md: `python -m tests.data.measure SCRATCH_FOLDER`.
 
-The data are made once and kept. Each figure comes from a newly forked process.
+The data take 11 GB there, and are made once and kept. Each figure comes from a newly forked process.
 """
 
 import argparse
@@ -24,13 +24,13 @@ from moediff.data.encoders.vae import load_vae
 from moediff.data.stream import ExampleStream, micro_batches
 from moediff.distributed.device import keep_freed_memory
 from moediff.recipes.denoise.recipe import DenoisingRecipe
-from tests.support.images import opened, png, save_tar, settle
+from tests.support.images import opened, settle
 from tests.support.runs import tiny_config
 from tests.support.vae import save_small_vae
 
 SHAPE = (4, 32, 32)
 BATCH = 64
-SAMPLES = {"cache": 12_800, "npz": 1_280, "webdataset": 12_800, "folder": 128_000}
+SAMPLES = {"cache": 12_800, "npz": 1_280}
 
 
 def make_cache(root, samples, vae, config):
@@ -66,19 +66,12 @@ def make_class_folders(root, samples, suffix, write):
 
 
 def make(kind, root, samples, vae, config):
-    moments, image = np.random.default_rng(0).standard_normal((8, 32, 32), np.float32), png(0)
+    moments = np.random.default_rng(0).standard_normal((8, 32, 32), np.float32)
     if kind == "cache":
         make_cache(root, samples, vae, config)
-    elif kind == "npz":
+    else:
         arrays = {"latent": moments, "latent_flip": moments}
         make_class_folders(root, samples, ".latent.npz", lambda path: np.savez_compressed(path, **arrays))
-    elif kind == "folder":
-        make_class_folders(root, samples, ".JPEG", lambda path: path.write_bytes(image))
-    else:
-        parts = {"cls": b"1", "jpg": image, "json": b'{"label": 1}'}
-        for shard in range(samples // 1280):
-            members = [(f"n{shard:08d}_{n}.{end}", part) for n in range(1280) for end, part in parts.items()]
-            save_tar(root / f"train-{shard:04d}.tar", members)
 
 
 def clocks():
@@ -122,14 +115,6 @@ def rate(kind, root, config, workers):
     print(f"{wall:,.0f} samples/s ({cpu:,.0f} for each second of the reader's CPU)", flush=True)
 
 
-def worker_memory(kind, root, config, workers):
-    batches = loader(kind, root, config, workers)
-    for _ in islice(batches, 30 * workers):
-        pass
-    private = np.mean([private_mib(child) for child in psutil.Process().children()])
-    print(f"{private:.1f} MiB private to each", flush=True)
-
-
 def in_fork(function, *arguments):
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     process.start()
@@ -160,12 +145,8 @@ def main():
         print(f"data.kind={kind}")
         report("first start", start_up, kind, root, vae)
         report("later start", start_up, kind, root, vae)
-        if kind in ("cache", "npz"):
-            report("in the rank", rate, kind, root, config, 0)
-            report("one worker", rate, kind, root, config, 1)
-        if kind in ("cache", "folder"):
-            for workers in (1, 4):
-                report(f"{workers} worker(s)", worker_memory, kind, root, config, workers)
+        report("in the rank", rate, kind, root, config, 0)
+        report("one worker", rate, kind, root, config, 1)
         shutil.rmtree(os.environ["XDG_CACHE_HOME"])
 
 
