@@ -89,6 +89,13 @@ class TrainingData:
             self.captions.conditioning if self.captions else network.conditioning()
         )
 
+    def require_images(self, why: str) -> None:
+        """Make `clean_images` work. Call it before any example is read. `why` begins the error message."""
+        if not self.has_images:
+            raise UserError(
+                f"{why.rstrip('.')}. But {self.config.path} holds only latents. Train on the images."
+            )
+
     def __len__(self) -> int:
         return len(self.kept)
 
@@ -173,6 +180,10 @@ class TrainingData:
         return self.vae.latents(
             mean, std, torch.zeros_like(noise) if self.config.posterior == "mode" else noise
         )
+
+    def clean_images(self, batch: Batch) -> Tensor:
+        """[B, C, H, W] in [-1, 1], each cropped and mirrored as its latent was. See `require_images`."""
+        return batch["data"]
 
     def pick_held_out(self, count: int) -> np.ndarray:
         """Up to `count` samples of one shape. The choice does not depend on the run's seed."""
