@@ -72,14 +72,52 @@ class Backend:
         base = rows.new_zeros(len(plan.slots), rows.shape[1]) if base is None else base
         return base.index_add(0, plan.token, rows)
 
-    def modulate(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        """Normalise `stream` [B, T, D], and apply each sample's `shift` and `scale` [B, D]."""
-        normalised = F.layer_norm(stream, stream.shape[-1:], eps=NORM_EPSILON)
+    def modulate(
+        self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype, gain: Tensor | None = None
+    ) -> Tensor:
+        """Normalise `stream` [B, T, D], and apply each sample's `shift` and `scale` [B, D].
+
+        The norm is a layer norm without parameters or, with a `gain` [D] of any dtype, RMSNorm.
+        """
+        if gain is None:
+            normalised = F.layer_norm(stream, stream.shape[-1:], eps=NORM_EPSILON)
+        else:
+            normalised = _rms_norm(stream, gain)
         return shift.unsqueeze(1).addcmul(normalised, scale.unsqueeze(1) + 1).to(dtype)
 
     def add_gated(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         """`stream` [B, T, D] plus `branch` times each sample's `gate` [B, D]."""
         return stream.addcmul(gate.unsqueeze(1), branch)
+
+    def rotate(
+        self, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Split `qkv` [B, T, 3, heads, d] into query, key and value, with QK-norm and RoPE on the first two.
+
+        Each result is [B, heads, T, d], as attention takes it, in the dtype of `qkv`.
+        With the gains [d], which come both or not at all, queries and keys first get RMSNorm.
+        With `angles`, their features 2i and 2i + 1 then turn by angle i. `angles` is fp32
+        [1 or B, T, d/2, 2], holds the cosines and sines, and gets no gradient.
+        """
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        if query_gain is not None and key_gain is not None:
+            query, key = _rms_norm(query, query_gain), _rms_norm(key, key_gain)
+        if angles is not None:
+            cos, sin = angles.unsqueeze(1).unbind(-1)
+            query, key = _turn_pairs(query, cos, sin), _turn_pairs(key, cos, sin)
+        return query.to(qkv.dtype), key.to(qkv.dtype), value
+
+
+def _rms_norm(x: Tensor, gain: Tensor) -> Tensor:
+    """RMSNorm (Zhang and Sennrich) over the last axis, in fp32 or wider."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return F.rms_norm(x, gain.shape, gain.to(x.dtype), NORM_EPSILON)
+
+
+def _turn_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The rotary position embedding (Su et al.), in fp32 or wider."""
+    even, odd = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
 
 
 def _adapted_linear(

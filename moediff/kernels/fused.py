@@ -113,7 +113,11 @@ class FusedBackend(Backend, ABC):
 class FusedBlockBackend(FusedBackend):
     """Also fuses the operations on the residual stream, and saves no normalised copy of it."""
 
-    def modulate(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    def modulate(
+        self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype, gain: Tensor | None = None
+    ) -> Tensor:
+        if gain is not None:
+            return super().modulate(stream, shift, scale, dtype, gain)
         return autograd.Modulate.apply(
             self.name, dtype, stream.contiguous(), shift.contiguous(), scale.contiguous()
         )

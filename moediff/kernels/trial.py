@@ -115,7 +115,7 @@ class Trial:
             ("down", shape.hidden_size, shape.width),
         ):
             self.inputs[f"{name} {part}"] = self._random(*stack, rows, columns) / math.sqrt(columns)
-            if not shape.swiglu:
+            if shape.has_bias:
                 self.inputs[f"{name} {part}_bias"] = self._random(*stack, rows)
 
     def _weights(self, name: str) -> Weights:

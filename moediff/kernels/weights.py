@@ -12,6 +12,11 @@ class MlpShape(NamedTuple):
     hidden_size: int
     width: int
     swiglu: bool
+    bias: bool | None = None  # By default, both layers have biases with GELU, and neither with SwiGLU.
+
+    @property
+    def has_bias(self) -> bool:
+        return not self.swiglu if self.bias is None else self.bias
 
     @property
     def up_width(self) -> int:
@@ -26,8 +31,7 @@ class MlpShape(NamedTuple):
 class Weights(NamedTuple):
     """One MLP, or with a leading axis E a stack of them.
 
-    With H = W the activation is GELU. With H = 2W it is SwiGLU: the gate half comes first,
-    and there are no biases.
+    With H = W the activation is GELU. With H = 2W it is SwiGLU, and the gate half comes first.
     """
 
     up: Tensor  # [H, D]

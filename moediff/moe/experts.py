@@ -14,8 +14,8 @@ class FeedForward(KernelModule):
     def __init__(self, shape: MlpShape) -> None:
         super().__init__()
         self.shape = shape
-        self.up = nn.Linear(shape.hidden_size, shape.up_width, bias=not shape.swiglu)
-        self.down = nn.Linear(shape.width, shape.hidden_size, bias=not shape.swiglu)
+        self.up = nn.Linear(shape.hidden_size, shape.up_width, bias=shape.has_bias)
+        self.down = nn.Linear(shape.width, shape.hidden_size, bias=shape.has_bias)
 
     def forward(self, tokens: Tensor) -> Tensor:
         if type(self.up) is not nn.Linear or type(self.down) is not nn.Linear:
@@ -36,9 +36,9 @@ class Experts(KernelModule):
         super().__init__()
         self.count, self.shape = count, shape
         self.up_weight = nn.Parameter(torch.empty(count, shape.up_width, shape.hidden_size))
-        self.up_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.up_width))
+        self.up_bias = nn.Parameter(torch.empty(count, shape.up_width)) if shape.has_bias else None
         self.down_weight = nn.Parameter(torch.empty(count, shape.hidden_size, shape.width))
-        self.down_bias = None if shape.swiglu else nn.Parameter(torch.empty(count, shape.hidden_size))
+        self.down_bias = nn.Parameter(torch.empty(count, shape.hidden_size)) if shape.has_bias else None
         # LoRA modules by the name of the weight that they adapt. Their parameters are stacked too.
         self.adapters = nn.ModuleDict()
 
