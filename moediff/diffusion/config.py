@@ -29,6 +29,24 @@ class BaseFlowConfig(Section):
     """For `mode`: u = 1 − r − scale·(cos²(πr/2) − 1 + r), where r is uniform."""
     shift: PositiveFloat = 1.0
     """With a shift s, the noise level is σ = s·u / (1 + (s − 1)·u)."""
+    # Like an `optional_key`, these two are stored only if they differ from their defaults.
+    direction_loss: NonNegativeFloat = Field(default=0.0, exclude_if=lambda weight: weight == 0)
+    """The weight of the loss `direction`: 1 − the cosine between the predicted and the true velocity.
+    LightningDiT uses 1. The held-out loss leaves it out.
+    """
+    direction_over: Literal["channels", "sample"] = Field(
+        default="channels", exclude_if=lambda over: over == "channels"
+    )
+    """That cosine is taken over each pixel's channels, as in LightningDiT, or over the whole sample.
+    Data with one channel need `sample`.
+    """
+
+    def check_channels(self, channels: int) -> None:
+        if self.direction_loss and self.direction_over == "channels" and channels == 1:
+            raise ValueError(
+                "The data have one channel, so the cosine of objective.direction_loss is only a sign, and "
+                "has no useful gradient. Set objective.direction_over=sample"
+            )
 
 
 class FlowConfig(BaseFlowConfig):
@@ -166,7 +184,7 @@ class SampleConfig(Section):
             raise UserError(f"{error}.") from None
 
     def check_against(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
-        """Raises a `ValueError` if such a model cannot be sampled in this way."""
+        """Raises a `ValueError` if such a model cannot have this objective, or be sampled in this way."""
         if self.solver not in (None, *objective.solvers):
             raise ValueError(
                 f"The solver {self.solver} does not suit objective.kind={objective.kind}. "
@@ -192,6 +210,7 @@ class SampleConfig(Section):
                 f"eta is for the ddim solver and for objective.kind=edm. Set it to 0, not {self.eta}"
             )
         if isinstance(objective, BaseFlowConfig):
+            objective.check_channels(channels)
             if self.clip:
                 raise ValueError(f"sample.clip is for ddpm and edm, not for {objective.kind}. Remove it")
         elif self.shift is not None:

@@ -15,6 +15,10 @@ from moediff.diffusion.config import DiffMoEFlowConfig, FlowConfig, SampleConfig
 from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
 from moediff.diffusion.solvers import ODE_SOLVERS
 
+# The output layer starts at zero, where the gradient of a cosine is 1 over this floor on a pixel's norm.
+# torch's default of 1e-8 would overflow fp16.
+MIN_NORM = 1e-3
+
 
 class Flow(Objective):
     """The model is conditioned on a multiple of σ, and predicts noise − data.
@@ -54,9 +58,11 @@ class Flow(Objective):
 
     def errors(self, output: Tensor, data: Tensor, noise: Tensor, time: Tensor) -> dict[str, Tensor]:
         """Channels beyond the data's own are a variance output, which flow does not train."""
-        return {
-            "mse": (output[:, : data.shape[1]].float() - self.sign * (noise - data)).square().mean((1, 2, 3))
-        }
+        predicted, target = output[:, : data.shape[1]].float(), self.sign * (noise - data)
+        errors = {"mse": (predicted - target).square().mean((1, 2, 3))}
+        if weight := self.config.direction_loss:
+            errors["direction"] = weight * direction_error(predicted, target, self.config.direction_over)
+        return errors
 
     def sample(
         self,
@@ -80,6 +86,20 @@ class Flow(Objective):
 
     def timestep(self, sigma: Tensor) -> Tensor:
         return self.config.num_train_timesteps * sigma if isinstance(self.config, FlowConfig) else 1 - sigma
+
+
+def direction_error(predicted: Tensor, target: Tensor, over: str) -> Tensor:
+    """1 − the cosine between two velocities, for each sample (Yao et al. 2025, LightningDiT)."""
+
+    def dot(first: Tensor, second: Tensor) -> Tensor:
+        by_pixel = (first * second).sum(1)
+        # With a mean, the floor bounds the gradient as it does for one pixel, whatever the image's size.
+        return by_pixel if over == "channels" else by_pixel.mean((1, 2), keepdim=True)
+
+    def norm(velocity: Tensor) -> Tensor:
+        return dot(velocity, velocity).clamp(min=MIN_NORM**2).sqrt()
+
+    return 1 - (dot(predicted, target) / (norm(predicted) * norm(target))).mean((1, 2))
 
 
 def shift_level(sigma: float, shift: float) -> float:

@@ -52,7 +52,8 @@ class Objective(Protocol):
         """The terms of the loss by name, each with one fp32 value per sample [B].
 
         `output` is the model's output for `model_inputs(data, noise, time)`. The term `mse` is always
-        present. DDPM adds `vb` if the output has a second half of channels for the variance.
+        present. DDPM adds `vb` if the output has a second half of channels for the variance, and flow adds
+        `direction` if that loss has a weight.
         """
 
     def sample(
