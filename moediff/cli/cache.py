@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="key=value", help="for example data.kind=folder data.path=train"
     )
     parser.add_argument("--out", type=user_path, required=True, metavar="DIR", help="the cache's folder")
+    parser.add_argument(
+        "--images", action="store_true", help="also store each cropped image, for representation alignment"
+    )
     add_trust_code(parser, "the config or its stored model")
     add_local_rank(parser)
 
@@ -52,5 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     with sharing_work(), join_cluster() as cluster:
         with cluster.together():
-            writer = CacheWriter(data_to_cache(config, arguments.out, arguments.trust_code), cluster.device)
+            opened = data_to_cache(config, arguments.out, arguments.trust_code)
+            writer = CacheWriter(opened, cluster.device, arguments.images)
         make_cache(writer, arguments.out, cluster)

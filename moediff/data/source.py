@@ -85,6 +85,7 @@ class Source(ABC):
     repeats: Sequence[tuple[int, int]] = ()
     pinned_path: str | None = None  # For data on the Hub, `data.path` with the commit that is read.
     can_mirror = True  # False for stored latents without those of the mirrored images.
+    stores_images = False  # Whether `read_image` works.
     substitutes: Substitutes | None = None  # None if an unreadable sample cannot be replaced.
 
     def __init__(self, config: DataConfig, model: ModelInput) -> None:
@@ -100,6 +101,10 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, index: int, view: View) -> Sample: ...
+
+    def read_image(self, index: int, view: View) -> np.ndarray:
+        """The image that a stored latent was made from, as uint8 [C, H, W]."""
+        raise NotImplementedError
 
     def caption(self, index: int) -> str:
         """The text of the sample's first caption, even if `read` gives stored features."""

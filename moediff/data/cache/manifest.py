@@ -36,6 +36,7 @@ class StoredShard(BaseModel):
     size: PositiveInt  # The file's size in bytes.
     offset: PositiveInt  # Where the tensor `moments` begins in the file.
     captions_offset: NonNegativeInt = 0  # Where the tensor `captions` begins, if there is one.
+    images_offset: NonNegativeInt = 0  # Where the tensor `images` begins, if there is one.
 
 
 class Manifest(BaseModel):

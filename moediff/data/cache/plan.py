@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import math
 from typing import Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from moediff.config.loading import as_override
 from moediff.data.config import VaeConfig
@@ -70,6 +71,7 @@ class Plan(BaseModel):
     shape: Shape  # The network's default sample shape.
     bucket_sizes: list[Size]  # In pixels.
     has_mirrored: bool
+    image_channels: NonNegativeInt = 0  # 0 unless the images are stored beside their latents.
 
     num_classes: int = 0  # 0 if the samples have no labels.
     class_names: list[str] | None = None
@@ -101,6 +103,13 @@ class Plan(BaseModel):
         """Of one sample: [plain and mirrored, mean and std, C, H, W]. Pixels have no std."""
         height, width = (side // self.downscale for side in self.bucket_sizes[bucket])
         return 1 + self.has_mirrored, 2 if self.vae else 1, self.shape[0], height, width
+
+    def image_shape(self, bucket: int) -> Shape:
+        return self.image_channels, *self.bucket_sizes[bucket]
+
+    def values_bytes(self, bucket: int) -> int:
+        """The size of one sample's moments and image."""
+        return 4 * math.prod(self.moments_shape(bucket)) + math.prod(self.image_shape(bucket))
 
     def mismatch(self, model: ModelInput, wants_buckets: bool) -> str | None:
         """How the cached values differ from those that this network needs, and what to do about it."""

@@ -47,3 +47,4 @@ class EncodedSample(NamedTuple):
     captions: bytes = b""  # From `Captions.packed`.
     bucket: int = 0
     was_replaced: bool = False
+    image: np.ndarray | None = None  # uint8, not mirrored. Its shape is `Plan.image_shape`.

@@ -20,7 +20,7 @@ from moediff.files import flush_to_disk, replacing
 
 INDEX_FILE = "index.safetensors"
 CONSTANTS_FILE = "constants.safetensors"
-INDEXED = ("crc32", "labels", "buckets", "caption_ends", "caption_crc32")
+INDEXED = ("crc32", "labels", "buckets", "caption_ends", "caption_crc32", "image_crc32")
 
 Tensors = dict[str, np.ndarray]
 
@@ -89,13 +89,13 @@ def finish_cache(folder: Path, plan: Plan, replaced: list[int], constants: bytes
 
 
 def _pack(plan: Plan, samples: Sequence[EncodedSample]) -> Tensors:
-    """Tensors for labels, buckets and captions are there only if the cache has those."""
+    """Tensors for labels, buckets, captions and images are there only if the cache has those."""
     samples = [one._replace(moments=np.ascontiguousarray(one.moments, dtype="<f4")) for one in samples]
     tensors = _checksums(plan, samples) | {"replaced": np.array([one.was_replaced for one in samples])}
-    if len(plan.bucket_sizes) == 1:
-        tensors["moments"] = np.stack([one.moments for one in samples])
-    else:
-        tensors["moments"] = np.concatenate([one.moments.ravel() for one in samples])
+    tensors["moments"] = _joined(plan, [one.moments for one in samples])
+    if plan.image_channels:
+        tensors["images"] = _joined(plan, _images(samples))
+    if len(plan.bucket_sizes) > 1:
         tensors["buckets"] = np.array([one.bucket for one in samples], dtype="<i4")
     if plan.num_classes:
         tensors["labels"] = np.array([one.label for one in samples], dtype="<i4")
@@ -112,20 +112,42 @@ def _unpack(plan: Plan, tensors: Tensors) -> list[EncodedSample] | None:
     captions = [b""] * count
     if plan.encoder:
         captions = [part.tobytes() for part in np.split(tensors["captions"], tensors["caption_ends"])[:-1]]
-    shapes = [plan.moments_shape(bucket) for bucket in buckets]
-    parts = np.split(tensors["moments"].ravel(), np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-    moments = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-    rows = zip(moments, labels, captions, buckets, tensors["replaced"].tolist(), strict=True)
+    moments = _split(tensors["moments"], [plan.moments_shape(bucket) for bucket in buckets])
+    images: Sequence[np.ndarray | None] = [None] * count
+    if plan.image_channels:
+        images = _split(tensors["images"], [plan.image_shape(bucket) for bucket in buckets])
+    rows = zip(moments, labels, captions, buckets, tensors["replaced"].tolist(), images, strict=True)
     samples = [EncodedSample(*row) for row in rows]
     is_sound = all(np.array_equal(tensors[name], sums) for name, sums in _checksums(plan, samples).items())
     return samples if is_sound else None
 
 
+def _joined(plan: Plan, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """One array for each sample. With buckets their shapes differ, so they are flattened."""
+    if len(plan.bucket_sizes) == 1:
+        return np.ascontiguousarray(np.stack(arrays))
+    return np.concatenate([one.ravel() for one in arrays])
+
+
+def _split(joined: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
+    parts = np.split(joined.ravel(), np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _images(samples: Sequence[EncodedSample]) -> list[np.ndarray]:
+    return [one.image for one in samples if one.image is not None]
+
+
 def _checksums(plan: Plan, samples: Sequence[EncodedSample]) -> Tensors:
     """The plain and the mirrored moments each have their own, because training reads only one of them."""
-    sums = {"crc32": [[moments_checksum(side, one.label) for side in one.moments] for one in samples]}
-    captions = {"caption_crc32": [zlib.crc32(one.captions) for one in samples]} if plan.encoder else {}
-    return {name: np.array(values, dtype="<u4") for name, values in {**sums, **captions}.items()}
+    sums: dict[str, object] = {
+        "crc32": [[moments_checksum(side, one.label) for side in one.moments] for one in samples]
+    }
+    if plan.encoder:
+        sums["caption_crc32"] = [zlib.crc32(one.captions) for one in samples]
+    if plan.image_channels:
+        sums["image_crc32"] = [zlib.crc32(image.tobytes()) for image in _images(samples)]
+    return {name: np.array(values, dtype="<u4") for name, values in sums.items()}
 
 
 def _identity(plan: Plan, shard: int) -> dict[str, str]:
@@ -137,8 +159,9 @@ def _locate(path: Path) -> StoredShard:
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
-    return StoredShard(
-        size=path.stat().st_size,
-        offset=start + header["moments"]["data_offsets"][0],
-        captions_offset=start + header["captions"]["data_offsets"][0] if "captions" in header else 0,
+    moments, captions, images = (
+        start + header[name]["data_offsets"][0] if name in header else 0
+        for name in ("moments", "captions", "images")
     )
+    size = path.stat().st_size
+    return StoredShard(size=size, offset=moments, captions_offset=captions, images_offset=images)

@@ -46,10 +46,11 @@ class CacheSource(Source):
 
         self.bucket_of = self.index.get("buckets", one_bucket(plan.samples))
         self._shapes = [plan.moments_shape(bucket) for bucket in range(len(plan.bucket_sizes))]
-        self._bytes = [4 * math.prod(shape) for shape in self._shapes]
-        self._starts = None  # With buckets: the bytes of all moments before each sample's.
+        self._areas = [math.prod(size) for size in plan.bucket_sizes]
+        self._starts = None  # With buckets: the pixels of all samples before each one.
         if self.buckets.are_several:
-            self._starts = np.concatenate([[0], np.array(self._bytes)[self.bucket_of].cumsum()])
+            self._starts = np.concatenate([[0], np.array(self._areas)[self.bucket_of].cumsum()])
+        self.stores_images = plan.image_channels > 0
         self._has_whole_records = version_1.RECORD_ENDS in self.index
 
     def read(self, index: int, view: View) -> Sample:
@@ -66,6 +67,15 @@ class CacheSource(Source):
             return Sample(moments[0], std, label)
         numbers = view.pick_captions(len(captions.features), self.config.real_prompt_ratio)
         return Sample(moments[0], std, label, [captions.features[n] for n in numbers], captions.original_size)
+
+    def read_image(self, index: int, view: View) -> np.ndarray:
+        shard = index // self.plan.shard_size
+        image = np.empty(self.plan.image_shape(self.bucket_of[index]), dtype=np.uint8)
+        offset = self.shards[shard].images_offset + self._bytes_before(index, image.nbytes)
+        is_whole = self._read_into(image, shard, offset)
+        if not is_whole or zlib.crc32(image.data) != self.index["image_crc32"][index]:
+            raise self._damaged_sample(index)
+        return image[..., ::-1] if view.mirrored else image
 
     def caption(self, index: int) -> str:
         if self._has_whole_records:
@@ -94,17 +104,21 @@ class CacheSource(Source):
         return config.model_copy(update={"max_length": made.length, **known})
 
     def _read_moments(self, index: int, side: int, label: int | None) -> np.ndarray:
-        shard, row = divmod(index, self.plan.shard_size)
-        if self._starts is None:
-            shape, start = self._shapes[0], row * self._bytes[0]
-        else:
-            shape = self._shapes[self.bucket_of[index]]
-            start = int(self._starts[index] - self._starts[index - row])
+        shard, shape = index // self.plan.shard_size, self._shapes[self.bucket_of[index]]
         moments = np.empty(shape[1:], dtype="<f4")
+        start = self._bytes_before(index, shape[0] * moments.nbytes)
         is_whole = self._read_into(moments, shard, self.shards[shard].offset + start + side * moments.nbytes)
         if not is_whole or moments_checksum(moments, label) != self.index["crc32"][index, side]:
-            raise damaged(self.paths[shard], f"does not match its checksum at sample {index:,}")
+            raise self._damaged_sample(index)
         return moments
+
+    def _bytes_before(self, index: int, own_bytes: int) -> int:
+        """Where a sample begins in a tensor of its shard that has the same bytes for every pixel."""
+        row = index % self.plan.shard_size
+        if self._starts is None:
+            return row * own_bytes
+        pixels = int(self._starts[index] - self._starts[index - row])
+        return pixels * own_bytes // self._areas[self.bucket_of[index]]
 
     def _read_captions(self, index: int) -> Captions:
         offset = self.shards[index // self.plan.shard_size].captions_offset
@@ -121,8 +135,12 @@ class CacheSource(Source):
         record = np.empty(int(self.index[ends][index]) - start, dtype=np.uint8)
         is_whole = self._read_into(record, shard, offset + start)
         if not is_whole or zlib.crc32(record.data) != self.index[checksums][index]:
-            raise damaged(self.paths[shard], f"does not match its checksum at sample {index:,}")
+            raise self._damaged_sample(index)
         return record.tobytes()
+
+    def _damaged_sample(self, index: int) -> UserError:
+        path = self.paths[index // self.plan.shard_size]
+        return damaged(path, f"does not match its checksum at sample {index:,}")
 
     def _read_into(self, array: np.ndarray, shard: int, offset: int) -> bool:
         """Returns whether the file was long enough."""

@@ -75,6 +75,7 @@ class TrainingData:
         # Reading a sample now also stops a host that may list the files but not read them.
         first = source.read(int(self.kept[0]), View())
         self.has_images = first.std is None
+        self._reads_images = False  # Whether examples have the image of a stored latent.
         self.captions: CaptionInputs | None = None
         self.constants: Mapping[str, Tensor] = {}  # What every checkpoint stores beside the weights.
         if reads_text:
@@ -91,10 +92,14 @@ class TrainingData:
 
     def require_images(self, why: str) -> None:
         """Make `clean_images` work. Call it before any example is read. `why` begins the error message."""
-        if not self.has_images:
-            raise UserError(
-                f"{why.rstrip('.')}. But {self.config.path} holds only latents. Train on the images."
-            )
+        self._reads_images = self.source.stores_images
+        if self.has_images or self._reads_images:
+            return
+        config = self.config
+        cure = "Train on the images, or on a cache made from them with `moediff cache --images`."
+        if config.stored_latents and not config.is_cache:
+            cure = "Set data.stored_latents=false."
+        raise UserError(f"{why.rstrip('.')}, but {config.path} gives only latents.\n{cure}")
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -151,6 +156,8 @@ class TrainingData:
         example = {"data": sample.values}
         if sample.std is not None:
             example["std"] = sample.std
+        if self._reads_images:
+            example["clean_image"] = source.read_image(index, view)
         if sample.label is not None:
             example["label"] = np.array(self.null_label if is_dropped and self.null_label else sample.label)
         if self.captions:
@@ -183,6 +190,9 @@ class TrainingData:
 
     def clean_images(self, batch: Batch) -> Tensor:
         """[B, C, H, W] in [-1, 1], each cropped and mirrored as its latent was. See `require_images`."""
+        if self._reads_images:
+            return batch["clean_image"].float() / 127.5 - 1
+        assert self.has_images, "require_images comes first"
         return batch["data"]
 
     def pick_held_out(self, count: int) -> np.ndarray:

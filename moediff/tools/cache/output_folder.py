@@ -57,6 +57,11 @@ def _earlier_plan(out: Path, writer: CacheWriter) -> Plan | None:
         )
     if mismatch := earlier.mismatch(writer.source.model, writer.source.config.buckets):
         raise UserError(f"The cache {out} {mismatch}, or change --out.")
+    if earlier.image_channels != plan.image_channels:
+        cure = (
+            "with --images. Add that flag" if earlier.image_channels else "without --images. Leave that out"
+        )
+        raise UserError(f"The cache {out} was begun {cure}, or change --out.")
     before, now = _settings(earlier), _settings(plan)
     if changed := [name for name in now if before[name] != now[name]]:
         raise UserError(

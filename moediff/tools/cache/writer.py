@@ -16,6 +16,7 @@ from moediff.data.cache.plan import EncoderRecord, Plan, VaeRecord
 from moediff.data.cache.records import Captions, EncodedSample
 from moediff.data.cache.shards import finish_cache, write_shard
 from moediff.data.encoders.vae import PIXELS_AT_ONCE
+from moediff.data.images import samples_to_bytes
 from moediff.data.source import Features, Sample, View, fit_length
 from moediff.data.workers import in_workers
 from moediff.errors import UserError
@@ -48,9 +49,17 @@ class _Group(NamedTuple):
 class CacheWriter:
     """`plan` is made from the data. If the folder has one from an earlier start, that replaces it."""
 
-    def __init__(self, data: TrainingData, device: torch.device) -> None:
+    def __init__(self, data: TrainingData, device: torch.device, with_images: bool = False) -> None:
+        """`with_images` also stores the crop that each latent is made from."""
+        if with_images and not data.has_images:
+            raise UserError(
+                f"--images stores each latent's image, but {data.config.path} gives only latents. "
+                "Make the cache from the images, or leave out --images."
+            )
+        if with_images and data.vae is None:
+            raise UserError("With no VAE, the cache holds the images anyway. Leave out --images.")
         self.data, self.source, self.device = data, data.source, device
-        self.plan = self._new_plan()
+        self.plan = self._new_plan(with_images)
 
     def is_unreadable(self, index: int) -> bool:
         return self._read_one(index).was_replaced
@@ -81,7 +90,7 @@ class CacheWriter:
 
     # Planning
 
-    def _new_plan(self) -> Plan:
+    def _new_plan(self, with_images: bool) -> Plan:
         data, source, count = self.data, self.source, len(self.source)
         probed = [self._read_one(index) for index in range(0, count, math.ceil(count / PROBES))]
         encoder = self._encoder_record()
@@ -98,15 +107,15 @@ class CacheWriter:
             bucket_sizes=list(source.buckets.sizes),
             # Class-conditional recipes usually flip, so a cache without captions is ready for it.
             has_mirrored=data.config.flip or (source.can_mirror and not encoder),
+            image_channels=source.model.image_shape[0] if with_images else 0,
             num_classes=source.num_classes,
             class_names=source.class_names,
             repeats=list(source.repeats),
             encoder=encoder,
             prompt=data.config.prompt,
         )
-        by_bucket = np.array([4 * math.prod(plan.moments_shape(n)) for n in range(len(plan.bucket_sizes))])
-        moments_bytes = by_bucket[source.bucket_of]
-        mean, largest, limit = moments_bytes.mean(), moments_bytes.max(), MAX_SHARD_BYTES
+        sizes = np.array([plan.values_bytes(n) for n in range(len(plan.bucket_sizes))])[source.bucket_of]
+        mean, largest, limit = sizes.mean(), sizes.max(), MAX_SHARD_BYTES
         if encoder:
             mean += np.mean([len(record) for record in self._packed_captions(probed, encoder.dtype)])
             largest, limit = largest + self._most_caption_bytes(encoder.dtype), MAX_CAPTIONED_SHARD_BYTES
@@ -171,12 +180,15 @@ class CacheWriter:
         captions = [b""] * len(group.details)
         if self.plan.encoder:
             captions = self._packed_captions(group.details, self.plan.encoder.dtype)
-        rows = zip(group.details, self._moments(group.values), captions, strict=True)
+        images: Sequence[np.ndarray | None] = [None] * len(group.details)
+        if self.plan.image_channels:  # Every source decodes to 8 bits, so this loses nothing.
+            images = list(samples_to_bytes(group.values.numpy()).transpose(0, 3, 1, 2))
+        rows = zip(group.details, self._moments(group.values), captions, images, strict=True)
         return {
             index: EncodedSample(
-                moments, sample.label, packed, int(self.source.bucket_of[index]), was_replaced
+                moments, sample.label, packed, int(self.source.bucket_of[index]), was_replaced, image
             )
-            for (index, sample, _, was_replaced), moments, packed in rows
+            for (index, sample, _, was_replaced), moments, packed, image in rows
         }
 
     def _moments(self, values: Tensor) -> np.ndarray:
