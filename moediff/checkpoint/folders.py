@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import zlib
+from collections.abc import Container
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -16,7 +17,8 @@ from moediff.files import is_stray
 logger = logging.getLogger(__name__)
 
 UNFINISHED_SUFFIX = ".partial"
-OWN_FILE = re.compile(r"manifest\.json|rank-\d+\.safetensors")
+SCORE_FILE = "score.json"
+OWN_FILE = re.compile(r"manifest\.json|score\.json|rank-\d+\.safetensors")
 
 
 def checkpoint_folder(run: Path, step: int) -> Path:
@@ -82,14 +84,20 @@ def protect_base(base: Path, run: Path) -> None:
         )
 
 
-def prune_checkpoints(run: Path, keep: int, keep_every: int | None) -> None:
-    """Delete all but the newest `keep` and those at multiples of `keep_every` steps.
+def prune_checkpoints(
+    run: Path, keep: int, keep_every: int | None, steps: Container[int | None] = ()
+) -> None:
+    """Delete all but the newest `keep`, those at multiples of `keep_every` steps, and those at `steps`.
 
     A checkpoint is also kept if it is a symlink, or if it holds files that moediff did not write.
     """
     with explain_os_errors(f"delete old checkpoints in {run}"):
         for folder in list_checkpoints(run)[:-keep]:
-            if folder.is_symlink() or (keep_every and step_of(folder) % keep_every == 0):
+            if (
+                folder.is_symlink()
+                or step_of(folder) in steps
+                or (keep_every and step_of(folder) % keep_every == 0)
+            ):
                 continue
             names = (entry.name for entry in folder.iterdir())
             if others := [name for name in names if not (is_stray(name) or OWN_FILE.fullmatch(name))]:

@@ -42,11 +42,13 @@ def run(arguments: argparse.Namespace) -> None:
 
         from moediff.engine.cluster import join_cluster
         from moediff.engine.loop import train
+        from moediff.tools.evaluation.run_scorer import attach_scorer
         from moediff.tools.plan.advice import advised
 
         with join_cluster(config.parallel.timeout_seconds) as cluster:
             with cluster.together():  # One host may lack the data.
                 job = job_of(make_recipe(config, notes, arguments.trust_code, start, cluster.is_main))
+            attach_scorer(job)
             train(job, advised(job, plan or plan_run(config, job.network.moe, ranks), cluster), cluster)
 
 

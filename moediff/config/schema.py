@@ -1,14 +1,16 @@
 """The settings that every recipe shares. `make docs` copies keys' docstrings to docs/configuration.md."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from moediff.config.limits import BatchSize, Workers
+from moediff.config.limits import BatchSize, ImageSide, Workers
 from moediff.config.optimizer import OptimizerConfig
 from moediff.config.section import Fraction, Section
 
 UPSTREAM_ROUTING_GROUP = 64  # The samples on one GPU in ProMoE's published runs.
+
+FeaturesName = Literal["inception", "dinov2", "backbone", "pixels"]
 
 # Pairs of keys that set the same thing. Overriding one of them removes the other.
 ALTERNATIVES = (
@@ -128,6 +130,8 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints are kept."""
     keep_every: PositiveInt | None = None
     """Also save at the multiples of this step, and never delete those checkpoints."""
+    keep_steps: tuple[PositiveInt, ...] = ()
+    """Also save at these steps, and never delete those checkpoints."""
     resume_step: PositiveInt | None = None
     """Roll back to this step."""
 
@@ -163,6 +167,53 @@ class ValidationConfig(Section):
     """Steps between measurements of the held-out loss."""
 
 
+class EvalConfig(Section):
+    """[Quality during training](5-results/evaluation.md#during-training), for the denoising recipes."""
+
+    every: NonNegativeInt | None = None
+    """Steps between scores, with one more at the end. 0 turns them off, whatever the other keys say."""
+    samples: Annotated[int, Field(ge=2, le=10**7)] = 10_000
+    """The images that are sampled for one score."""
+    seed: NonNegativeInt = 0
+    """Sets their noise. The run's own seed does not, so that runs are scored alike."""
+    solver: str | None = None
+    """Default: `sample.solver`."""
+    steps: PositiveInt | None = None
+    """The solver's steps. Default: `sample.steps`."""
+    guidance: float | None = None
+    """Default: `sample.guidance`."""
+    batch_size: BatchSize | None = None
+    """Images that a rank samples at once. Default: `sample.batch_size`; with captions, a preview's."""
+    features: FeaturesName = "inception"
+    """The [feature network](5-results/evaluation.md#networks)."""
+    model: str | None = None
+    """Its weights: a file for `inception`, a folder or a Hugging Face name for `dinov2` and `backbone`.
+    Default: the published Inception, `facebook/dinov2-large` or `microsoft/resnet-50`.
+    """
+    input_size: ImageSide | None = None
+    """The side to which images are resized for it. Default: the network's own; 8 for `pixels`."""
+    reference: Annotated[str, Field(min_length=1)] | dict[str, Any] | None = None
+    """The real images: an npz file, a folder of images, or the keys of a `data` section.
+    Default: the training data.
+    """
+    reference_samples: Annotated[int, Field(ge=2)] = 10_000
+    """The size of the fixed sample that is taken from the training data or from a `data` section."""
+    statistics: Annotated[str, Field(min_length=1)] | None = None
+    """The file that keeps the reference's statistics. Runs may share it.
+    Default: `eval-reference.safetensors` in the run folder.
+    """
+
+    @model_validator(mode="after")
+    def _check_effect(self) -> Self:
+        # A stored config spells out every key, so only a value other than the default counts as set.
+        given = self.model_dump(exclude_defaults=True)
+        if given and self.every is None:
+            raise ValueError(f"eval.{min(given)} has no effect without eval.every; 0 turns scores off")
+        if "reference_samples" in given and isinstance(self.reference, str):
+            raise ValueError("all images of a file or folder are used. Remove eval.reference_samples")
+        return self
+
+
 class RunConfig(Section):
     """A recipe's schema extends this one with its model, data and objective."""
 
@@ -180,6 +231,7 @@ class RunConfig(Section):
     snapshot: SnapshotConfig = SnapshotConfig()
     log: LogConfig = LogConfig()
     validation: ValidationConfig = ValidationConfig()
+    eval: EvalConfig = EvalConfig()
 
     @property
     def has_bf16_base(self) -> bool:
@@ -199,4 +251,6 @@ class RunConfig(Section):
             )
         if (self.checkpoint.keep_every or 0) % reuse:
             raise ValueError(f"checkpoint.keep_every must be a multiple of train.batch_reuse ({reuse})")
+        if any(step % reuse for step in self.checkpoint.keep_steps):
+            raise ValueError(f"checkpoint.keep_steps must be multiples of train.batch_reuse ({reuse})")
         return self

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-# All ranks' tensors into one flat one. Newer versions of torch warn of its old name.
+# The collectives on one flat tensor. Newer versions of torch warn of their old names.
 all_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @torch.compiler.disable

@@ -1,18 +1,20 @@
 """A recipe that is set up for one run, and how the engine calls it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.checkpoint.weight_writer import EVERYTHING, Share
+from moediff.config.layout import Layout
 from moediff.config.schema import RunConfig
 from moediff.convert.export_notes import write_network
 from moediff.data.stream import Batch, Example, Examples
+from moediff.distributed.cluster import Cluster
 from moediff.engine.models import Models
 from moediff.engine.recipe import Recipe
 from moediff.engine.recipe_outputs import Preview, as_preview, named_values
@@ -32,12 +34,32 @@ class FrozenSource(NamedTuple):
     read: RangeReader
 
 
+class Compute(NamedTuple):
+    """FLOPs for one sample of each step, summed over the steps."""
+
+    model: float  # Forward and backward.
+    teacher: float = 0  # A frozen network that only supplies targets.
+
+
 class BatchResult(NamedTuple):
     """Means over one micro-batch. The engine averages them over accumulation steps and ranks."""
 
     losses: dict[str, Tensor]  # Training minimises their sum.
     router_statistics: dict[str, Tensor]
     metrics: dict[str, Tensor]  # These are only logged.
+
+
+class Scorer(Protocol):
+    """Scores the model's samples for `eval.every`. All ranks call its methods together."""
+
+    name: str  # Of the score, for the log.
+    settings: dict[str, Any]  # JSON values. Only scores with equal settings can be compared.
+
+    def rounds(self, models: Models, layout: Layout) -> Generator[None, None, None]:
+        """Make the samples, and yield after each batch, where the engine may stop."""
+
+    def distance(self) -> float:
+        """The score of those samples, the same on all ranks. Lower is better."""
 
 
 def write_whole_snapshot(
@@ -72,9 +94,12 @@ class TrainingJob:
     frozen_models: Mapping[str, FrozenSource] = field(default_factory=dict)  # Such as a teacher.
     write_snapshot: Callable[[Path, WeightsName, Path], None] = write_whole_snapshot
     forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
+    open_scorer: Callable[[Cluster, Path], Scorer] | None = None  # All ranks call it with the run folder.
     workers: int = 0  # Loader processes for each rank.
     kernel: KernelName = "auto"
     flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.
+    # The cost of the first N steps, where that is not `flops_per_sample` times N.
+    compute_until: Callable[[int], Compute] | None = None
     base_folder: Path | None = None  # A stored model that the run reads at every start.
     class_names: list[str] | None = None
     constants: Mapping[str, Tensor] = field(default_factory=dict)  # Saved too, such as the null caption.
@@ -122,6 +147,9 @@ class TrainingJob:
         total = torch.stack([logged[name] for name in self._trained_names if name in logged]).sum()
         samples = len(next(iter(batch.values())))
         return {name: value.expand(samples) for name, value in ({"loss": total} | logged).items()}
+
+    def compute_after(self, steps: int) -> Compute:
+        return self.compute_until(steps) if self.compute_until else Compute(self.flops_per_sample * steps)
 
     def preview(self, models: Models) -> Preview | None:
         return as_preview(self.recipe.preview(models.handle))

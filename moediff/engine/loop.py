@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from moediff.checkpoint.best import Score, mark_best
 from moediff.checkpoint.folders import protect_base
 from moediff.data.shapes import spell_shape
 from moediff.data.stream import Batch
@@ -16,8 +17,9 @@ from moediff.engine.job import TrainingJob
 from moediff.engine.kernel_choice import RECORD_FILE, choose_kernel, training_job
 from moediff.engine.monitor.diagnosis import diagnose_step
 from moediff.engine.monitor.log import logging_to, never_fatal
-from moediff.engine.monitor.metrics import Speedometer, step_metrics
+from moediff.engine.monitor.metrics import Speedometer, compute_metrics, step_metrics
 from moediff.engine.monitor.profiling import Profiler
+from moediff.engine.monitor.scoring import Scoring, open_scorer, score_metrics
 from moediff.engine.monitor.setup_report import report_memory, report_setup
 from moediff.engine.monitor.tracking import Tracker
 from moediff.engine.monitor.validation import validate
@@ -54,6 +56,8 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
                     protect_base(job.base_folder, run)
         kernel = choose_kernel(training_job(job, plan), cluster, run / RECORD_FILE)
         report_setup(job, plan, cluster, kernel)
+        scorer = open_scorer(job, cluster, run)
+        eval_settings = scorer.settings if scorer else None
 
         trainer = Trainer(job, plan, cluster)
         for model in (trainer.model, *trainer.companions):
@@ -62,8 +66,11 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
         job.forget_initial_weights()
         if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and its snapshot.
             write_snapshot(trainer, run)
-        request = None
-        if (step := trainer.progress.step) >= trainer.timetable.steps:
+        if cluster.is_main:  # A crash or a rollback may have left the link behind.
+            mark_best(run, eval_settings)
+        scoring = Scoring(trainer, scorer, run, requests) if scorer else None
+        request, step = None, trainer.progress.step
+        if step >= trainer.timetable.steps and not (scoring and scoring.is_behind):
             length = "train.steps" if config.train.steps else "train.epochs"
             logger.info("%s has reached step %d. Raise %s to go on.", run, step, length)
         else:
@@ -74,10 +81,11 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
                     tracker = stack.enter_context(Tracker(run, config, trainer.timetable, step))
             if cluster.is_main and config.train.profile:
                 profiler = stack.enter_context(closing(Profiler(run, step, trainer.timetable.steps)))
-            saver = stack.enter_context(closing(Saver(trainer, run)))
+            saver = stack.enter_context(closing(Saver(trainer, run, eval_settings)))
             batches = stack.enter_context(closing(trainer.batches()))
             internals.set_timeout(config.parallel.timeout_seconds)
-            request = _Loop(trainer, batches, saver, requests, Speedometer(trainer), tracker, profiler).run()
+            loop = _Loop(trainer, batches, saver, requests, Speedometer(trainer), tracker, profiler, scoring)
+            request = loop.run()
             report_memory(trainer)
 
         if cluster.is_main:
@@ -118,6 +126,7 @@ class _Loop:
     speedometer: Speedometer
     tracker: Tracker | None
     profiler: Profiler | None
+    scoring: Scoring | None
     skipped_in_a_row: int = 0
     previewed_step: int | None = None
     # The same dicts that the last step got, for `train.batch_reuse`.
@@ -125,6 +134,8 @@ class _Loop:
 
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
+        if self.scoring and self.scoring.is_behind:
+            self._score_saved_step()
         while progress.step < self.trainer.timetable.steps:
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
                 # A run does not stop while it reuses batches: what a recipe keeps in them cannot be saved.
@@ -136,6 +147,7 @@ class _Loop:
             self.reused = batches if result.applied and progress.step % self.trainer.timetable.reuse else []
             if result.applied:
                 self._after_update(result, batches[0])
+        request = request or (self.scoring.interruption if self.scoring else None)
         if request:
             logger.info(
                 "Stopping at step %d for %s. Repeat the command to resume.", progress.step, request.cause
@@ -216,27 +228,53 @@ class _Loop:
         if config.validation.samples and step % config.validation.every == 0:
             with never_fatal(f"measure the held-out loss of step {step}"):
                 held_out = validate(self.trainer)
-        if held_out or step % config.log.every == 0 or step == timetable.steps:
+        score = self._score()
+        if held_out or score or step % config.log.every == 0 or step == timetable.steps:
             speed = self.speedometer.metrics()
             if self.tracker:
                 with never_fatal(f"record the metrics of step {step}"):
                     smoothed = self.trainer.window.summary()
-                    metrics = step_metrics(result) | smoothed | held_out | speed
+                    metrics = step_metrics(result) | smoothed | held_out | score_metrics(score)
+                    metrics |= compute_metrics(self.trainer) | speed
                     self.tracker.record_step(step, metrics, _batch_shape(batch))
         # Extra lines do not reset the window, or else the run's length would change later medians.
         if step % config.log.every == 0:
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log
-        if timetable.is_due(step, saves.every, saves.every_epochs) or timetable.is_due(
-            step, saves.keep_every
+        if score:  # Its line is written first, so that no checkpoint holds a score that the metrics lack.
+            self.saver.add_score(score)
+        if (
+            timetable.is_due(step, saves.every, saves.every_epochs)
+            or timetable.is_due(step, saves.keep_every)
+            or step in saves.keep_steps
+            or (self.scoring and self.scoring.is_best())
         ):
             self.saver.save()
         if snapshot_is_due(self.trainer):
             self._save_and_wait()
             write_snapshot(self.trainer, self.saver.run)
         preview_steps = None if log.preview_every_epochs else log.preview_every
-        if log.preview_every and timetable.is_due(step, preview_steps, log.preview_every_epochs):
+        is_hurried = self.scoring and self.scoring.interruption
+        if (
+            log.preview_every
+            and not is_hurried
+            and timetable.is_due(step, preview_steps, log.preview_every_epochs)
+        ):
             self._preview()
+
+    def _score(self) -> Score | None:
+        if self.scoring and self.scoring.is_due():
+            with never_fatal(f"score step {self.trainer.progress.step}"), self.speedometer.paused():
+                return self.scoring.measure()
+        return None
+
+    def _score_saved_step(self) -> None:
+        if score := self._score():
+            if self.tracker:
+                step = self.trainer.progress.step
+                with never_fatal(f"record the score of step {step}"):
+                    self.tracker.add_to_step(step, score_metrics(score) | compute_metrics(self.trainer))
+            self.saver.add_score(score)
 
     def _preview(self) -> None:
         if (step := self.trainer.progress.step) == self.previewed_step:

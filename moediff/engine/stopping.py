@@ -42,6 +42,10 @@ class StopRequests:
         if self.stop_file is not None and self.stop_file.exists():
             self.stop_file.unlink(missing_ok=True)  # Otherwise it would stop the resumed run too.
             return StopRequest("the STOP file", "stopped")
+        return self.urgent()
+
+    def urgent(self) -> StopRequest | None:
+        """A request after which the job may soon be killed. Unlike the STOP file, it is never used up."""
         if self.received:
             return StopRequest(self.received[0].name, "interrupted")
         if time.monotonic() >= self.deadline:

@@ -114,12 +114,12 @@ def stored_tensors(run):
 
 
 def comparable(metrics):
-    """Without those that depend on the machine, and with a key for each item of a list."""
+    """Without those of the machine and of the settings, and with a key for each item of a list."""
     flat = {}
     for name, value in metrics.items():
         if isinstance(value, list):
             flat |= {f"{name}/{index}": item for index, item in enumerate(value)}
-        elif not name.startswith(("speed/", "memory/")):
+        elif not name.startswith(("speed/", "memory/", "compute/", "eval/settings")):
             flat[name] = value
     return flat
 

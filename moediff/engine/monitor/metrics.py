@@ -10,7 +10,9 @@ from moediff.distributed.cards import find_card
 from moediff.distributed.device import hardware_name, peak_memory
 from moediff.engine.trainer import StepResult, Trainer
 
-Metrics = dict[str, Any]  # Floats, and a list of them for each layer's load.
+Metrics = dict[str, Any]  # Floats, a list of them for each layer's load, and the settings of a score.
+
+DISTANCE, SETTINGS = "eval/frechet_distance", "eval/settings"
 
 SPEED_WINDOW_STEPS = 50
 
@@ -38,6 +40,13 @@ def step_metrics(result: StepResult) -> Metrics:
     return metrics
 
 
+def compute_metrics(trainer: Trainer) -> Metrics:
+    """The FLOPs of all updates so far. There are none for a recipe whose cost is unknown."""
+    model, teacher = trainer.job.compute_after(trainer.progress.step)
+    batch = float(trainer.layout.global_batch)
+    return {"compute/model_flops": batch * model, "compute/teacher_flops": batch * teacher} if model else {}
+
+
 class Speedometer:
     """Measures throughput over the last steps, including the saves, previews and validation between them."""
 
@@ -53,14 +62,26 @@ class Speedometer:
         yield
         self.waited += time.monotonic() - start
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave this time out, by moving the earlier marks forward."""
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            pause = time.monotonic() - start
+            self.marks = deque([(at + pause, waited) for at, waited in self.marks], self.marks.maxlen)
+
     def count_step(self) -> None:
         self.marks.append((time.monotonic(), self.waited))
 
     def metrics(self) -> Metrics:
         """All ranks call this together."""
         cluster, (start, waited_before), (end, waited) = self.trainer.cluster, self.marks[0], self.marks[-1]
-        images_per_second = self.trainer.layout.global_batch * (len(self.marks) - 1) / (end - start)
-        tflops = images_per_second * self.trainer.job.flops_per_sample / cluster.ranks / 1e12
+        job, step, steps = self.trainer.job, self.trainer.progress.step, len(self.marks) - 1
+        images_per_second = self.trainer.layout.global_batch * steps / (end - start)
+        flops_per_image = (sum(job.compute_after(step)) - sum(job.compute_after(step - steps))) / steps
+        tflops = images_per_second * flops_per_image / cluster.ranks / 1e12
         own = {"speed/data_wait": (waited - waited_before) / (end - start)}
         own |= {f"memory/{place}_mib": size / 2**20 for place, size in peak_memory(cluster.device).items()}
         ranks = cluster.gather(own)

@@ -62,7 +62,19 @@ class Tracker:
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         self._log_step(step, metrics, batch)
-        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
+        self._send(step, metrics)
+
+    def add_to_step(self, step: int, metrics: Metrics) -> None:
+        """Add to the line of the step that the run has resumed from, or write one if it has none."""
+        lines = self.metrics_file.read_bytes().splitlines()
+        has_line = lines and not _is_up_to(lines[-1], step - 1)
+        record = (json.loads(lines.pop()) if has_line else {"step": step}) | metrics
+        with replacing(self.metrics_file) as draft:
+            draft.write_bytes(b"".join(line + b"\n" for line in [*lines, json.dumps(record).encode()]))
+        self._send(step, metrics)
+
+    def _send(self, step: int, metrics: Metrics) -> None:
+        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}
         self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
     def _log_step(self, step: int, metrics: Metrics, batch: str) -> None:

@@ -13,7 +13,15 @@ from moediff.files import replacing
 
 Status = Literal["running", "finished", "interrupted", "stopped"]
 
-OWN_FILES = ("config.yaml", "kernel.json", "metrics.jsonl", "status", "previews/step-*.png", "profiles/step*")
+OWN_FILES = (
+    "config.yaml",
+    "eval-reference.safetensors",
+    "kernel.json",
+    "metrics.jsonl",
+    "status",
+    "previews/step-*.png",
+    "profiles/step*",
+)
 
 
 @contextmanager

@@ -4,12 +4,14 @@ import logging
 import time
 from pathlib import Path
 from threading import Event, Thread
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moediff.checkpoint import writer
-from moediff.checkpoint.folders import checkpoint_folder, prune_checkpoints
+from moediff.checkpoint.best import Score, mark_best, write_score
+from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, prune_checkpoints
 from moediff.checkpoint.manifest import RunState
 from moediff.engine.saving.state import run_state, state_pieces
 from moediff.engine.trainer import Trainer
@@ -26,8 +28,10 @@ class Saver:
     The ranks' writer threads synchronise through files, not collectives.
     """
 
-    def __init__(self, trainer: Trainer, run: Path) -> None:
+    def __init__(self, trainer: Trainer, run: Path, eval_settings: dict[str, Any] | None = None) -> None:
         self.trainer, self.run, self.cluster = trainer, run, trainer.cluster
+        self.eval_settings = eval_settings
+        self._scored: dict[int, Score] = {}  # The newest score, by its step.
         self.saved_step, self.saved_at = trainer.progress.step, time.monotonic()
         self._host_copies: dict[str, Tensor] = {}  # Reused: fresh memory is several times slower to fill.
         self._thread = Thread()
@@ -38,6 +42,16 @@ class Saver:
         minutes = self.trainer.config.checkpoint.every_minutes
         return minutes is not None and time.monotonic() - self.saved_at >= 60 * minutes
 
+    def add_score(self, score: Score) -> None:
+        """Keep the present step's score for its checkpoint. All ranks call this together."""
+        step = self.trainer.progress.step
+        self._scored = {step: score}
+        if step == self.saved_step:  # The run has resumed from it.
+            with self.cluster.together():
+                if self.cluster.is_main:
+                    write_score(checkpoint_folder(self.run, step), score)
+                    self._prune()
+
     def save(self) -> None:
         """Start to save the present step, unless that has been done. All ranks call this together."""
         if self.trainer.progress.step == self.saved_step:
@@ -46,7 +60,12 @@ class Saver:
         self.wait()
         pieces = [self._copy_to_host(piece) for piece in state_pieces(self.trainer)]
         self.saved_step, self.saved_at = self.trainer.progress.step, time.monotonic()
-        arguments = pieces, run_state(self.trainer), self.saved_at - started
+        arguments = (
+            pieces,
+            run_state(self.trainer),
+            self._scored.get(self.saved_step),
+            self.saved_at - started,
+        )
         self._thread = Thread(target=self._write, args=arguments, daemon=True)
         self._thread.start()
 
@@ -73,13 +92,17 @@ class Saver:
         if self._thread.is_alive():
             self._thread.join(self.trainer.config.parallel.timeout_seconds)
 
+    def _prune(self) -> None:
+        settings, best = self.trainer.config.checkpoint, mark_best(self.run, self.eval_settings)
+        prune_checkpoints(self.run, settings.keep, settings.keep_every, {best, *settings.keep_steps})
+
     def _copy_to_host(self, piece: writer.Piece) -> writer.Piece:
         if piece.key not in self._host_copies or piece.values.dim() == 0:  # An int may have become a float.
             self._host_copies[piece.key] = torch.empty_like(piece.values, device="cpu")
         return piece._replace(values=self._host_copies[piece.key].copy_(piece.values))
 
-    def _write(self, pieces: list[writer.Piece], state: RunState, pause: float) -> None:
-        folder, settings = checkpoint_folder(self.run, state.progress.step), self.trainer.config.checkpoint
+    def _write(self, pieces: list[writer.Piece], state: RunState, score: Score | None, pause: float) -> None:
+        folder = checkpoint_folder(self.run, state.progress.step)
         try:
             writer.write_pieces(folder, self.cluster.rank, pieces)
             if not self.cluster.is_main:
@@ -87,10 +110,12 @@ class Saver:
             while not writer.all_written(folder, self.cluster.ranks):
                 if self._abandoned.wait(POLL_SECONDS):
                     return
+            if score:
+                write_score(folder.with_suffix(UNFINISHED_SUFFIX), score)
             writer.commit(folder, self.cluster.ranks, state)
             seconds = time.monotonic() - self.saved_at
             logger.info("Saved %s in %.1f s; training paused for %.2f s", folder, seconds, pause)
-            prune_checkpoints(self.run, settings.keep, settings.keep_every)
+            self._prune()
         except Exception as error:  # Any error must be passed on to the training thread.
             self._failure = (
                 f"Saving step {state.progress.step} failed. {error}\n"

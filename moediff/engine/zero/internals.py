@@ -31,15 +31,12 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.sequence.layer import DistributedAttention as DistributedAttention
 from deepspeed.utils import groups, nvtx
 
-from moediff.distributed.collectives import all_gather_into
+from moediff.distributed.collectives import all_gather_into, reduce_scatter_into
 from moediff.engine.zero.flat_weights import FlatWeights, without_children
 from moediff.engine.zero.shards import Placement, Shard
 
 # DeepSpeed warns that SGD is untested, and about skipped steps, which our loop reports itself.
 NEEDLESS_WARNINGS = re.compile("untested optimizer|OVERFLOW! ")
-
-# torch 2.13 renamed this. DeepSpeed's wrappers around the collectives cost more than the calls themselves.
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def adopt_process_group() -> None:
@@ -302,8 +299,8 @@ def reduce_scatter(gradients: list[Tensor], group: dist.ProcessGroup) -> Sequenc
     ]
     joined = (tables[0] if len(tables) == 1 else torch.cat(tables, dim=1)).div_(ranks)
     own = joined[group.rank()]
-    if ranks > 1:
-        _reduce_scatter(own, joined.view(-1), group=group)
+    if ranks > 1:  # DeepSpeed's wrapper around the collective costs more than the call itself.
+        reduce_scatter_into(own, joined.view(-1), group=group)
     return own.split_with_sizes([table.shape[1] for table in tables])
 
 

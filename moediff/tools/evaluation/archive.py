@@ -22,23 +22,30 @@ class Archive:
     Without `arr_0`, its length is 0 and its shape None.
     """
 
+    modified = 0  # The fingerprint covers all the content, so the file's time does not matter.
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._opened() as archive:
             self.names = [name.removesuffix(".npy") for name in archive.namelist()]
+            self.fingerprint = str([entry.CRC for entry in archive.infolist()])
         self.shape: tuple[int, int, int] | None
         self.count, self.shape = self._describe_images() if IMAGES in self.names else (0, None)
 
     def __len__(self) -> int:
         return self.count
 
-    def batches(self, size: int) -> Iterator[np.ndarray]:
-        """Yield uint8 [B, H, W, C]. The zip file's checksum is verified as the last batch is read."""
+    def batches(self, size: int, part: int = 0, parts: int = 1) -> Iterator[np.ndarray]:
+        """Yield every `parts`-th batch from number `part` on, as uint8 [B, H, W, C].
+
+        The zip file's checksum is verified as the last batch is read.
+        """
         assert self.shape is not None
         with self._array(IMAGES) as (_, file):
             for start in range(0, self.count, size):
                 raw = file.read(min(size, self.count - start) * math.prod(self.shape))
-                yield np.frombuffer(raw, np.uint8).reshape(-1, *self.shape)
+                if start // size % parts == part:
+                    yield np.frombuffer(raw, np.uint8).reshape(-1, *self.shape)
 
     def statistics(self, suffix: str, width: int) -> tuple[np.ndarray, np.ndarray] | None:
         """`mu` and `sigma` with this suffix, if either is there."""

@@ -1,55 +1,42 @@
 """DINOv2's class token (Oquab et al.), prepared as Stein et al. do for their Fréchet distance."""
 
-import hashlib
 import math
-from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.console import quiet_transformers
 from moediff.errors import UserError, summary
 from moediff.files import located
-from moediff.tools.evaluation.network import Features, Identity
+from moediff.tools.evaluation.backbone import IMAGENET_MEAN, IMAGENET_STD, normalised, transformers_identity
+from moediff.tools.evaluation.network import Features
 
 DEFAULT_MODEL = "facebook/dinov2-large"  # ViT-L/14, the network behind published FD-DINOv2 figures.
 SIDE = 224
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Dinov2:
     distance_name = "FD-DINOv2"
     spatial_width: int | None = None
 
-    def __init__(self, name: str | None, device: torch.device) -> None:
-        name = DEFAULT_MODEL if name is None else name
+    def __init__(self, name: str | None, device: torch.device, side: int | None = None) -> None:
+        name, self.side = DEFAULT_MODEL if name is None else name, side or SIDE
         module = _load(name)
-        digest = hashlib.sha256()
-        for _, tensor in sorted(module.state_dict().items()):
-            digest.update(tensor.contiguous().numpy().data)
-        library = f"transformers {version('transformers')}"
-        self.identity = Identity("dinov2", f"DINOv2 {name}", library, digest.hexdigest())
+        if self.side % (patch := module.config.patch_size):
+            raise UserError(f"{name} needs an input size that is a multiple of {patch}, not {self.side}.")
+        self.identity = transformers_identity("dinov2", f"DINOv2 {name}", module, self.side)
 
-        positions = _shrink_positions(module.embeddings.position_embeddings, SIDE // module.config.patch_size)
+        positions = _shrink_positions(module.embeddings.position_embeddings, self.side // patch)
         module.embeddings.position_embeddings = nn.Parameter(positions, requires_grad=False)
         self.device, self.module = device, module.to(device)
         self.pooled_width: int = module.config.hidden_size
 
     def __call__(self, images: np.ndarray) -> Features:
-        # The model's own processor is not used, because it is meant for classification and crops borders.
-        with ThreadPoolExecutor() as threads:
-            pixels = torch.from_numpy(np.stack(list(threads.map(_resize, images)))).to(self.device) / 255
-        pixels = (pixels - pixels.new_tensor(MEAN)) / pixels.new_tensor(STD)
-        return Features(self.module(pixels.permute(0, 3, 1, 2)).pooler_output)
-
-
-def _resize(image: np.ndarray) -> np.ndarray:
-    return np.asarray(Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+        pixels = normalised(images, self.side, IMAGENET_MEAN, IMAGENET_STD, self.device)
+        return Features(self.module(pixels).pooler_output)
 
 
 def _shrink_positions(table: Tensor, side: int) -> Tensor:

@@ -1,8 +1,10 @@
 """A folder of images, flat or in class folders."""
 
+import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain, zip_longest
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from moediff.data.files.listing import files_in, visible_entries
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.image_formats import image_formats
 from moediff.data.images import image_to_sample, open_image, samples_to_bytes
-from moediff.errors import UserError
+from moediff.errors import UserError, explain_os_errors
 
 
 class Folder:
@@ -31,11 +33,32 @@ class Folder:
     def __len__(self) -> int:
         return len(self.files)
 
-    def batches(self, size: int) -> Iterator[np.ndarray]:
-        """Yield uint8 [B, H, W, C]. Threads decode the next batch while this one is in use."""
+    @property
+    def fingerprint(self) -> str:
+        """A checksum of the files' names and sizes, which a copy of the folder shares."""
+        return self._listing[0]
+
+    @property
+    def modified(self) -> int:
+        """The sum of the files' times, which also tells of a new image of the same size."""
+        return self._listing[1]
+
+    @cached_property
+    def _listing(self) -> tuple[str, int]:
+        digest, times = hashlib.sha256(), 0
+        with explain_os_errors(f"read {self.path}"):
+            for file in map(Path, self.files):
+                status = file.stat()
+                digest.update(ascii((str(file.relative_to(self.path)), status.st_size)).encode())
+                times += status.st_mtime_ns
+        return digest.hexdigest(), times
+
+    def batches(self, size: int, part: int = 0, parts: int = 1) -> Iterator[np.ndarray]:
+        """Like `Archive.batches`. Threads decode the next batch while this one is in use."""
+        first, stride = part * size, parts * size
         with ThreadPoolExecutor() as threads:
-            coming = threads.map(self._read, self.files[:size])
-            for start in range(size, len(self) + size, size):
+            coming = threads.map(self._read, self.files[first : first + size])
+            for start in range(first + stride, len(self) + stride, stride):
                 ready, coming = coming, threads.map(self._read, self.files[start : start + size])
                 yield samples_to_bytes(np.stack(list(ready)))
 

@@ -22,6 +22,7 @@ from moediff.tools.evaluation.network import Features, Identity
 logger = logging.getLogger(__name__)
 
 PUBLISHED_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+SIDE = 299
 SPATIAL_CHANNELS = 7
 
 
@@ -49,7 +50,7 @@ class Inception:
         if sha256 != PUBLISHED_SHA256:
             name = f"Inception v3 with the weights in {path}"
             logger.warning(f"{path} is not the published file, so the figures may not compare with others'.")
-        self.identity = Identity("inception", name, f"torch-fidelity {library.__version__}", sha256)
+        self.identity = Identity("inception", name, f"torch-fidelity {library.__version__}", sha256, SIDE)
 
     def __call__(self, images: np.ndarray) -> Features:
         pooled, logits = self.module(torch.tensor(images, device=self.device).permute(0, 3, 1, 2))

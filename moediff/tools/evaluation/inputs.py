@@ -23,12 +23,25 @@ def open_inputs(sample_paths: Sequence[Path], reference_path: Path) -> tuple[lis
     """The sets of samples, with one for each folder of a sweep, and the reference."""
     with explain_os_errors("read the samples or the reference"):
         paths = dict.fromkeys(found for path in sample_paths for found in _find_sets(path))
-        reference_path, *others = _find_sets(reference_path)
-    if others:
-        raise UserError(f"--reference must be one set of images. Name one, such as {reference_path}.")
+        reference_path = _find_one_set(reference_path, "--reference")
     sets, reference = [_open(path) for path in paths], _open(reference_path, may_be_statistics=True)
     _settle_shapes(sets, reference)
     return sets, reference
+
+
+def open_reference(path: Path, shape: tuple[int, int, int]) -> Images:
+    """The reference for samples of `shape` [H, W, C] that are yet to be made."""
+    with explain_os_errors(f"read {path}"):
+        reference = _open(_find_one_set(path, "It"), may_be_statistics=True)
+    _fit_reference(reference, shape, f"The run makes images of {shape[1]}×{shape[0]}")
+    return reference
+
+
+def _find_one_set(path: Path, subject: str) -> Path:
+    first, *others = _find_sets(path)
+    if others:
+        raise UserError(f"{subject} must be one set of images. Name one, such as {first}.")
+    return first
 
 
 def _find_sets(path: Path) -> list[Path]:
@@ -92,16 +105,23 @@ def _settle_shapes(sets: list[Images], reference: Images) -> None:
             raise UserError(f"{_describe(sets[0])}, but {_describe(samples)}. Score them in two commands.")
 
     assert sets[0].shape is not None
-    height, width, _ = sets[0].shape
+    _fit_reference(reference, sets[0].shape, _describe(sets[0]), sets)
+
+
+def _fit_reference(
+    reference: Images, shape: tuple[int, int, int], samples: str, sets: Sequence[Images] = ()
+) -> None:
+    """`samples` describes the images of `shape`, for error messages."""
+    height, width, _ = shape
     if max(height, width) > MAX_SIDE:
-        raise UserError(f"{_describe(sets[0])}. The limit is {MAX_SIDE} pixels a side.")
+        raise UserError(f"{samples}. The limit is {MAX_SIDE} pixels a side.")
     if isinstance(reference, Folder):
-        reference.shape = sets[0].shape
+        reference.shape = shape
     if height != width and any(isinstance(images, Folder) for images in [*sets, reference]):
-        raise UserError(f"{_describe(sets[0])}, but folders are cropped to squares. Give npz files only.")
+        raise UserError(f"{samples}, but folders are cropped to squares. Give npz files only.")
     if reference.shape is not None and reference.shape[:2] != (height, width):
         raise UserError(
-            f"{_describe(sets[0])}, but {_describe(reference)}.\n"
+            f"{samples}, but {_describe(reference)}.\n"
             "Give a reference of the samples' size, or a folder of images, which is cropped to it."
         )
 

@@ -1,7 +1,7 @@
 """The interface of a feature network."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -26,7 +26,16 @@ class Identity:
     features: str
     name: str
     library: str
-    sha256: str
+    sha256: str  # Empty if it has no weights.
+    input_size: int
+
+    def describe(self) -> str:
+        weights = f" (SHA-256 {self.sha256[:8]}, {self.library})" if self.sha256 else ""
+        return f"{self.name}{weights} at {self.input_size}×{self.input_size}"
+
+    def settings(self) -> dict[str, Any]:
+        """What decides the features, wherever the weights lie."""
+        return {"features": self.features, "network": self.sha256[:8], "input_size": self.input_size}
 
 
 class Network(Protocol):

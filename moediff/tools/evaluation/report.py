@@ -16,7 +16,16 @@ from moediff.tools.evaluation.scoring import Summary
 
 FORMAT_VERSION = 1
 PUBLISHED_COUNT = 50_000
-DECIMALS = {"FID": 3, "sFID": 3, "FD-DINOv2": 2, "IS": 2, "precision": 4, "recall": 4}
+DECIMALS = {
+    "FID": 3,
+    "sFID": 3,
+    "FD-DINOv2": 2,
+    "FD": 3,
+    "FD-pixels": 4,
+    "IS": 2,
+    "precision": 4,
+    "recall": 4,
+}
 
 
 class Report:
@@ -46,9 +55,9 @@ class Report:
         for result in self.results:
             figures = (f"{value:.{DECIMALS[name]}f}" for name, value in result["metrics"].items())
             lines.append([result["path"], f"{result['pictures']:,}", *figures])
-        identity, notes = self.network.identity, self._notes()
+        notes = self._notes()
         heading = [
-            f"Features: {identity.name} (SHA-256 {identity.sha256[:8]}, {identity.library})",
+            f"Features: {self.network.identity.describe()}",
             f"Reference: {self.reference['path']}, {self.reference['pictures']:,} images",
         ]
         return "\n".join([*heading, "", *markdown_table(lines), *[""] * bool(notes), *notes])

@@ -1,6 +1,6 @@
 """One pass over each set of images, and the metrics between two sets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,19 +63,8 @@ def summarise_reference(images: Images, network: Network) -> Summary:
     """Prefer the file's stored statistics, which cover a whole data set, to those of its images."""
     if not isinstance(images, Archive):
         return summarise(images, network, MAX_REFERENCE_FOLDER_POINTS)
-    pooled = spatial = None
-    if network.spatial_width is not None:
-        pooled = _stored(images, "", network.pooled_width, network.device)
-        spatial = _stored(images, "_s", network.spatial_width, network.device)
-    if len(images):
-        summary = summarise(images, network)
-    elif pooled is not None:
-        summary = Summary(images, pooled)
-    else:
-        raise UserError(
-            f"{images.path} has no images, and its statistics serve Inception only.\n"
-            "Give a reference with images, or use --features inception."
-        )
+    pooled, spatial = stored_statistics(images, network)
+    summary = Summary(images, pooled) if pooled and not len(images) else summarise(images, network)
     summary.pooled, summary.spatial = pooled or summary.pooled, spatial or summary.spatial
     summary.stored = tuple(name for name, stored in [("FID", pooled), ("sFID", spatial)] if stored)
     return summary
@@ -93,6 +82,35 @@ def compare(samples: Summary, reference: Summary, network: Network) -> dict[str,
     return metrics
 
 
+def stored_statistics(archive: Archive, network: Network) -> tuple[Gaussian | None, Gaussian | None]:
+    """Those of the pooled and of the spatial features, if the file has them for this network."""
+    pooled = spatial = None
+    if network.spatial_width is not None:
+        pooled = _stored(archive, "", network.pooled_width, network.device)
+        spatial = _stored(archive, "_s", network.spatial_width, network.device)
+    if pooled is None and not len(archive):
+        raise UserError(
+            f"{archive.path} has no images, and its statistics serve Inception only.\n"
+            "Give a reference with images, or use Inception's features."
+        )
+    return pooled, spatial
+
+
+def batch_size_for(shape: Sequence[int]) -> int:
+    """How many images of `shape` [H, W, C] a network takes at once."""
+    return min(MAX_BATCH, MAX_BATCH_PIXELS // (shape[0] * shape[1]))
+
+
+def features_of(images: np.ndarray, network: Network) -> Features:
+    """`images` are uint8 [B, H, W, 1 or 3]."""
+    # By default a GPU's convolutions round to TF32, and the figures would depend on the hardware.
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        features = network(images.repeat(3, axis=3) if images.shape[3] == 1 else images)
+    if not features.pooled.isfinite().all():
+        raise UserError(f"{network.identity.name} gives features that are not finite. Check its weights.")
+    return features
+
+
 def _stored(archive: Archive, suffix: str, width: int, device: torch.device) -> Gaussian | None:
     arrays = archive.statistics(suffix, width)
     return Gaussian(*(torch.from_numpy(array).to(device) for array in arrays)) if arrays else None
@@ -100,14 +118,8 @@ def _stored(archive: Archive, suffix: str, width: int, device: torch.device) -> 
 
 def _features(images: Images, network: Network) -> Iterator[Features]:
     assert images.shape is not None
-    height, width, channels = images.shape
     with progress_bar("image") as bar:
         task = bar.add_task(str(images.path), total=len(images))
-        for batch in images.batches(min(MAX_BATCH, MAX_BATCH_PIXELS // (height * width))):
-            # By default a GPU's convolutions round to TF32, and the figures would depend on the hardware.
-            with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-                features = network(batch.repeat(3, axis=3) if channels == 1 else batch)
-            if not features.pooled.isfinite().all():
-                raise UserError(f"{network.identity.name} gives features that are not finite. Check --model.")
-            yield features
+        for batch in images.batches(batch_size_for(images.shape)):
+            yield features_of(batch, network)
             bar.advance(task, len(batch))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 INCEPTION_SCORE_CHUNK = 5000
@@ -25,7 +26,17 @@ class Gaussian:
 def frechet_distance(first: Gaussian, second: Gaussian) -> float:
     # tr (Σ₁Σ₂)^½ is the sum of the singular values of F₁ᵀF₂. Unlike the root of the product, those are
     # real and finite for singular covariances too, so nothing has to be added to the diagonals.
-    overlap = torch.linalg.svdvals(first.factor.T @ second.factor).sum()
+    return _distance(first, second, torch.linalg.svdvals(first.factor.T @ second.factor).sum())
+
+
+def quick_frechet_distance(samples: Gaussian, reference: Gaussian) -> float:
+    """For many scores against one reference. It is about four times as fast, and good to fewer digits."""
+    # The eigenvalues of F₂ᵀΣ₁F₂ are the squares of those singular values.
+    squares = torch.linalg.eigvalsh(reference.factor.T @ samples.covariance @ reference.factor)
+    return _distance(samples, reference, squares.clamp(min=0).sqrt().sum())
+
+
+def _distance(first: Gaussian, second: Gaussian, overlap: Tensor) -> float:
     covariance_term = first.covariance.trace() + second.covariance.trace() - 2 * overlap
     return max(0.0, float((first.mean - second.mean).square().sum() + covariance_term))
 
@@ -49,6 +60,15 @@ class RunningGaussian:
 
     def result(self) -> Gaussian:
         return Gaussian(self.mean.clone(), self.scatter / (self.count - 1))
+
+    def result_over_ranks(self) -> Gaussian:
+        """The statistics of all ranks' rows. All ranks call this together, and some may have no rows."""
+        sums = torch.cat([self.mean * self.count, self.mean.new_tensor([self.count])])
+        dist.all_reduce(sums)
+        count, mean = sums[-1], sums[:-1] / sums[-1]
+        scatter = self.scatter.addr(self.mean - mean, self.mean - mean, alpha=self.count)
+        dist.all_reduce(scatter)
+        return Gaussian(mean, scatter / (count - 1))
 
 
 class RunningInceptionScore:
