@@ -1,9 +1,9 @@
 // Norm + modulate and gate + residual on CPUs. The residual stream and each sample's shift, scale and gate are fp32.
 // Shapes: B samples, T tokens a sample, D hidden size.
 
-#include <cmath>
+#include <vector>
 
-#include "common.h"
+#include "norm_cpu.h"
 
 namespace {
 
@@ -27,63 +27,59 @@ struct Shape {
   }
 };
 
-struct Norm {
-  float mean, inverse_deviation;
-
-  Norm(const float* row, int64_t width, float epsilon) {
-    float sum = 0, squares = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int64_t i = 0; i < width; ++i) sum += row[i];
-    const float centre = sum / width;
-#pragma omp simd reduction(+ : squares)
-    for (int64_t i = 0; i < width; ++i) squares += (row[i] - centre) * (row[i] - centre);
-    mean = centre;
-    inverse_deviation = 1 / std::sqrt(squares / width + epsilon);
+// Each sample's factors [B, D] on its normalised tokens: 1 + scale, times the gain [D] if there is one.
+std::vector<float> factors_of(const Shape& shape, const float* scales, const float* gains) {
+  std::vector<float> factors(shape.samples * shape.width);
+  for (int64_t term = 0; term < shape.samples * shape.width; term += shape.width) {
+    for (int64_t i = 0; i < shape.width; ++i) factors[term + i] = (1 + scales[term + i]) * (gains ? gains[i] : 1);
   }
+  return factors;
+}
 
-  float operator()(float value) const { return (value - mean) * inverse_deviation; }
-};
-
-// out [B, T, D] = norm(stream)·(1 + scale [B, D]) + shift [B, D].
-void modulate(Tensor stream, Tensor shift, Tensor scale, double epsilon, Tensor out) {
+// out [B, T, D] = norm(stream)·(1 + scale [B, D]) + shift [B, D]. With a gain [D] the norm is RMSNorm.
+void modulate(Tensor stream, Tensor shift, Tensor scale, std::optional<Tensor> gain, double epsilon, Tensor out) {
   const Shape shape(stream);
   const int64_t width = shape.width;
-  const float *x = float_data(stream, shape.elements()), *shifts = shape.terms(shift), *scales = shape.terms(scale);
+  const float *x = float_data(stream, shape.elements()), *shifts = shape.terms(shift);
+  const float* gains = optional_float_data(gain, width);
+  const std::vector<float> all_factors = factors_of(shape, shape.terms(scale), gains);
   dispatch(out.scalar_type(), [&]<typename T>(T) {
     T* y = checked_data<T>(out, out.scalar_type(), shape.elements());
-    shape.for_tokens([=](int64_t row, int64_t term) {
-      const Norm norm(x + row, width, epsilon);
+    shape.for_tokens([=, factors = all_factors.data()](int64_t row, int64_t term) {
+      const Norm norm(x + row, width, epsilon, /*is_centred=*/!gains);
 #pragma omp simd
-      for (int64_t i = 0; i < width; ++i) y[row + i] = norm(x[row + i]) * (1 + scales[term + i]) + shifts[term + i];
+      for (int64_t i = 0; i < width; ++i) y[row + i] = norm(x[row + i]) * factors[term + i] + shifts[term + i];
     });
   });
 }
 
-// Writes d_stream, and adds to d_shift and d_scale. The norm is computed again while its row is in cache.
-void modulate_backward(
-    Tensor d_out, Tensor stream, Tensor scale, double epsilon, Tensor d_stream, Tensor d_shift, Tensor d_scale) {
+// Writes d_stream, and adds to d_shift and to d_factor, the gradient of `factors_of`.
+// The norm is computed again while its row is in cache.
+void modulate_backward(Tensor d_out, Tensor stream, Tensor scale, std::optional<Tensor> gain, double epsilon,
+                       Tensor d_stream, Tensor d_shift, Tensor d_factor) {
   const Shape shape(stream);
   const int64_t width = shape.width;
-  const float *x = float_data(stream, shape.elements()), *scales = shape.terms(scale);
-  float *dx = float_data(d_stream, shape.elements()), *d_shifts = shape.terms(d_shift), *d_scales = shape.terms(d_scale);
+  const float *x = float_data(stream, shape.elements()), *gains = optional_float_data(gain, width);
+  const std::vector<float> all_factors = factors_of(shape, shape.terms(scale), gains);
+  float *dx = float_data(d_stream, shape.elements()), *d_shifts = shape.terms(d_shift), *d_factors = shape.terms(d_factor);
   dispatch(d_out.scalar_type(), [&]<typename T>(T) {
     const T* dy = checked_data<T>(d_out, d_out.scalar_type(), shape.elements());
-    shape.for_tokens([=](int64_t row, int64_t term) {
-      const Norm norm(x + row, width, epsilon);
+    shape.for_tokens([=, factors = all_factors.data()](int64_t row, int64_t term) {
+      const Norm norm(x + row, width, epsilon, /*is_centred=*/!gains);
       float sum = 0, dot = 0;
 #pragma omp simd reduction(+ : sum, dot)
       for (int64_t i = 0; i < width; ++i) {
-        const float grad = dy[row + i], unit = norm(x[row + i]), d_unit = grad * (1 + scales[term + i]);
+        const float grad = dy[row + i], unit = norm(x[row + i]), d_unit = grad * factors[term + i];
         d_shifts[term + i] += grad;
-        d_scales[term + i] += grad * unit;
+        d_factors[term + i] += grad * unit;
         dx[row + i] = d_unit;
         sum += d_unit;
         dot += d_unit * unit;
       }
-      const float mean = sum / width, projection = dot / width;
+      const float mean = gains ? 0 : sum / width, projection = dot / width;
 #pragma omp simd
       for (int64_t i = 0; i < width; ++i) {
-        dx[row + i] = (dx[row + i] - mean - norm(x[row + i]) * projection) * norm.inverse_deviation;
+        dx[row + i] = (dx[row + i] - mean - norm(x[row + i]) * projection) * norm.inverse_std;
       }
     });
   });
@@ -126,10 +122,10 @@ void add_gated_backward(Tensor d_out, Tensor gate, Tensor branch, Tensor d_gate,
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(moediff_cpu, library) {
-  library.def("modulate(Tensor stream, Tensor shift, Tensor scale, float epsilon, Tensor(a!) out) -> ()");
+  library.def("modulate(Tensor stream, Tensor shift, Tensor scale, Tensor? gain, float epsilon, Tensor(a!) out) -> ()");
   library.def(
-      "modulate_backward(Tensor d_out, Tensor stream, Tensor scale, float epsilon, "
-      "Tensor(a!) d_stream, Tensor(b!) d_shift, Tensor(c!) d_scale) -> ()");
+      "modulate_backward(Tensor d_out, Tensor stream, Tensor scale, Tensor? gain, float epsilon, "
+      "Tensor(a!) d_stream, Tensor(b!) d_shift, Tensor(c!) d_factor) -> ()");
   library.def("add_gated(Tensor stream, Tensor gate, Tensor branch, Tensor(a!) out) -> ()");
   library.def(
       "add_gated_backward(Tensor d_out, Tensor gate, Tensor branch, Tensor(a!) d_gate, Tensor(b!) d_branch) -> ()");

@@ -42,6 +42,10 @@ inline float* float_data(const Tensor& tensor, int64_t elements) {
   return checked_data<float>(tensor, ScalarType::Float, elements);
 }
 
+inline float* optional_float_data(const std::optional<Tensor>& tensor, int64_t elements) {
+  return tensor ? float_data(*tensor, elements) : nullptr;
+}
+
 // Threads split the rows and never a sum, so results do not depend on their number.
 template <typename Body>
 void for_row_ranges(int64_t rows, int64_t width, const Body& body) {

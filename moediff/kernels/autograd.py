@@ -130,16 +130,25 @@ class Combine(torch.autograd.Function):
 class Modulate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: str, dtype: torch.dtype, stream: Tensor, shift: Tensor, scale: Tensor
+        ctx: Any,
+        backend: str,
+        dtype: torch.dtype,
+        stream: Tensor,
+        shift: Tensor,
+        scale: Tensor,
+        gain: Tensor | None,
     ) -> Tensor:
         ctx.backend = backend
-        ctx.save_for_backward(stream, scale)
-        return operators.modulate_forward(backend, stream, shift, scale, dtype)
+        ctx.save_for_backward(stream, scale, gain)
+        return operators.modulate_forward(backend, stream, shift, scale, gain, dtype)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        return None, None, *operators.modulate_backward(ctx.backend, dy.contiguous(), *ctx.saved_tensors)
+        d_stream, d_shift, d_scale, *d_gain = operators.modulate_backward(
+            ctx.backend, dy.contiguous(), *ctx.saved_tensors
+        )
+        return None, None, d_stream, d_shift, d_scale, d_gain[0] if d_gain else None
 
 
 class AddGated(torch.autograd.Function):
@@ -153,3 +162,25 @@ class AddGated(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, dy: Tensor) -> Gradients:
         return None, dy, *operators.add_gated_backward(ctx.backend, dy.contiguous(), *ctx.saved_tensors)
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        backend: str,
+        qkv: Tensor,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
+        angles: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        ctx.backend = backend
+        ctx.save_for_backward(None if query_gain is None else qkv, query_gain, key_gain, angles)
+        # Tokens come before heads in memory, so that attention's output needs no copy before its projection.
+        return operators.rotate_forward(backend, qkv, query_gain, key_gain, angles).transpose(2, 3).unbind()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, d_query: Tensor, d_key: Tensor, d_value: Tensor) -> Gradients:
+        d_qkv, *d_gains = operators.rotate_backward(ctx.backend, d_query, d_key, d_value, *ctx.saved_tensors)
+        return None, d_qkv, *(d_gains[0].unbind() if d_gains else (None, None)), None

@@ -9,6 +9,7 @@ Frozen weights get no gradients, which halves the matmuls of the backward pass.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -111,28 +112,34 @@ class FusedBackend(Backend, ABC):
 
 
 class FusedBlockBackend(FusedBackend):
-    """Also fuses the operations on the residual stream, and saves no normalised copy of it."""
+    """Also fuses the block's norms, gates and RoPE, and saves no normalised copy of their inputs."""
 
     def modulate(
         self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype, gain: Tensor | None = None
     ) -> Tensor:
-        if gain is not None:
-            return super().modulate(stream, shift, scale, dtype, gain)
         return autograd.Modulate.apply(
-            self.name, dtype, stream.contiguous(), shift.contiguous(), scale.contiguous()
+            self.name, dtype, stream.contiguous(), shift.contiguous(), scale.contiguous(), gain
         )
 
     def add_gated(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         return autograd.AddGated.apply(self.name, stream.contiguous(), gate.contiguous(), branch.contiguous())
 
+    def rotate(
+        self, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        angles = None if angles is None else angles.contiguous()
+        return autograd.Rotate.apply(self.name, qkv.contiguous(), query_gain, key_gain, angles)
+
     @abstractmethod
     def modulate_forward(
-        self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype
+        self, stream: Tensor, shift: Tensor, scale: Tensor, gain: Tensor | None, dtype: torch.dtype
     ) -> Tensor: ...
 
     @abstractmethod
-    def modulate_backward(self, dy: Tensor, stream: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients of the stream, the shift and the scale."""
+    def modulate_backward(
+        self, dy: Tensor, stream: Tensor, scale: Tensor, gain: Tensor | None
+    ) -> list[Tensor]:
+        """Return the gradients of the stream, the shift, the scale and, if there is one, the gain in fp32."""
 
     @abstractmethod
     def add_gated_forward(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor: ...
@@ -140,3 +147,23 @@ class FusedBlockBackend(FusedBackend):
     @abstractmethod
     def add_gated_backward(self, dy: Tensor, gate: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradients of the gate and the branch."""
+
+    @abstractmethod
+    def rotate_forward(
+        self, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+    ) -> Tensor:
+        """Return query, key and value as one tensor [3, B, T, heads, d]."""
+
+    @abstractmethod
+    def rotate_backward(
+        self,
+        grads: Sequence[Tensor],
+        qkv: Tensor | None,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
+        angles: Tensor | None,
+    ) -> list[Tensor]:
+        """From three gradients [B, T, heads, d] to that of `qkv` and, if there are gains, theirs [2, d].
+
+        `qkv` is given only with the gains.
+        """

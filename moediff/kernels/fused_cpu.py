@@ -1,5 +1,6 @@
 """The fused CPU backend: torch's matmuls around the C++ kernels in csrc/."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -22,6 +23,7 @@ class FusedCpuBackend(FusedBlockBackend):
     def __init__(self) -> None:
         load_extension("mlp_cpu")
         load_extension("block_cpu")
+        load_extension("rotary_cpu")
         super().__init__(NativeRouting(torch.device("cpu")))
 
     def activate(self, h: Tensor, bias: Tensor | None, swiglu: bool) -> Tensor:
@@ -65,15 +67,25 @@ class FusedCpuBackend(FusedBlockBackend):
             torch.mm(left[start:stop].t(), right[start:stop], out=total)
         return sums
 
-    def modulate_forward(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    def modulate_forward(
+        self, stream: Tensor, shift: Tensor, scale: Tensor, gain: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         out = torch.empty_like(stream, dtype=dtype)
-        native.modulate(stream, shift, scale, NORM_EPSILON, out)
+        native.modulate(stream, shift, scale, _in_fp32(gain), NORM_EPSILON, out)
         return out
 
-    def modulate_backward(self, dy: Tensor, stream: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        gradients = torch.empty_like(stream), torch.zeros_like(scale), torch.zeros_like(scale)
-        native.modulate_backward(dy, stream, scale, NORM_EPSILON, *gradients)
-        return gradients
+    def modulate_backward(
+        self, dy: Tensor, stream: Tensor, scale: Tensor, gain: Tensor | None
+    ) -> list[Tensor]:
+        d_stream, d_shift, d_factor = (
+            torch.empty_like(stream),
+            torch.zeros_like(scale),
+            torch.zeros_like(scale),
+        )
+        native.modulate_backward(dy, stream, scale, _in_fp32(gain), NORM_EPSILON, d_stream, d_shift, d_factor)
+        if gain is None:
+            return [d_stream, d_shift, d_factor]
+        return [d_stream, d_shift, d_factor * gain, d_factor.addcmul(d_factor, scale).sum(0)]
 
     def add_gated_forward(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         out = torch.empty_like(stream)
@@ -84,6 +96,32 @@ class FusedCpuBackend(FusedBlockBackend):
         gradients = torch.zeros_like(gate), torch.empty_like(branch)
         native.add_gated_backward(dy, gate, branch, *gradients)
         return gradients
+
+    def rotate_forward(
+        self, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+    ) -> Tensor:
+        out = qkv.new_empty(3, *qkv.shape[:2], *qkv.shape[3:])
+        native.rotate(qkv, _in_fp32(query_gain), _in_fp32(key_gain), angles, NORM_EPSILON, out)
+        return out
+
+    def rotate_backward(
+        self,
+        grads: Sequence[Tensor],
+        qkv: Tensor | None,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
+        angles: Tensor | None,
+    ) -> list[Tensor]:
+        samples, length, heads, width = grads[0].shape
+        d_qkv = grads[0].new_empty(samples, length, 3, heads, width)
+        parts = None if query_gain is None else d_qkv.new_zeros(samples, 2, width, dtype=torch.float32)
+        gains = _in_fp32(query_gain), _in_fp32(key_gain)
+        native.rotate_backward(*grads, qkv, *gains, angles, NORM_EPSILON, d_qkv, parts)
+        return [d_qkv] if parts is None else [d_qkv, parts.sum(0)]
+
+
+def _in_fp32(gain: Tensor | None) -> Tensor | None:
+    return None if gain is None else gain.float()
 
 
 def _expert_rows(x: Tensor, plan: RoutingPlan, weights: Weights) -> tuple[Tensor, Tensor]:

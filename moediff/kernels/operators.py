@@ -159,18 +159,19 @@ def adapted_backward(
     return [dx, d_gate, *_as_stored(gradients, [each for each in tensors[4:] if each is not None])]
 
 
-@operator(lambda _, stream, shift, scale, dtype: stream.new_empty(stream.shape, dtype=dtype))
+@operator(lambda _, stream, shift, scale, gain, dtype: stream.new_empty(stream.shape, dtype=dtype))
 def modulate_forward(
-    backend: str, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype
+    backend: str, stream: Tensor, shift: Tensor, scale: Tensor, gain: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    return BACKENDS[backend].modulate_forward(stream, shift, scale, dtype)
+    return BACKENDS[backend].modulate_forward(stream, shift, scale, gain, dtype)
 
 
-@operator(lambda _, dy, stream, scale: tuple(_like(stream, scale, scale)))
+@operator(lambda _, dy, stream, scale, gain: _like(stream, scale, scale, gain))
 def modulate_backward(
-    backend: str, dy: Tensor, stream: Tensor, scale: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return BACKENDS[backend].modulate_backward(dy, stream, scale)
+    backend: str, dy: Tensor, stream: Tensor, scale: Tensor, gain: Tensor | None
+) -> list[Tensor]:
+    gradients = BACKENDS[backend].modulate_backward(dy, stream, scale, gain)
+    return gradients if gain is None else [*gradients[:3], *_as_stored(gradients[3:], [gain])]
 
 
 @operator(lambda _, stream, gate, branch: stream.new_empty(stream.shape))
@@ -181,3 +182,33 @@ def add_gated_forward(backend: str, stream: Tensor, gate: Tensor, branch: Tensor
 @operator(lambda _, dy, gate, branch: tuple(_like(gate, branch)))
 def add_gated_backward(backend: str, dy: Tensor, gate: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
     return BACKENDS[backend].add_gated_backward(dy, gate, branch)
+
+
+@operator(lambda _, qkv, *_others: qkv.new_empty(3, *qkv.shape[:2], *qkv.shape[3:]))
+def rotate_forward(
+    backend: str, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+) -> Tensor:
+    return BACKENDS[backend].rotate_forward(qkv, query_gain, key_gain, angles)
+
+
+def _empty_rotate_gradients(_: str, d_query: Tensor, *others: Any) -> list[Tensor]:
+    (samples, heads, length, width), gain = d_query.shape, others[3]
+    d_qkv = d_query.new_empty(samples, length, 3, heads, width)
+    return [d_qkv] if gain is None else [d_qkv, gain.new_empty(2, width)]
+
+
+@operator(_empty_rotate_gradients)
+def rotate_backward(
+    backend: str,
+    d_query: Tensor,
+    d_key: Tensor,
+    d_value: Tensor,
+    qkv: Tensor | None,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    angles: Tensor | None,
+) -> list[Tensor]:
+    # Fused attention gives gradients in the layout of its inputs, so these are rarely copies.
+    grads = [grad.transpose(1, 2).contiguous() for grad in (d_query, d_key, d_value)]
+    d_qkv, *d_gains = BACKENDS[backend].rotate_backward(grads, qkv, query_gain, key_gain, angles)
+    return [d_qkv, *_as_stored(d_gains or None, [query_gain])]

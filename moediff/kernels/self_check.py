@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from moediff.kernels.selection import load_backend
-from moediff.kernels.trial import Routed, Trial, awkward_experts
+from moediff.kernels.trial import Rotation, Routed, Trial, awkward_experts
 from moediff.kernels.weights import MlpShape
 from moediff.processes import run_isolated
 
+MODERN = "the modern block"  # SwiGLU with biases, RMSNorm, QK-norm and RoPE.
 REPEATS = 3
 TIMEOUT_SECONDS = 300  # Nearly all of a check's time goes to compiling.
 
@@ -30,6 +31,12 @@ Case = tuple[str, Size, Tensor]  # A title, the shapes, and each token's experts
 
 # Widths in multiples of 16 get the pipelined kernels that training uses, and others get plainer ones.
 SMALL_SIZES = [Size(3, 119, 144, 208, 5), Size(3, 119, 136, 200, 5)]
+# Each combination is compiled separately. XL's heads have 72 features, and the other presets' have 64.
+ROTATIONS = [
+    Rotation(heads=3, head_dim=72, has_gains=True, has_angles=True),
+    Rotation(heads=2, head_dim=64, has_gains=False, has_angles=True),
+    Rotation(heads=2, head_dim=64, has_gains=True, has_angles=False),
+]
 
 
 def awkward_cases(sizes: Sequence[Size]) -> list[Case]:
@@ -41,12 +48,19 @@ def awkward_cases(sizes: Sequence[Size]) -> list[Case]:
 
 
 def trials(cases: Sequence[Case], device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Trial]]:
+    """The modern block's own operations do not depend on the routing, so it gets one case of each size."""
+    sizes_seen = set()
     for name, size, expert in cases:
-        for swiglu in False, True:
-            shape = MlpShape(size.hidden_size, size.width, swiglu)
+        for block in ["GELU", "SwiGLU"] if size in sizes_seen else ["GELU", "SwiGLU", MODERN]:
+            is_modern = block == MODERN
+            shape = MlpShape(size.hidden_size, size.width, swiglu=block != "GELU", bias=block != "SwiGLU")
             routed = Routed(shape, size.experts, expert, has_unconditional=True, exchanges=True)
-            trial = Trial((size.samples, size.length, size.hidden_size), [shape], routed, device, dtype)
-            yield f"{name}, {'SwiGLU' if swiglu else 'GELU'}, {dtype}", trial
+            stream, rotations = (size.samples, size.length, size.hidden_size), ROTATIONS if is_modern else []
+            yield (
+                f"{name}, {block}, {dtype}",
+                Trial(stream, [shape], routed, device, dtype, is_modern, rotations),
+            )
+        sizes_seen.add(size)
 
 
 def fault_in_child(name: str, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.errors import summary
@@ -16,6 +17,7 @@ from moediff.kernels.weights import MlpShape, Weights
 # The largest error that a tensor may have, relative to its largest value.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 NULL_EVERY = 10
+QKV = "query", "key", "value"
 
 
 class Routed(NamedTuple):
@@ -28,8 +30,17 @@ class Routed(NamedTuple):
     exchanges: bool  # Whether to also run permute and combine on their own, as expert parallelism does.
 
 
+class Rotation(NamedTuple):
+    """One call of `Backend.rotate`."""
+
+    heads: int
+    head_dim: int
+    has_gains: bool
+    has_angles: bool
+
+
 class Trial:
-    """A block without its attention, forward and backward, on random values."""
+    """A block, forward and backward, on random values. Of its attention it has at most QK-norm and RoPE."""
 
     def __init__(
         self,
@@ -38,11 +49,13 @@ class Trial:
         routed: Routed | None,
         device: torch.device,
         dtype: torch.dtype,
+        has_rms_norm: bool = False,
+        rotations: Sequence[Rotation] = (),
     ) -> None:
         self.dtype, self.num_mlps, self.routed = dtype, len(mlps), routed
         self._generator = torch.Generator(device).manual_seed(0)
-        samples, _, size = stream_shape
-        self.dy = self._random(*stream_shape)
+        samples, length, size = stream_shape
+        self.dy = {"the output": self._random(*stream_shape)}
         self.inputs = {"stream": self._random(*stream_shape)}
         self.inputs |= {name: self._random(samples, size) / 2 for name in ("shift", "scale", "gate")}
         for index, shape in enumerate(mlps):
@@ -54,19 +67,37 @@ class Trial:
             self._add_weights("experts", routed.shape, routed.num_experts)
             if routed.has_unconditional:
                 self._add_weights("unconditional", routed.shape, 1)
+        if has_rms_norm:
+            self.inputs["gain"] = self._random_gain(size)
+        self.angles: dict[str, Tensor | None] = {}  # By the name of the rotation.
+        for index, rotation in enumerate(rotations):
+            self._add_rotation(f"rotation {index}", rotation, samples, length)
         for tensor in self.inputs.values():
             tensor.requires_grad_()
 
     def run(self, backend: Backend, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
-        output = self.forward(backend, dtype)
-        gradients = torch.autograd.grad(output, list(self.inputs.values()), self.dy)
+        outputs = self.forward(backend, dtype)
+        dy = [self.dy[name].to(output.dtype) for name, output in outputs.items()]
+        gradients = torch.autograd.grad(list(outputs.values()), list(self.inputs.values()), dy)
         names = (f"the gradient of {name}" for name in self.inputs)
-        return {"the output": output.detach(), **dict(zip(names, gradients, strict=True))}
+        results = {name: output.detach() for name, output in outputs.items()}
+        return results | dict(zip(names, gradients, strict=True))
 
-    def forward(self, backend: Backend, dtype: torch.dtype | None = None) -> Tensor:
+    def forward(self, backend: Backend, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+        dtype = dtype or self.dtype
+        outputs = {"the output": self._block(backend, dtype)}
+        for name, angles in self.angles.items():
+            query_gain, key_gain = (self.inputs.get(f"{name} {part} gain") for part in QKV[:2])
+            parts = backend.rotate(self.inputs[f"{name} qkv"].to(dtype), query_gain, key_gain, angles)
+            outputs |= {f"{name} {part}": output for part, output in zip(QKV, parts, strict=True)}
+        return outputs
+
+    def _block(self, backend: Backend, dtype: torch.dtype) -> Tensor:
         inputs = self.inputs
         stream = inputs["stream"]
-        x = backend.modulate(stream, inputs["shift"], inputs["scale"], dtype or self.dtype).flatten(0, 1)
+        x = backend.modulate(stream, inputs["shift"], inputs["scale"], dtype, inputs.get("gain")).flatten(
+            0, 1
+        )
         branch = x
         for index in range(self.num_mlps):
             branch = branch + backend.mlp(x, self._weights(f"mlp {index}"))
@@ -108,6 +139,20 @@ class Trial:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self._generator.device)
+
+    def _random_gain(self, size: int) -> Tensor:
+        return 1 + self._random(size) / 4
+
+    def _add_rotation(self, name: str, rotation: Rotation, samples: int, length: int) -> None:
+        heads, width = rotation.heads, rotation.head_dim
+        self.inputs[f"{name} qkv"] = self._random(samples, length, 3, heads, width)
+        self.dy |= {
+            f"{name} {part}": self._random(samples, length, heads, width).transpose(1, 2) for part in QKV
+        }
+        if rotation.has_gains:
+            self.inputs |= {f"{name} {part} gain": self._random_gain(width) for part in QKV[:2]}
+        turns = F.normalize(self._random(samples, length, width // 2, 2), dim=-1)
+        self.angles[name] = turns if rotation.has_angles else None
 
     def _add_weights(self, name: str, shape: MlpShape, *stack: int) -> None:
         for part, rows, columns in (

@@ -6,33 +6,19 @@ import torch.nn.functional as F
 
 from moediff.kernels.plan import Choice
 from moediff.kernels.trial import awkward_experts
-from moediff.kernels.weights import Weights
-from tests.support.kernels import backend, fused_names, guarded
+from moediff.kernels.weights import MlpShape, Weights
+from moediff.moe.experts import Experts, FeedForward
+from tests.support.kernels import MLPS, TOLERANCES, assert_near, backend, fused_names, guarded, random_weights
 
 EXPERTS, TOKENS = 5, 37
-# The largest error, over the tensor's largest value: a few roundings in each dtype.
-TOLERANCES = {torch.float32: 3e-6, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 CHOICES = awkward_experts(TOKENS, EXPERTS) | {"no tokens": torch.zeros(0, 1, dtype=torch.long)}
 
 fused = pytest.mark.parametrize("name", fused_names())
 with_stream_kernels = pytest.mark.parametrize("name", ["fused_cpu", "triton"])
 dtypes = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-activations = pytest.mark.parametrize("swiglu", [False, True], ids=["gelu", "swiglu"])
-
-
-@pytest.fixture(autouse=True)
-def seeded_with_nan_in_fresh_memory():
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)  # This also fills `torch.empty` with NaN.
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def random_weights(size, width, swiglu, stack=()):
-    up, down = torch.randn(*stack, (1 + swiglu) * width, size) / 3, torch.randn(*stack, size, width) / 3
-    biases = (None, None) if swiglu else (torch.randn(*stack, width), torch.randn(*stack, size))
-    return Weights(up, biases[0], down, biases[1])
+activations = pytest.mark.parametrize("mlp", MLPS)
+pytestmark = pytest.mark.usefixtures("seeded_with_nan_in_fresh_memory")
 
 
 def output_and_gradients(compute, name, dtype, x, *parameters):
@@ -50,8 +36,7 @@ def output_and_gradients(compute, name, dtype, x, *parameters):
 def assert_matches_reference(compute, name, dtype, *inputs):
     wanted = output_and_gradients(compute, "reference", torch.float64, *inputs)
     for got, want in zip(output_and_gradients(compute, name, dtype, *inputs), wanted, strict=True):
-        scale = want.abs().max().item() if want.numel() else 0
-        torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=TOLERANCES[dtype] * scale)
+        assert_near(got, want, dtype)
 
 
 def plan_for(backend, expert, gate, max_rows):
@@ -66,26 +51,26 @@ def through_experts(expert, sparse=False):
     return compute
 
 
-def expert_inputs(expert, size, width, swiglu):
-    weights = random_weights(size, width, swiglu, [EXPERTS])
+def expert_inputs(expert, size, width, mlp):
+    weights = random_weights(size, width, mlp, [EXPERTS])
     return torch.randn(len(expert), size), torch.randn(expert.shape), *weights
 
 
 @fused
 @activations
 @pytest.mark.parametrize("choice", CHOICES)
-def test_experts(name, swiglu, choice):
-    inputs = expert_inputs(CHOICES[choice], 13, 35, swiglu)
+def test_experts(name, mlp, choice):
+    inputs = expert_inputs(CHOICES[choice], 13, 35, mlp)
     assert_matches_reference(through_experts(CHOICES[choice]), name, torch.float32, *inputs)
 
 
 @fused
 @dtypes
 @activations
-def test_experts_onto_a_base_computed_again_in_backward(name, dtype, swiglu):
+def test_experts_onto_a_base_computed_again_in_backward(name, dtype, mlp):
     expert = CHOICES["taken by some, none or all"]
     assert_matches_reference(
-        through_experts(expert, sparse=True), name, dtype, *expert_inputs(expert, 16, 24, swiglu)
+        through_experts(expert, sparse=True), name, dtype, *expert_inputs(expert, 16, 24, mlp)
     )
 
 
@@ -94,10 +79,10 @@ def test_experts_onto_a_base_computed_again_in_backward(name, dtype, swiglu):
 )
 @dtypes
 @activations
-def test_experts_that_span_several_ragged_tiles_each_way(name, dtype, swiglu):
+def test_experts_that_span_several_ragged_tiles_each_way(name, dtype, mlp):
     """One expert fills its row tiles exactly, and one has a single row in its last."""
     expert = torch.tensor([0] * 128 + [2] * 129 + [3] * 7)[torch.randperm(264)][:, None]
-    x, gate, up, up_bias, down, down_bias = expert_inputs(expert, 136, 131, swiglu)
+    x, gate, up, up_bias, down, down_bias = expert_inputs(expert, 136, 131, mlp)
     assert_matches_reference(
         through_experts(expert), name, dtype, x / 2, gate, up / 2, up_bias, down, down_bias
     )
@@ -106,21 +91,21 @@ def test_experts_that_span_several_ragged_tiles_each_way(name, dtype, swiglu):
 @fused
 @dtypes
 @activations
-def test_dense_mlp(name, dtype, swiglu):
+def test_dense_mlp(name, dtype, mlp):
     def compute(backend, x, *weights):
         return backend.mlp(x, Weights(*weights))
 
-    assert_matches_reference(compute, name, dtype, torch.randn(TOKENS, 13), *random_weights(13, 35, swiglu))
+    assert_matches_reference(compute, name, dtype, torch.randn(TOKENS, 13), *random_weights(13, 35, mlp))
 
 
 @fused
 @activations
 @pytest.mark.parametrize("rows", [0, 5])
-def test_a_stack_of_one_as_an_mlp(name, swiglu, rows):
+def test_a_stack_of_one_as_an_mlp(name, mlp, rows):
     def compute(backend, x, *weights):
         return backend.mlp(x, Weights(*weights))
 
-    weights = random_weights(13, 35, swiglu, [1])
+    weights = random_weights(13, 35, mlp, [1])
     assert_matches_reference(compute, name, torch.float32, torch.randn(rows, 13), *weights)
 
 
@@ -169,15 +154,36 @@ def test_gelu_over_the_whole_range(name):
         torch.testing.assert_close(got.double(), want, rtol=2e-6, atol=2e-7, equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["reference", "fused_cpu", "grouped_mm", "triton"])
+@pytest.mark.parametrize(("swiglu", "bias"), [(True, True), (False, False)])
+def test_modules_have_the_biases_that_their_shape_asks_for(name, swiglu, bias):
+    shape, x = MlpShape(13, 35, swiglu, bias), torch.randn(TOKENS, 13)
+    dense, stack = FeedForward(shape), Experts(1, shape)
+    dense.kernel = stack.kernel = name
+    stack.load_state_dict({key.replace(".", "_"): value[None] for key, value in dense.state_dict().items()})
+    h = dense.up(x)
+    want = dense.down(F.silu(h[:, :35]) * h[:, 35:] if swiglu else F.gelu(h, approximate="tanh"))
+    wanted = torch.autograd.grad(want.square().sum(), list(dense.parameters()))
+    everyone = Choice(torch.zeros(TOKENS, 1, dtype=torch.long), torch.ones(TOKENS, 1), 1, TOKENS)
+
+    assert len(wanted) == 2 + 2 * bias
+    for module, y in (dense, dense(x)), (stack, stack(x, everyone)):
+        gradients = torch.autograd.grad(y.square().sum(), list(module.parameters()))
+        torch.testing.assert_close([y, *(each.squeeze(0) for each in gradients)], [want, *wanted])
+
+
 def test_cpp_kernels_give_the_same_bits_on_any_number_of_threads():
     expert, cpu = torch.rand(4000, EXPERTS).topk(3).indices, backend("fused_cpu")
     gate, rows, stream = torch.randn(expert.shape), torch.randn(12000, 64), torch.randn(9, 300, 64)
+    qkv = torch.randn(9, 300, 3, 1, 64)
     before, results = torch.get_num_threads(), []
     for threads in (1, 3, before):
         torch.set_num_threads(threads)
         plan = plan_for(cpu, expert, gate, None)
         total = cpu.routing.sum_slots(rows, plan.slots, plan.gate, None)
-        results.append([total, *cpu.modulate_backward(stream.flip(0), stream, stream[:, 0].contiguous())])
+        norm = cpu.modulate_backward(stream.flip(0), stream, stream[:, 0].contiguous(), rows[0])
+        rotation = cpu.rotate_backward([stream.view(9, 300, 1, 64)] * 3, qkv, rows[0], rows[1], None)
+        results.append([total, *norm, *rotation])
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
 
 
@@ -186,7 +192,7 @@ def test_cpp_kernels_never_read_a_row_that_does_not_exist():
     index = torch.tensor([2, -1, 1], dtype=torch.int32)
     for moved in routing.gather_rows(rows, index), routing.sum_slots(rows, index[:, None], None, None):
         assert moved.sum(1).tolist() == [0, 0, 4]
-    cpu, weights = backend("fused_cpu"), random_weights(4, 4, False, [EXPERTS])
+    cpu, weights = backend("fused_cpu"), random_weights(4, 4, "gelu", [EXPERTS])
     plan = plan_for(cpu, torch.zeros(3, 1, dtype=torch.long), torch.ones(3, 1), 3)
     with pytest.raises(RuntimeError, match="reads a token that does not exist"):
         cpu.experts(rows, plan, weights)
@@ -199,7 +205,7 @@ def test_triton_reaches_past_two_to_the_31_values():
     torch.use_deterministic_algorithms(False)
     x, triton = torch.empty(2**27 + 3, 16, dtype=torch.float16), backend("triton")
     x[-3:] = torch.randn(3, 16)
-    weights = random_weights(16, 16, False, [EXPERTS]).to(x.dtype)
+    weights = random_weights(16, 16, "gelu", [EXPERTS]).to(x.dtype)
     near = plan_for(triton, torch.tensor([[0], [4], [0]]), torch.randn(3, 1), 3)
     far = near._replace(token=near.token + 2**27)
 
@@ -227,7 +233,7 @@ def test_grouped_mm_never_sees_an_empty_group_or_unaligned_memory(choice, monkey
 
     monkeypatch.setattr(F, "grouped_mm", recording)
     expert = CHOICES[choice]
-    inputs = expert_inputs(expert, 16, 24, swiglu=False)
+    inputs = expert_inputs(expert, 16, 24, "gelu")
     x, gate, *weights = (
         torch.cat([torch.ones(1), t.flatten()]).requires_grad_()[1:].view(t.shape) for t in inputs
     )

@@ -8,31 +8,17 @@ import torch
 from moediff.kernels.plan import Choice
 from moediff.kernels.trial import awkward_experts
 from moediff.kernels.weights import Adapters, LowRank, Weights
-from tests.support.kernels import backend, fused_names
+from tests.support.kernels import assert_near, backend, fused_names, random_weights
 
 EXPERTS, RANK, SCALE = 3, 2, 0.7
 CHOICES = awkward_experts(19, EXPERTS) | {"no tokens": torch.zeros(0, 1, dtype=torch.long)}
 SOME = CHOICES["taken by some, none or all"]
-TOLERANCES = {torch.float32: 3e-6, torch.bfloat16: 3e-2}  # As in test_backends.py.
 
 TRITON = pytest.param("triton", marks=pytest.mark.thorough)  # Its interpreter is slow.
 backends = pytest.mark.parametrize(
     "name", ["reference", *(TRITON if name == "triton" else name for name in fused_names())]
 )
-
-
-@pytest.fixture(autouse=True)
-def seeded_with_nan_in_fresh_memory():
-    torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
-def frozen_weights(size, width, swiglu):
-    up, down = torch.randn(EXPERTS, (1 + swiglu) * width, size) / 3, torch.randn(EXPERTS, size, width) / 3
-    biases = (None, None) if swiglu else (torch.randn(EXPERTS, width), torch.randn(EXPERTS, size))
-    return Weights(up, biases[0], down, biases[1])
+pytestmark = pytest.mark.usefixtures("seeded_with_nan_in_fresh_memory")
 
 
 def adapters_of(weights, kind):
@@ -54,8 +40,8 @@ def merged(stack, adapter):
     return whole if adapter.gain is None else adapter.gain[..., None] * whole
 
 
-def check_against_merged_weights(name, kind, expert, swiglu, dtype=torch.float32, sparse=False):
-    weights = frozen_weights(13, 10, swiglu)
+def check_against_merged_weights(name, kind, expert, mlp, dtype=torch.float32, sparse=False):
+    weights = random_weights(13, 10, mlp, [EXPERTS])
     adapters = adapters_of(weights, kind)
     x, gate = torch.randn(len(expert), 13, requires_grad=True), torch.randn(expert.shape, requires_grad=True)
     inputs = [x, gate, *(each for each in (adapters or Adapters()).flat()[0] if each is not None)]
@@ -68,31 +54,32 @@ def check_against_merged_weights(name, kind, expert, swiglu, dtype=torch.float32
     up, down = map(merged, (weights.up, weights.down), adapters or Adapters())
     wanted = results("reference", x.double(), weights._replace(up=up, down=down), None)
     for got, want in zip(results(name, x.to(dtype), weights, adapters), wanted, strict=True):
-        scale = want.abs().max().item() if want.numel() else 0
-        torch.testing.assert_close(got.double(), want.double(), rtol=0, atol=TOLERANCES[dtype] * scale)
+        assert_near(got, want, dtype)
 
 
 @backends
 @pytest.mark.parametrize(
-    ("kind", "swiglu", "dtype", "sparse"),
+    ("kind", "mlp", "dtype", "sparse"),
     [
-        ("--", False, torch.float32, False),
-        ("--", True, torch.float32, True),
-        ("LL", True, torch.bfloat16, False),
-        ("DD", False, torch.float32, False),
-        ("-D", True, torch.float32, True),
-        ("L-", False, torch.float32, True),
+        ("--", "gelu", torch.float32, False),
+        ("--", "swiglu", torch.float32, True),
+        ("LL", "swiglu", torch.bfloat16, False),
+        ("DD", "gelu", torch.float32, False),
+        ("-D", "swiglu", torch.float32, True),
+        ("DL", "swiglu with biases", torch.float32, False),
+        ("--", "swiglu with biases", torch.bfloat16, False),
+        ("L-", "gelu", torch.float32, True),
     ],
     ids=str,
 )
-def test_gradients_are_those_of_the_merged_weights(name, kind, swiglu, dtype, sparse):
-    check_against_merged_weights(name, kind, SOME, swiglu, dtype, sparse)
+def test_gradients_are_those_of_the_merged_weights(name, kind, mlp, dtype, sparse):
+    check_against_merged_weights(name, kind, SOME, mlp, dtype, sparse)
 
 
 @pytest.mark.parametrize("name", ["fused_cpu", "grouped_mm", TRITON])
 @pytest.mark.parametrize("choice", CHOICES)
 def test_idle_experts_and_spare_rows_do_no_harm(name, choice):
-    check_against_merged_weights(name, "DD", CHOICES[choice], swiglu=False)
+    check_against_merged_weights(name, "DD", CHOICES[choice], "gelu")
 
 
 @contextmanager
@@ -132,7 +119,7 @@ def counting_flops(name, monkeypatch):
 def test_frozen_experts_cost_two_products_and_trained_ones_three(name, kind, products, monkeypatch):
     """The adapters add 7 products of their rank, which `grouped_mm` pads to 8, as it pads the rows."""
     size, expert = 128, torch.arange(EXPERTS).repeat(63)[:, None]
-    weights = frozen_weights(size, size, swiglu=False)
+    weights = random_weights(size, size, "gelu", [EXPERTS])
     adapters = None if kind == "trained" else adapters_of(weights, kind)
     weights = Weights._make(each.requires_grad_(kind == "trained") for each in weights)
     x = torch.randn(len(expert), size, requires_grad=True)
@@ -146,7 +133,7 @@ def test_frozen_experts_cost_two_products_and_trained_ones_three(name, kind, pro
 @backends
 def test_a_frozen_mlp_costs_two_products_and_gives_its_input_the_same_gradient(name, monkeypatch):
     mlp = backend(name).mlp
-    weights, gradients = frozen_weights(16, 24, swiglu=False).by_expert()[0], []
+    weights, gradients = random_weights(16, 24, "gelu", [EXPERTS]).by_expert()[0], []
     x = torch.randn(9, 16, requires_grad=True)
     for is_trained in (False, True):
         own = Weights._make(each.detach().requires_grad_(is_trained) for each in weights)

@@ -9,6 +9,16 @@ from moediff.kernels.weights import Weights
 from tests.support.kernels import backend, fused_names
 
 
+def modern_calls(stream, terms, has_gains):
+    qkv, gain, angles = torch.randn(2, 3, 3, 5, 4).half(), terms[0].half(), torch.randn(1, 3, 2, 2)
+    others = [*(torch.randn(2, 4).half() if has_gains else [None, None]), angles]
+    return [
+        ("modulate_backward", (stream.half(), stream, terms, gain)),
+        ("rotate_forward", (qkv, *others)),
+        ("rotate_backward", (*torch.randn(3, 2, 5, 3, 4).half(), qkv if has_gains else None, *others)),
+    ]
+
+
 @pytest.mark.filterwarnings("ignore:overflow")  # The interpreter's NumPy overflows in a sigmoid's tail.
 @pytest.mark.parametrize("name", fused_names())
 @pytest.mark.parametrize("swiglu", [False, True], ids=["gelu", "swiglu"])
@@ -34,14 +44,16 @@ def test_operators_give_the_shapes_strides_and_dtypes_that_they_promise(name, sw
         "adapted_backward": (x, x, None, None, *adapted),
     }
     frozen = {operator: (*calls[operator][:-1], True) for operator in ("mlp_backward", "experts_backward")}
+    modern = []
     if name in ("fused_cpu", "triton"):
         calls |= {
-            "modulate_forward": (stream, terms, terms, x.dtype),
-            "modulate_backward": (stream.half(), stream, terms),
+            "modulate_forward": (stream, terms, terms, None, x.dtype),
+            "modulate_backward": (stream.half(), stream, terms, None),
             "add_gated_forward": (stream, terms, stream.half()),
             "add_gated_backward": (stream, terms, stream.half()),
         }
-    for operator, arguments in [*calls.items(), *frozen.items()]:
+        modern = modern_calls(stream, terms, has_gains=swiglu)
+    for operator, arguments in [*calls.items(), *frozen.items(), *modern]:
         checks = torch.library.opcheck(
             getattr(torch.ops.moediff, operator),
             (name, *arguments),

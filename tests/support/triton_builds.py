@@ -22,6 +22,7 @@ from moediff.kernels.selection import FUSED_DTYPES
 from moediff.kernels.triton.backend import TritonBackend
 from moediff.kernels.weights import Weights
 from moediff.models.presets import PRESETS
+from tests.support.kernels import MLPS
 
 SAMPLES, LENGTH, SIZE, WIDTH, EXPERTS = 2, 256, 1152, 2304, 12
 INSTRUCTIONS = ("mma.sync", "wgmma.mma_async", "tcgen05.mma", "cp.async")
@@ -45,10 +46,10 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
-def launch_mlps(backend, dtype, stored, swiglu):
+def launch_mlps(backend, dtype, stored, swiglu, bias):
     def weights(*stack):
         up, down = (*stack, (1 + swiglu) * WIDTH, SIZE), (*stack, SIZE, WIDTH)
-        shapes = [up, None, down, None] if swiglu else [up, up[:-1], down, down[:-1]]
+        shapes = [up, up[:-1], down, down[:-1]] if bias else [up, None, down, None]
         return Weights._make(shape and empty(*shape, dtype=stored) for shape in shapes)
 
     tokens = SAMPLES * LENGTH
@@ -62,7 +63,16 @@ def launch_mlps(backend, dtype, stored, swiglu):
 
 def launch_stream(backend, dtype, size):
     stream, terms = empty(SAMPLES, LENGTH, size), empty(SAMPLES, size)
-    backend.add_gated(stream, terms, backend.modulate(stream, terms, terms, dtype)).backward(stream.detach())
+    for gain in None, empty(size), empty(size, dtype=dtype):
+        tokens = backend.modulate(stream, terms, terms, dtype, gain)
+        backend.add_gated(stream, terms, tokens).backward(stream.detach())
+
+
+def launch_rotations(backend, dtype, heads, width):
+    qkv, table = empty(SAMPLES, LENGTH, 3, heads, width, dtype=dtype), torch.empty(1, LENGTH, width // 2, 2)
+    for gain, angles in (None, table), (empty(width), None), (empty(width, dtype=dtype), table):
+        parts = backend.rotate(qkv, gain, gain, angles)
+        torch.autograd.backward(parts, [part.detach() for part in parts])
 
 
 def describe(kernel, dtype):
@@ -94,10 +104,15 @@ def main(capability):
 
     with patch.object(triton.JITFunction, "run", compile_only):
         for dtype in FUSED_DTYPES:
-            for stored, swiglu in product({torch.float32, dtype}, (False, True)):
-                launch_mlps(backend, dtype, stored, swiglu)
+            for stored, mlp in product({torch.float32, dtype}, MLPS.values()):
+                launch_mlps(backend, dtype, stored, *mlp)
             for size in {preset["hidden_size"] for preset in PRESETS.values()}:
                 launch_stream(backend, dtype, size)
+            for heads in {
+                (preset["num_heads"], preset["hidden_size"] // preset["num_heads"])
+                for preset in PRESETS.values()
+            }:
+                launch_rotations(backend, dtype, *heads)
 
 
 if __name__ == "__main__":

@@ -26,20 +26,25 @@ def silu(x: Block) -> tuple[Block, Block]:
 @triton.jit
 def through_activation(
     h: Pointer, dh: Pointer, rows: Block, columns: Block, mask: Block, width: Integer, d_hidden: Block,
+    d_bias: Pointer,
     SWIGLU: tl.constexpr,
-) -> tuple[Block, Block]:  # fmt: skip
-    """Store a tile of `dh`. Return the activation and that tile, which GELU's bias gradient needs."""
+) -> Block:  # fmt: skip
+    """Store a tile of `dh` and, if asked for, its column sums in `d_bias` [H]. Return the activation."""
     place = rows[:, None] * width * (1 + SWIGLU) + columns[None, :]
     x = tl.load(h + place, mask, 0).to(tl.float32)
     if SWIGLU:
         factor = tl.load(h + place + width, mask, 0).to(tl.float32)
         hidden, slope = silu(x)
         tl.store(dh + place + width, d_hidden * hidden, mask)
+        if d_bias is not None:
+            tl.store(d_bias + width + columns, tl.sum(d_hidden * hidden, 0), columns < width)
         hidden, slope = hidden * factor, slope * factor
     else:
         hidden, slope = gelu(x)
     tl.store(dh + place, d_hidden * slope, mask)
-    return hidden, d_hidden * slope
+    if d_bias is not None:
+        tl.store(d_bias + columns, tl.sum(d_hidden * slope, 0), columns < width)
+    return hidden
 
 
 @triton.jit
@@ -51,6 +56,16 @@ def _own_tile(
     return rows, columns, (rows < num_rows)[:, None] & (columns < width)[None, :]
 
 
+@triton.jit
+def _add_bias(place: Block, mask: Block, bias: Pointer, columns: Block, column_exists: Block) -> Block:
+    """Add the `columns` of `bias`, if there is one, to a tile in place. Return the tile in fp32."""
+    x = tl.load(place, mask, 0).to(tl.float32)
+    if bias is not None:
+        x += tl.load(bias + columns, column_exists, 0).to(tl.float32)[None, :]
+        tl.store(place, x, mask)
+    return x
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _activate(
     h: Pointer, bias: Pointer, hidden: Pointer, num_rows: Integer, width: Integer,
@@ -58,12 +73,10 @@ def _activate(
 ) -> None:  # fmt: skip
     rows, columns, mask = _own_tile(num_rows, width, ROWS, COLUMNS)
     place = h + rows[:, None] * width * (1 + SWIGLU) + columns[None, :]
-    x = tl.load(place, mask, 0).to(tl.float32)
+    x = _add_bias(place, mask, bias, columns, columns < width)
     if SWIGLU:
-        value = silu(x)[0] * tl.load(place + width, mask, 0).to(tl.float32)
+        value = silu(x)[0] * _add_bias(place + width, mask, bias, width + columns, columns < width)
     else:
-        x += tl.load(bias + columns, columns < width, 0).to(tl.float32)[None, :]
-        tl.store(place, x, mask)
         value = gelu(x)[0]
     tl.store(hidden + rows[:, None] * width + columns[None, :], value, mask)
 
@@ -76,7 +89,7 @@ def _activate_backward(
     rows, columns, mask = _own_tile(num_rows, width, ROWS, COLUMNS)
     place = u + rows[:, None] * width + columns[None, :]
     d_hidden = tl.load(place, mask, 0).to(tl.float32)
-    hidden, _ = through_activation(h, dh, rows, columns, mask, width, d_hidden, SWIGLU)
+    hidden = through_activation(h, dh, rows, columns, mask, width, d_hidden, None, SWIGLU)
     tl.debug_barrier()  # Other threads may have yet to read `u`.
     tl.store(place, hidden, mask)
 

@@ -1,11 +1,13 @@
 """The Triton backend, assembled from this package's kernels. The dense MLPs' products are left to cuBLAS."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from moediff.kernels.fused import FusedBlockBackend
 from moediff.kernels.plan import RoutingPlan
-from moediff.kernels.triton import activation, products, sums
+from moediff.kernels.triton import activation, products, rotary, sums
 from moediff.kernels.triton import stream as stream_kernels
 from moediff.kernels.weights import Weights
 
@@ -53,14 +55,33 @@ class TritonBackend(FusedBlockBackend):
         like = left.new_empty(len(plan.offsets) - 1, left.shape[1], right.shape[1])
         return products.weight_gradient(left, None, right, None, plan.offsets, like)
 
-    def modulate_forward(self, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        return stream_kernels.modulate(stream, shift, scale, dtype)
+    def modulate_forward(
+        self, stream: Tensor, shift: Tensor, scale: Tensor, gain: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return stream_kernels.modulate(stream, shift, scale, gain, dtype)
 
-    def modulate_backward(self, dy: Tensor, stream: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return stream_kernels.modulate_backward(dy, stream, scale)
+    def modulate_backward(
+        self, dy: Tensor, stream: Tensor, scale: Tensor, gain: Tensor | None
+    ) -> list[Tensor]:
+        return stream_kernels.modulate_backward(dy, stream, scale, gain)
 
     def add_gated_forward(self, stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
         return stream_kernels.add_gated(stream, gate, branch)
 
     def add_gated_backward(self, dy: Tensor, gate: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
         return stream_kernels.add_gated_backward(dy, gate, branch)
+
+    def rotate_forward(
+        self, qkv: Tensor, query_gain: Tensor | None, key_gain: Tensor | None, angles: Tensor | None
+    ) -> Tensor:
+        return rotary.rotate(qkv, query_gain, key_gain, angles)
+
+    def rotate_backward(
+        self,
+        grads: Sequence[Tensor],
+        qkv: Tensor | None,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
+        angles: Tensor | None,
+    ) -> list[Tensor]:
+        return rotary.rotate_backward(grads, qkv, query_gain, key_gain, angles)

@@ -50,8 +50,8 @@ def _project(
 
 @triton.jit(do_not_specialize=["num_experts"])
 def _project_swiglu(
-    x: Pointer, token: Pointer, matrices: Pointer, out: Pointer, hidden: Pointer, depth: Integer,
-    width: Integer, offsets: Pointer, num_experts: Integer,
+    x: Pointer, token: Pointer, matrices: Pointer, bias: Pointer, out: Pointer, hidden: Pointer,
+    depth: Integer, width: Integer, offsets: Pointer, num_experts: Integer,
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile's columns alternate between the matrix's two halves, so one product yields both factors."""
@@ -61,10 +61,12 @@ def _project_swiglu(
         return
     rows, first = start + tl.arange(0, ROWS), tl.program_id(0) % column_tiles * (COLUMNS // 2)
     unit, half = first + tl.arange(0, COLUMNS) // 2, tl.arange(0, COLUMNS) % 2
-    matrix_columns = matrices + ((2 * expert + half) * width + unit) * depth
+    line = (2 * expert + half) * width + unit
     total = tile_product(
-        x + source_rows(rows, stop, token) * depth, matrix_columns, unit < width, depth, 1, DEPTH
+        x + source_rows(rows, stop, token) * depth, matrices + line * depth, unit < width, depth, 1, DEPTH
     )
+    if bias is not None:
+        total += tl.load(bias + line, unit < width, 0).to(tl.float32)[None, :]
     opening, factor = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
 
     columns, row_start = first + tl.arange(0, COLUMNS // 2), rows.to(tl.int64)[:, None] * width
@@ -94,11 +96,11 @@ def _hidden_backward(
     row_exists, rows = rows < stop, rows.to(tl.int64)
     mask = row_exists[:, None] & (columns < width)[None, :]
     gates = tl.load(gate + rows, row_exists, 0)[:, None]
-    hidden, dh_tile = through_activation(h, dh, rows, columns, mask, width, u * gates, SWIGLU)
+    if d_bias_parts is not None:
+        d_bias_parts += tile.to(tl.int64) * width * (1 + SWIGLU)
+    hidden = through_activation(h, dh, rows, columns, mask, width, u * gates, d_bias_parts, SWIGLU)
     tl.store(gated_hidden + rows[:, None] * width + columns[None, :], hidden * gates, mask)
     tl.store(d_gate_parts + column_tile.to(tl.int64) * num_rows + rows, tl.sum(u * hidden, 1), row_exists)
-    if not SWIGLU:
-        tl.store(d_bias_parts + tile.to(tl.int64) * width + columns, tl.sum(dh_tile, 0), columns < width)
 
 
 @triton.jit
@@ -150,21 +152,22 @@ def project_up(x: Tensor, plan: RoutingPlan, weights: Weights) -> tuple[Tensor, 
         return project(x, plan, weights.up.mT, weights.up_bias, plan.token, hidden), hidden
     tile, h = tile_for("project", x.dtype), x.new_empty(len(plan.token), 2 * width)
     _project_swiglu[(row_tiles(plan, tile.ROWS) * triton.cdiv(2 * width, tile.COLUMNS),)](
-        x, plan.token, weights.up, h, hidden, x.shape[1], width, **expert_arguments(plan), **tile._asdict()
-    )
+        x, plan.token, weights.up, weights.up_bias, h, hidden, x.shape[1], width,
+        **expert_arguments(plan), **tile._asdict(),
+    )  # fmt: skip
     return h, hidden
 
 
 def hidden_backward(
     dy: Tensor, h: Tensor, plan: RoutingPlan, weights: Weights
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Return dh, gate·a, <u, a> and, unless the activation is SwiGLU, db_up."""
+    """Return dh, gate·a, <u, a> and, if there is a bias, db_up."""
     tile = tile_for("hidden backward", dy.dtype)
     num_rows, (_, size, width) = len(plan.token), weights.down.shape
     tiles, column_tiles = row_tiles(plan, tile.ROWS), triton.cdiv(width, tile.COLUMNS)
     dh, gated_hidden = torch.empty_like(h), h.new_empty(num_rows, width)
     d_gate_parts = plan.gate.new_zeros(column_tiles, num_rows)
-    d_bias_parts = None if weights.swiglu else plan.gate.new_empty(tiles, width)
+    d_bias_parts = None if weights.up_bias is None else plan.gate.new_empty(tiles, h.shape[1])
     _hidden_backward[(tiles * column_tiles,)](
         dy, plan.token, plan.gate, weights.down, h, dh, gated_hidden, d_gate_parts, d_bias_parts,
         num_rows, size, width, SWIGLU=weights.swiglu, **expert_arguments(plan), **tile._asdict(),

@@ -30,45 +30,62 @@ def _store_partial_sum(
 
 
 @triton.jit
-def _normalise(pointers: Block, exists: Block, width: Integer) -> tuple[Block, Block]:
+def _normalise(pointers: Block, exists: Block, width: Integer, CENTRED: tl.constexpr) -> tuple[Block, Block]:
+    """A layer norm is centred, and RMSNorm is not."""
     x = tl.load(pointers, exists, 0)
-    centred = tl.where(exists, x - tl.sum(x) / width, 0)
-    inverse_std = tl.rsqrt(tl.sum(centred * centred) / width + EPSILON)
-    return centred * inverse_std, inverse_std
+    if CENTRED:
+        x = tl.where(exists, x - tl.sum(x) / width, 0)
+    inverse_std = tl.rsqrt(tl.sum(x * x) / width + EPSILON)
+    return x * inverse_std, inverse_std
+
+
+@triton.jit
+def _times_gain(values: Block, gain: Pointer, exists: Block) -> Block:
+    if gain is not None:
+        values *= tl.load(gain + tl.arange(0, values.shape[0]), exists, 0).to(tl.float32)
+    return values
 
 
 @triton.jit
 def _modulate(
-    stream: Pointer, shift: Pointer, scale: Pointer, out: Pointer, length: Integer, width: Integer,
+    stream: Pointer, shift: Pointer, scale: Pointer, gain: Pointer, out: Pointer, length: Integer,
+    width: Integer,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     place, term, exists, count = _own_run(length, width, COLUMNS)
-    shifts, factors = tl.load(shift + term, exists, 0), 1 + tl.load(scale + term, exists, 0)
+    shifts = tl.load(shift + term, exists, 0)
+    factors = _times_gain(1 + tl.load(scale + term, exists, 0), gain, exists)
     for _ in range(count):
-        tl.store(out + place, _normalise(stream + place, exists, width)[0] * factors + shifts, exists)
+        unit = _normalise(stream + place, exists, width, gain is None)[0]
+        tl.store(out + place, unit * factors + shifts, exists)
         place += width
 
 
 @triton.jit
 def _modulate_backward(
-    dy: Pointer, stream: Pointer, scale: Pointer, d_stream: Pointer, d_shift_parts: Pointer,
-    d_scale_parts: Pointer, length: Integer, width: Integer,
+    dy: Pointer, stream: Pointer, scale: Pointer, gain: Pointer, d_stream: Pointer, d_shift_parts: Pointer,
+    d_scale_parts: Pointer, d_gain_parts: Pointer, length: Integer, width: Integer,
     COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     place, term, exists, count = _own_run(length, width, COLUMNS)
-    factors = 1 + tl.load(scale + term, exists, 0)
-    d_shift, d_scale = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
+    factors = _times_gain(1 + tl.load(scale + term, exists, 0), gain, exists)
+    d_shift, d_factor = tl.zeros((COLUMNS,), tl.float32), tl.zeros((COLUMNS,), tl.float32)
     for _ in range(count):
         grad = tl.load(dy + place, exists, 0).to(tl.float32)
-        unit, inverse_std = _normalise(stream + place, exists, width)
+        unit, inverse_std = _normalise(stream + place, exists, width, gain is None)
         d_unit = grad * factors
-        along_norm = (tl.sum(d_unit) + unit * tl.sum(d_unit * unit)) / width
-        tl.store(d_stream + place, (d_unit - along_norm) * inverse_std, exists)
+        along_norm = unit * tl.sum(d_unit * unit)
+        if gain is None:
+            along_norm += tl.sum(d_unit)
+        tl.store(d_stream + place, (d_unit - along_norm / width) * inverse_std, exists)
         d_shift += grad
-        d_scale += grad * unit
+        d_factor += grad * unit
         place += width
     _store_partial_sum(d_shift_parts, d_shift, exists, width, COLUMNS)
-    _store_partial_sum(d_scale_parts, d_scale, exists, width, COLUMNS)
+    _store_partial_sum(d_scale_parts, _times_gain(d_factor, gain, exists), exists, width, COLUMNS)
+    if gain is not None:
+        d_gain = d_factor * (1 + tl.load(scale + term, exists, 0))
+        _store_partial_sum(d_gain_parts, d_gain, exists, width, COLUMNS)
 
 
 @triton.jit
@@ -100,16 +117,18 @@ def _add_gated_backward(
     _store_partial_sum(d_gate_parts, d_gate, exists, width, COLUMNS)
 
 
-def modulate(stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def modulate(stream: Tensor, shift: Tensor, scale: Tensor, gain: Tensor | None, dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(stream, dtype=dtype)
-    _launch(_modulate, stream, shift, scale, out)
+    _launch(_modulate, stream, shift, scale, gain, out)
     return out
 
 
-def modulate_backward(dy: Tensor, stream: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def modulate_backward(dy: Tensor, stream: Tensor, scale: Tensor, gain: Tensor | None) -> list[Tensor]:
     d_stream, d_shift_parts, d_scale_parts = torch.empty_like(stream), _parts(stream), _parts(stream)
-    _launch(_modulate_backward, dy, stream, scale, d_stream, d_shift_parts, d_scale_parts)
-    return d_stream, d_shift_parts.sum(1), d_scale_parts.sum(1)
+    d_gain_parts = None if gain is None else _parts(stream)
+    _launch(_modulate_backward, dy, stream, scale, gain, d_stream, d_shift_parts, d_scale_parts, d_gain_parts)
+    gradients = [d_stream, d_shift_parts.sum(1), d_scale_parts.sum(1)]
+    return gradients if d_gain_parts is None else [*gradients, d_gain_parts.sum((0, 1))]
 
 
 def add_gated(stream: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
@@ -129,7 +148,7 @@ def _parts(stream: Tensor) -> Tensor:
     return stream.new_empty(samples, triton.cdiv(length, RUN.value), width)
 
 
-def _launch(kernel: triton.JITFunction, tokens: Tensor, *others: Tensor) -> None:
+def _launch(kernel: triton.JITFunction, tokens: Tensor, *others: Tensor | None) -> None:
     samples, length, width = tokens.shape
     columns = triton.next_power_of_2(width)
     kernel[(samples * triton.cdiv(length, RUN.value),)](
