@@ -49,7 +49,7 @@ class NucleusFamily(FusedExpertsFamily):
         return NucleusLayer.replacing(module) if type(module).__name__ == "NucleusMoELayer" else None
 
     def pieces_of(self, name: str, layer: MoELayer) -> Iterator[Piece]:
-        count, (size, width, _) = layer.experts.count, layer.experts.shape
+        count, size, width = layer.experts.count, layer.experts.shape.hidden_size, layer.experts.shape.width
         yield Piece(Place(f"{name}.router.weight"), Place(f"{name}.gate.weight"), count)
         for own, file, rows in ("up_weight", "gate_up_proj", 2 * width), ("down_weight", "down_proj", size):
             for expert in range(count):
