@@ -21,10 +21,11 @@ from moediff.kernels.names import KernelName
 from moediff.kernels.selection import select_backend, use_kernel
 from moediff.kernels.weights import matmul_dtype
 from moediff.models.diffusers_parts import BlockEmbedding
-from moediff.models.dit_blocks import Block, Head
+from moediff.models.dit_blocks import Block, Grid, Head
 from moediff.models.dit_config import DiTConfig
 from moediff.models.dit_weights import InitialWeights
-from moediff.models.embeddings import TimestepEmbedding, stretched_positions
+from moediff.models.embeddings import TimestepEmbedding, rope_angles, stretched_positions
+from moediff.models.token_route import TokenRoute
 from moediff.moe.context import RoutingContext
 from moediff.moe.initializers import materialize, parameter_device, seed_from_torch
 from moediff.moe.layer import MoELayer
@@ -58,7 +59,7 @@ class DiT(ModelMixin, ConfigMixin):
         num_heads: int,
         head_dim: int | None,
         mlp_ratio: float,
-        qk_norm: bool,
+        qk_norm: bool | str,
         use_swiglu: bool,
         learn_sigma: bool,
         num_classes: int,
@@ -69,6 +70,9 @@ class DiT(ModelMixin, ConfigMixin):
         norm: str = "layer_norm",
         norm_settings: Mapping[str, Any] = {},
         diffusers: Mapping[str, Any] | None = None,
+        rope: bool = False,
+        rope_input_size: int | None = None,
+        mlp: str = "standard",
         kernel: KernelName = "auto",
     ) -> None:
         arguments = {key: value for key, value in locals().items() if key in DiTConfig.model_fields}
@@ -113,12 +117,21 @@ class DiT(ModelMixin, ConfigMixin):
         require_trust(source, validate(DiTConfig, keys).own_classes, trust_code, *folders)
         return super().from_pretrained(pretrained_model_name_or_path, **options)
 
-    def forward(self, x: Tensor, t: Tensor, y: Tensor, *, routing: RoutingContext | None = None) -> DiTOutput:
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor,
+        *,
+        routing: RoutingContext | None = None,
+        route: TokenRoute | None = None,
+    ) -> DiTOutput:
         """Denoise `x` [B, C, H, W] at timesteps `t` [B] with labels `y` [B].
 
         H and W may be any multiples of the patch size.
         The label `num_classes` stands for no class. Labels are used as given: dropping them in
         training is the caller's job, since it knows which random numbers the run should see.
+        So is choosing the tokens of TREAD's `route`.
         """
         grid = self._grid_of(x)
         stream_dtype = torch.promote_types(x.dtype, torch.float32)
@@ -129,6 +142,7 @@ class DiT(ModelMixin, ConfigMixin):
         stream = context.own_tokens(stream).contiguous()
         condition = self.timestep_embedding(t).to(stream_dtype) + self._embed_labels(y)
         is_null = y == self.settings.num_classes
+        angles = self._angles_by_block(grid, x.device, context, route)
 
         losses: dict[str, Tensor] = {}
         metrics: dict[str, Tensor] = {}
@@ -137,8 +151,12 @@ class DiT(ModelMixin, ConfigMixin):
             own = condition
             if index and self.block_embeddings:
                 own = self.block_embeddings[str(index)](t, y, stream_dtype)
-            output = block(stream, own, is_null, context, grid)
+            if route and index == route.first_block:
+                stream, before_route = route.enter(stream, context)
+            output = block(stream, own, is_null, context, grid, angles[index])
             stream = output.tokens
+            if route and index == route.last_block:
+                stream = route.leave(stream, before_route, context)
             for name, loss in output.losses.items():
                 losses[name] = losses.get(name, 0) + loss
             metrics |= {f"{name}/{index}": values for name, values in output.metrics.items()}
@@ -181,6 +199,22 @@ class DiT(ModelMixin, ConfigMixin):
                 f"are multiples of {patch}, not {tuple(x.shape[1:])}."
             )
         return x.shape[2] // patch, x.shape[3] // patch
+
+    def _angles_by_block(
+        self, grid: Grid, device: torch.device, context: RoutingContext, route: TokenRoute | None
+    ) -> list[Tensor | None]:
+        """RoPE's angles for the tokens that each block gets on this rank, by their places in the image."""
+        config = self.settings
+        if not config.rope:
+            return [None] * config.depth
+        trained_tokens = ((config.rope_input_size or config.input_size) / config.patch_size) ** 2
+        whole = rope_angles(*grid, trained_tokens, config.head_width, device)
+        angles: list[Tensor | None] = [context.own_tokens(whole)] * config.depth
+        if route:
+            kept = route.own_kept(whole, context)
+            for index in range(route.first_block, route.last_block + 1):
+                angles[index] = kept
+        return angles
 
     def _embed_labels(self, y: Tensor) -> Tensor:
         try:

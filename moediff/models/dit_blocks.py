@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from moediff.moe.context import RoutingContext
 from moediff.moe.experts import FeedForward
 from moediff.moe.layer import LayerOutput, MoELayer
 from moediff.moe.routers.building import router_class
+from moediff.moe.shapes import shape_of_kind
 from moediff.moe.user_modules import build_user_module, parameter_dtype
 
 Grid = tuple[int, int]  # The rows and the columns of a sample's patches.
@@ -34,12 +36,27 @@ def modulation_terms(linear: nn.Linear, condition: Tensor, count: int) -> tuple[
     return terms.to(condition.dtype, memory_format=torch.contiguous_format, copy=True).unbind()
 
 
+class RmsNorm(nn.Module):
+    """The gain of an RMSNorm (Zhang and Sennrich), which a backend applies together with adaLN."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+
+    def forward(
+        self, backend: Backend, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        return backend.modulate(stream, shift, scale, dtype, self.weight)
+
+
 def modulate(
     backend: Backend, norm: nn.Module | None, stream: Tensor, shift: Tensor, scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """Normalise `stream`, and apply adaLN's shift and scale. Without a `norm`, it is a fused layer norm."""
     if norm is None:
         return backend.modulate(stream, shift, scale, dtype)
+    if isinstance(norm, RmsNorm):
+        return norm(backend, stream, shift, scale, dtype)
     own_dtype = stream.dtype if isinstance(norm, PlainNorm) else parameter_dtype(norm, stream.dtype)
     normalised = _checked(norm, norm(stream.to(own_dtype)), stream)
     return shift.unsqueeze(1).addcmul(normalised.to(stream.dtype), scale.unsqueeze(1) + 1).to(dtype)
@@ -63,7 +80,9 @@ def _own_part(config: DiTConfig, part: str, **arguments: int) -> nn.Module:
 
 
 def _norm(config: DiTConfig) -> nn.Module | None:
-    return _own_part(config, "norm", hidden_size=config.hidden_size) if is_dotted(config.norm) else None
+    if is_dotted(config.norm):
+        return _own_part(config, "norm", hidden_size=config.hidden_size)
+    return RmsNorm(config.hidden_size) if config.norm == "rms_norm" else None
 
 
 def _mlp_norm(config: DiTConfig) -> nn.Module | None:
@@ -88,6 +107,7 @@ class TokenGrid:
     columns: int
     _device: torch.device
     _sequence: SequenceGroup | None
+    _angles: Tensor | None = None  # RoPE's, for this rank's tokens.
 
     @property
     def positions(self) -> Tensor:
@@ -98,16 +118,16 @@ class TokenGrid:
         return torch.stack([index // self.columns, index % self.columns], dim=1)
 
 
-class Attention(nn.Module):
+class Attention(KernelModule):
     """A user's attention has the same methods, and the same arguments but for `qk_norm`."""
 
-    def __init__(self, hidden_size: int, num_heads: int, head_dim: int, qk_norm: bool) -> None:
+    def __init__(self, hidden_size: int, num_heads: int, head_dim: int, qk_norm: bool | str) -> None:
         super().__init__()
-        self.num_heads, self.has_norms = num_heads, qk_norm
+        self.num_heads, self.qk_norm = num_heads, qk_norm
         self.sequence: SequenceGroup | None = None
         self.qkv = nn.Linear(hidden_size, 3 * num_heads * head_dim)
-        self.q_norm = nn.LayerNorm(head_dim) if qk_norm else nn.Identity()
-        self.k_norm = nn.LayerNorm(head_dim) if qk_norm else nn.Identity()
+        norm: Any = RmsNorm if qk_norm == "rms" else nn.LayerNorm if qk_norm else nn.Identity
+        self.q_norm, self.k_norm = norm(head_dim), norm(head_dim)
         self.proj = nn.Linear(num_heads * head_dim, hidden_size)
 
     def configure_sequence_parallel(self, group: SequenceGroup) -> None:
@@ -115,16 +135,26 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, grid: TokenGrid) -> Tensor:
         qkv = self.qkv(tokens)
-        query, key, value = (
-            part.transpose(1, 2) for part in qkv.view(*qkv.shape[:2], 3, self.num_heads, -1).unbind(2)
-        )
-        if self.has_norms:
-            query, key = self.q_norm(query), self.k_norm(key)
+        query, key, value = self._heads(qkv.view(*qkv.shape[:2], 3, self.num_heads, -1), grid._angles)
         if self.sequence is None:
             mixed = F.scaled_dot_product_attention(query, key, value)
         else:  # Autocast may have widened the norms' outputs, which would double the traffic.
             mixed = self.sequence.attention(query.to(value.dtype), key.to(value.dtype), value)
         return self.proj(mixed.transpose(1, 2).flatten(2))
+
+    def _heads(self, qkv: Tensor, angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """From [B, T, 3, heads, d] to the query, the key and the value [B, heads, T, d]."""
+        if self.qk_norm == "rms":
+            return self.backend(qkv).rotate(qkv, self.q_norm.weight, self.k_norm.weight, angles)
+        if angles is not None and not self.qk_norm:
+            return self.backend(qkv).rotate(qkv, None, None, angles)
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        if self.qk_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if angles is None:
+            return query, key, value
+        normed = torch.stack([part.transpose(1, 2).to(qkv.dtype) for part in (query, key, value)], dim=2)
+        return self.backend(qkv).rotate(normed, None, None, angles)
 
 
 class Block(KernelModule):
@@ -140,12 +170,16 @@ class Block(KernelModule):
         swiglu = config.use_swiglu and (config.moe is None or router_class(config.moe).allows_swiglu)
         self.mlp: FeedForward | MoELayer | PlainMlp
         if config.moe is not None and config.moe.replaces_mlp(index):
-            self.mlp = MoELayer(config.hidden_size, config.mlp_width, swiglu=swiglu, config=config.moe)
+            self.mlp = MoELayer(
+                config.hidden_size, config.mlp_width, swiglu=swiglu, mlp=config.mlp, config=config.moe
+            )
             self.mlp.block_index = index
         elif config.diffusers and config.diffusers.activation_fn in ACTIVATIONS:
             self.mlp = PlainMlp(config.hidden_size, config.mlp_width, config.diffusers.activation_fn)
         else:
-            self.mlp = FeedForward(MlpShape(config.hidden_size, config.mlp_width, swiglu))
+            self.mlp = FeedForward(
+                shape_of_kind(MlpShape(config.hidden_size, config.mlp_width, swiglu), config.mlp)
+            )
 
     def forward(
         self,
@@ -154,24 +188,31 @@ class Block(KernelModule):
         is_null: Tensor,
         context: RoutingContext,
         grid: Grid | None = None,
+        angles: Tensor | None = None,
     ) -> LayerOutput:
-        """Without a `grid`, the sample has the model's own size."""
+        """Without a `grid`, the sample has the model's own size. `angles` are RoPE's, for these tokens."""
         compute: Callable[..., LayerOutput] = self._compute
         # Previews and a falling capacity change the shapes, and each shape would be compiled anew.
         if self.is_compiled and self.training and (self.moe is None or self.moe.is_settled(context.step)):
             compute, context = partial(_compiled_computation(), self), replace(context, step=None)
-        inputs = stream, condition, is_null, context, grid or self.own_grid
+        inputs = stream, condition, is_null, context, grid or self.own_grid, angles
         # Recomputing inside the block reuses the weights that ZeRO-3 gathers for its backward pass.
         if self.gradient_checkpointing and self.training:
             return self._gradient_checkpointing_func(compute, *inputs)
         return compute(*inputs)
 
     def _compute(
-        self, stream: Tensor, condition: Tensor, is_null: Tensor, context: RoutingContext, shape: Grid
+        self,
+        stream: Tensor,
+        condition: Tensor,
+        is_null: Tensor,
+        context: RoutingContext,
+        shape: Grid,
+        angles: Tensor | None,
     ) -> LayerOutput:
         backend, dtype = self.backend(stream), matmul_dtype(self.modulation.weight)
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation_terms(self.modulation, condition, 6)
-        grid = TokenGrid(*shape, stream.device, context.sequence)
+        grid = TokenGrid(*shape, stream.device, context.sequence, angles)
         tokens = modulate(backend, self.attention_norm, stream, shift, scale, dtype)
         mixed = _checked(self.attention, self.attention(tokens, grid), stream)
         stream = backend.add_gated(stream, gate, mixed)

@@ -12,10 +12,12 @@ from moediff.config.section import Section
 from moediff.errors import either
 from moediff.kernels.names import KernelName
 from moediff.models.presets import PRESETS
-from moediff.moe.config import MoEConfig
+from moediff.moe.config import MlpKind, MoEConfig
 
 # Each of these keys can name a user's class, whose settings are under `<key>_settings`.
 REPLACEABLE_PARTS = ("attention", "norm")
+# The first release lacks these keys.
+LATER_KEYS = ("diffusers", "rope", "rope_input_size", "mlp")
 
 
 class DiffusersDiTConfig(Section):
@@ -52,20 +54,30 @@ class DiTConfig(Section):
     """The width of a head. Default: hidden size / heads."""
     mlp_ratio: Annotated[float, Field(gt=0, le=1024)] = 4.0
     """The width of a dense MLP, as a multiple of the hidden size."""
-    qk_norm: bool = False
-    """Applies layer norm to queries and keys."""
+    qk_norm: bool | Literal["rms"] = False
+    """Normalises queries and keys: `true` with layer norm, `rms` with RMSNorm."""
+    rope: bool = False
+    """Turns queries and keys by their row and column (2-D RoPE). The position table is still added."""
+    rope_input_size: Side | None = None
+    """The input size at which RoPE's positions are whole numbers. At any other, they are scaled to cover the
+    same area. Keep the pretraining size when you fine-tune at another. Default: `input_size`.
+    """
     attention: Annotated[str, name_or_class("standard")] = "standard"
     """The attention of every block: multi-head self-attention, or your own module."""
     attention_settings: dict[str, Any] = Field(default_factory=dict)
     """The keys that your attention's nested class `Settings` declares."""
-    norm: Annotated[str, name_or_class("layer_norm")] = "layer_norm"
+    norm: Annotated[str, name_or_class("layer_norm", "rms_norm")] = "layer_norm"
     """The norm before each adaLN modulation, in the blocks and in the output head:
-    layer norm without weights, or your own module.
+    `layer_norm` without weights, `rms_norm` with a gain, or your own module.
     """
     norm_settings: dict[str, Any] = Field(default_factory=dict)
     """The keys that your norm's nested class `Settings` declares."""
     use_swiglu: bool = False
     """Uses SwiGLU without biases instead of GELU. ProMoE keeps GELU either way, as published."""
+    mlp: MlpKind = "standard"
+    """With `swiglu`, every MLP and expert is a SwiGLU with biases, whatever the router. Where it replaces a
+    GELU, its default width is two thirds of that one's, so that it costs the same.
+    """
     learn_sigma: bool = True
     """Doubles the output channels, as in the published weights. Only `ddpm` trains the second half."""
     num_classes: Annotated[int, Field(gt=0, le=10**7)] = 1000
@@ -121,8 +133,10 @@ class DiTConfig(Section):
         return [*self._own_parts().values(), *(self.moe.own_classes if self.moe else [])]
 
     def with_defaults(self) -> Self:
-        """With the default settings of the user's classes written out. This imports them."""
+        """With RoPE's size and the default settings of the user's classes written out. This imports them."""
         changes: dict[str, Any] = {"moe": self.moe.with_defaults()} if self.moe else {}
+        if self.rope:
+            changes["rope_input_size"] = self.rope_input_size or self.input_size
         for part, path in self._own_parts().items():
             key = f"{part}_settings"
             changes[key] = settings_with_defaults(f"model.{part}", path, f"model.{key}", getattr(self, key))
@@ -133,11 +147,10 @@ class DiTConfig(Section):
 
         Parts that keep their default are left out, so that earlier releases can open such a model.
         """
-        left_out = {"preset", "kernel", *([] if self.diffusers else ["diffusers"])}
-        for part in REPLACEABLE_PARTS:
-            if getattr(self, part) == type(self).model_fields[part].default:
-                left_out |= {part, f"{part}_settings"}
-        return self.model_dump(mode="json", exclude=left_out)
+        defaults = {key: field.default for key, field in type(self).model_fields.items()}
+        left_out = {key for key in (*LATER_KEYS, *REPLACEABLE_PARTS) if getattr(self, key) == defaults[key]}
+        left_out |= {f"{part}_settings" for part in REPLACEABLE_PARTS if part not in self._own_parts()}
+        return self.model_dump(mode="json", exclude={"preset", "kernel", *left_out})
 
     def _own_parts(self) -> dict[str, str]:
         return {part: path for part in REPLACEABLE_PARTS if is_dotted(path := getattr(self, part))}
@@ -173,15 +186,27 @@ class DiTConfig(Section):
         for part in REPLACEABLE_PARTS:
             if getattr(self, f"{part}_settings") and part not in self._own_parts():
                 raise ValueError(f"{part}_settings is for a class of your own, and {part} names none")
-        if self.qk_norm and is_dotted(self.attention):
-            raise ValueError(f"qk_norm would have no effect on {self.attention}. Put the norms in that class")
+        for key in "qk_norm", "rope":
+            if getattr(self, key) and is_dotted(self.attention):
+                what = "the norms" if key == "qk_norm" else "the rotation"
+                raise ValueError(f"{key} would have no effect on {self.attention}. Put {what} in that class")
+        return self
+
+    @model_validator(mode="after")
+    def _check_modern_block(self) -> Self:
+        if self.rope and self.head_width % 4:
+            raise ValueError(f"rope needs heads whose width is a multiple of 4, not {self.head_width}")
+        if self.rope_input_size is not None and not self.rope:
+            raise ValueError("rope_input_size needs rope: true")
+        if self.use_swiglu and self.mlp != "standard":
+            raise ValueError("use_swiglu and mlp describe two kinds of SwiGLU. Leave out use_swiglu")
         return self
 
     @model_validator(mode="after")
     def _check_diffusers(self) -> Self:
-        if self.diffusers and (self.use_swiglu or is_dotted(self.norm)):
+        if self.diffusers and (self.use_swiglu or self.mlp != "standard" or self.norm != "layer_norm"):
             raise ValueError(
-                "the diffusers section sets the MLPs and the norms. Leave out use_swiglu and norm"
+                "the diffusers section sets the MLPs and the norms. Leave out use_swiglu, mlp and norm"
             )
         if self.diffusers and self.moe and self.diffusers.activation_fn != "gelu-approximate":
             raise ValueError(f"experts cannot compute {self.diffusers.activation_fn}. Leave out moe")

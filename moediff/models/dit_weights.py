@@ -49,7 +49,7 @@ class InitialWeights:
         config, values = self.config, Initializer(self.seed, name, self.shapes[name])
         if name == "position_table":
             return position_table(config.input_size // config.patch_size, config.hidden_size).flatten()
-        if name.endswith("_norm.weight"):
+        if name.endswith("norm.weight"):
             return values.constant(1)
         if name.endswith(ZEROED):
             return values.constant(0)

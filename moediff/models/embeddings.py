@@ -34,6 +34,21 @@ def stretched_positions(table: Tensor, rows: int, columns: int) -> Tensor:
     return grid.flatten(2).mT
 
 
+def rope_angles(
+    rows: int, columns: int, trained_tokens: float, head_width: int, device: torch.device
+) -> Tensor:
+    """2-D RoPE (Su et al.; Heo et al.) as `Backend.rotate` takes it: [1, rows · columns, head_width / 2, 2].
+
+    Half of a head turns with the row, and then half with the column. A grid of other than `trained_tokens`
+    is scaled to the same area.
+    """
+    quarter, token = head_width // 4, torch.arange(rows * columns, device=device)
+    frequencies = MAX_PERIOD ** -(torch.arange(quarter, dtype=torch.float32, device=device) / quarter)
+    positions = torch.stack([token // columns, token % columns], dim=1)
+    angles = positions[..., None] * (frequencies * math.sqrt(trained_tokens / len(token)))
+    return torch.stack([angles.cos(), angles.sin()], dim=-1).flatten(1, 2)[None]
+
+
 def timestep_features(timesteps: Tensor, frequency_shift: int = 0) -> Tensor:
     """[B] → [B, 256], cosines first. Always fp32: bf16 cannot tell 997 from 996.
 

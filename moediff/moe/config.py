@@ -27,6 +27,7 @@ from moediff.config.own_settings import settings_with_defaults
 from moediff.config.section import Section, validate
 
 ROUTER_KEY, SETTINGS_KEY = "model.moe.router", "model.moe.settings"
+MlpKind = Literal["standard", "swiglu"]
 
 
 class BaseMoEConfig(Section):

@@ -15,13 +15,14 @@ from moediff.errors import UserError
 from moediff.kernels.plan import Choice
 from moediff.kernels.selection import KernelModule
 from moediff.kernels.weights import MlpShape, matmul_dtype
-from moediff.moe.config import MoEConfig
+from moediff.moe.config import MlpKind, MoEConfig
 from moediff.moe.context import RoutingContext
 from moediff.moe.dispatch import Exchange
 from moediff.moe.experts import Experts, FeedForward
 from moediff.moe.initializers import materialize, parameter_device, seed_from_torch
 from moediff.moe.routers.building import build_router
 from moediff.moe.routers.routing import LossTerms
+from moediff.moe.shapes import shape_of_kind
 from moediff.moe.weights import LayerWeights
 
 
@@ -45,14 +46,16 @@ class _Arguments(Section):
     hidden_size: Width
     width: Width | None
     swiglu: bool
+    mlp: MlpKind
     moe: MoEConfig
 
 
 class MoELayer(KernelModule):
     """A mixture of experts that replaces an MLP of `width` hidden units, by default 4 × `hidden_size`.
 
-    The `keys` are those of `model.moe`, and `config` is that whole section instead. The initial weights come
-    from torch's global seed. In a run, the engine splits the experts and adds the router's losses.
+    The `keys` are those of `model.moe`, and `config` is that whole section instead. `swiglu` and `mlp` are
+    `model.use_swiglu` and `model.mlp`. The initial weights come from torch's global seed. In a run, the
+    engine splits the experts and adds the router's losses.
 
     >>> block.ff = MoELayer(1152, 4608, router="token_choice", num_experts=8, experts_per_token=2)
     """
@@ -66,6 +69,7 @@ class MoELayer(KernelModule):
         width: int | None = None,
         *,
         swiglu: bool = False,
+        mlp: MlpKind = "standard",
         config: MoEConfig | None = None,
         **keys: Any,
     ) -> None:
@@ -75,8 +79,8 @@ class MoELayer(KernelModule):
         if "interleave" in keys:
             raise UserError("interleave chooses the blocks of a DiT, and means nothing for one MoELayer.")
         if config is None:
-            arguments = {"hidden_size": hidden_size, "width": width, "swiglu": swiglu, "moe": keys}
-            config = validate(_Arguments, arguments).moe
+            arguments = {"hidden_size": hidden_size, "width": width, "swiglu": swiglu, "mlp": mlp}
+            config = validate(_Arguments, arguments | {"moe": keys}).moe
         self.config, device = config, parameter_device()
 
         with torch.device("meta"):
@@ -84,10 +88,10 @@ class MoELayer(KernelModule):
             if swiglu and not self.router.allows_swiglu:
                 raise UserError(f"The router {config.router} has only GELU experts. Leave out swiglu.")
             dense = MlpShape(hidden_size, width or 4 * hidden_size, swiglu)
-            expert, shared = self.router.expert_shapes(dense)
+            expert, shared = (shape_of_kind(shape, mlp) for shape in self.router.expert_shapes(dense))
             if config.shares_whole_mlp:
-                shared = dense
-                _require_room(config.shared_width, dense)
+                shared = shape_of_kind(dense, mlp)
+                _require_room(config.shared_width, shared)
             expert = expert._replace(width=config.expert_width or expert.width)
             shared = shared._replace(width=config.shared_width or shared.width)
             self.experts = Experts(config.num_experts, expert)

@@ -25,6 +25,7 @@ from moediff.moe.weights import LayerWeights
 from moediff.seeding import random_stream
 
 PROBE_TOKENS = 4096
+BIASED_SWIGLU = "SwiGLU with biases"
 
 
 class UpcycledLayers:
@@ -41,7 +42,7 @@ class UpcycledLayers:
         layer = layers[0].layer
         shared = layer.shared.shape if layer.shared else None
         # A GELU unit cannot stand in for a SwiGLU unit, nor the other way round.
-        self.shared_units = min(shared.width, dense.width) if shared and shared.swiglu == dense.swiglu else 0
+        self.shared_units = min(shared.width, dense.width) if shared and _kind(shared) == _kind(dense) else 0
         self.routed_units = dense.width - self.shared_units
         self._orders: dict[str, Tensor] = {}
         self._check_fit(layer)
@@ -126,10 +127,12 @@ class UpcycledLayers:
 
     def _check_fit(self, layer: MoELayer) -> None:
         expert, router, needed = layer.experts.shape, layer.router, self.routed_units
-        if needed and expert.swiglu != self.dense.swiglu:
-            was, now = ("SwiGLU", "GELU") if self.dense.swiglu else ("GELU", "SwiGLU")
+        was, now = _kind(self.dense), _kind(expert)
+        if needed and was != now:
             cure = f"Set model.use_swiglu={str(self.dense.swiglu).lower()}"
-            if router.expert_shapes(self.dense)[0].swiglu != self.dense.swiglu:
+            if BIASED_SWIGLU in (was, now):
+                cure = "Keep model.mlp and model.use_swiglu as they were"
+            elif router.expert_shapes(self.dense)[0].swiglu != self.dense.swiglu:
                 cure = f"The router {layer.config.router} has only {now} experts: choose another"
             raise UserError(f"its MLPs use {was}, and this model's use {now}.\n{cure}.")
         if expert.width < needed:
@@ -138,6 +141,12 @@ class UpcycledLayers:
                 f"{self.shared_units} and a routed expert only {expert.width}.\n"
                 f"Set model.moe.expert_width to {needed} or more."
             )
+
+
+def _kind(shape: MlpShape) -> str:
+    if not shape.swiglu:
+        return "GELU"
+    return BIASED_SWIGLU if shape.has_bias else "SwiGLU"
 
 
 def _fitted_gating(fresh: LayerWeights, tokens_per_sample: int) -> Gating:

@@ -5,10 +5,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from moediff.config.schema import RunConfig
-from moediff.config.section import Section
+from moediff.config.section import Section, optional_key
 from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import SampleConfig
 from moediff.kernels.names import KernelName
+from moediff.recipes.method_config import RepaConfig, TreadConfig
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
@@ -42,6 +43,15 @@ class BuiltInConfig(RunConfig):
     def network_arguments(self) -> dict[str, Any]:
         """The arguments of a new network that follow from keys outside `model`."""
         return {}
+
+
+class TrainingMethods(Section):
+    """The sections of the recipes that train all weights of a transformer on the denoising loss."""
+
+    repa: RepaConfig | None = optional_key()
+    """Aligns one block's tokens with a frozen DINOv2's. `repa: {}` takes the defaults."""
+    tread: TreadConfig | None = optional_key()
+    """Lets some tokens skip the middle blocks of a DiT in training. `tread: {}` takes the defaults."""
 
 
 class BaseModelConfig(Section):

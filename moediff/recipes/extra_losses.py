@@ -1,7 +1,7 @@
 """From a config's `extra_losses` to modules on the model."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ class ConfiguredLosses:
 
     def __init__(self, sections: Mapping[str, ExtraLossConfig], network: Family, seed: int) -> None:
         self.network, self.sections = network, dict(sections)  # The sections get their defaults written out.
+        self.seed = seed
         self._attachments: dict[str, Attachment] = {}
         self._weights: dict[str, Tensor] = {}
         for name, section in sections.items():
@@ -32,13 +33,21 @@ class ConfiguredLosses:
             found = import_class(f"extra_losses.{name}.name", section.name, ExtraLoss)
             settings = checked_settings(f"extra_losses.{name}.settings", found, section.settings)
             _check_blocks(name, section, network)
-            with seeded_globals(random_stream(seed, "extra loss", name)):
-                loss = instantiate(
-                    f"the hidden_size {network.hidden_size}", found, {}, network.hidden_size, settings
-                )
-            self._weights |= {f"{PREFIX}{name}.{key}": values for key, values in take_weights(loss).items()}
-            self._attachments[name] = Attachment(loss, section.blocks, section.weight)
+            size = network.hidden_size
+            build = partial(instantiate, f"the hidden_size {size}", found, {}, size, settings)
+            self.add(name, build, section.blocks, section.weight)
             self.sections[name] = section.model_copy(update={"settings": settings.model_dump(mode="json")})
+
+    def __bool__(self) -> bool:
+        return bool(self._attachments)
+
+    def add(self, name: str, build: Callable[[], ExtraLoss], blocks: Sequence[int], weight: float) -> None:
+        if name in self._attachments:
+            raise UserError(f"extra_losses.{name} has a name that is taken. Rename it.")
+        with seeded_globals(random_stream(self.seed, "extra loss", name)):
+            loss = build()
+        self._weights |= {f"{PREFIX}{name}.{key}": values for key, values in take_weights(loss).items()}
+        self._attachments[name] = Attachment(loss, blocks, weight)
 
     def attached_to(self, model: nn.Module, denoiser: nn.Module) -> nn.Module:
         """`denoiser` is the family's model: `model` itself, or the base inside its adapters."""

@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from moediff import build_model
 from moediff.families.dit.cost import training_flops_per_sample
+from tests.support.modern import MODERN
 
 SMALL = {"input_size": 16, "hidden_size": 32, "num_heads": 2, "depth": 3, "class_dropout_prob": 0.25}
 CASES = {
@@ -16,6 +17,7 @@ CASES = {
     "expert_choice": {"moe": {"router": "expert_choice", "num_experts": 6, "interleave": False}},
     "diffmoe": {"moe": {"router": "diffmoe", "experts_per_token": 1.5, "shared_expert": True}},
     "promoe_tc": {"moe": {"router": "promoe_tc", "experts_per_token": 2}},
+    "modern": {**MODERN, "moe": {"router": "promoe_ec", "contrastive_weight": 0}},
     "promoe_ec": {"moe": {"router": "promoe_ec", "num_experts": 5, "contrastive_weight": 0}},
 }
 

@@ -42,6 +42,7 @@ def train_plainly(recipe, group=None):
     stream = ExampleStream(recipe.examples, config.seed)
 
     for step in range(config.train.steps):
+        recipe.step = step
         optimizer.zero_grad()
         statistics = []
         for first in range(step * batch, (step + 1) * batch, group):

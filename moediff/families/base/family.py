@@ -195,6 +195,14 @@ class Family(ABC):
         """FLOPs of one sample, forward and backward. It is 0 if only a traced pass could count them."""
         return 0
 
+    def routable_blocks(self) -> int:
+        """The number of blocks, if the model takes TREAD's `route` as an argument."""
+        raise UserError(f"tread is for a DiT, and {self.class_name} cannot skip tokens. Leave it out.")
+
+    def flops_saved(self, blocks: range, tokens: int) -> int:
+        """How much `training_flops` falls if these `blocks` get only this many `tokens`."""
+        raise NotImplementedError
+
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
         """For `moediff plan`."""
         return TracedCosts.of_denoiser(self.new_model(0), self.conditioning(), self.sample_shape)

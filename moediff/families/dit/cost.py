@@ -20,9 +20,9 @@ class ExpertRows(NamedTuple):
     unconditional: float
 
 
-def expert_rows(config: DiTConfig) -> ExpertRows:
+def expert_rows(config: DiTConfig, tokens: int | None = None) -> ExpertRows:
     """The rows in training, after any capacity schedule has ended."""
-    moe, tokens = config.moe, config.tokens_per_sample
+    moe, tokens = config.moe, tokens or config.tokens_per_sample
     if moe is None:
         return ExpertRows(0, 0)
     rows = tokens * moe.experts_per_token
@@ -48,17 +48,27 @@ def training_flops_per_sample(config: DiTConfig) -> int:
     patch = config.in_channels * config.patch_size**2
     on_inputs = tokens * patch * size + 2 * TIMESTEP_FREQUENCIES * size
     timestep_and_head = 3 * size**2 + tokens * size * patch * (2 if config.learn_sigma else 1)
-    blocks = sum(count * _block_multiply_adds(block, config) for block, count in block_kinds(config))
+    blocks = sum(count * _block_multiply_adds(block, config, tokens) for block, count in block_kinds(config))
     return round(2 * (2 * on_inputs + 3 * timestep_and_head + blocks))
 
 
-def _block_multiply_adds(block: Block, config: DiTConfig) -> float:
-    size, tokens, width = config.hidden_size, config.tokens_per_sample, config.num_heads * config.head_width
+def flops_saved(config: DiTConfig, blocks: range, tokens: int) -> int:
+    """How much `training_flops_per_sample` falls if these `blocks` get only this many `tokens`."""
+    saved = [
+        _block_multiply_adds(block, config, config.tokens_per_sample)
+        - _block_multiply_adds(block, config, tokens)
+        for block, _ in block_kinds(config)
+    ]
+    return round(2 * sum(saved[index % 2] for index in blocks))
+
+
+def _block_multiply_adds(block: Block, config: DiTConfig, tokens: int) -> float:
+    size, width = config.hidden_size, config.num_heads * config.head_width
     forward: float = 6 * size**2 + 4 * tokens * size * width + 2 * tokens**2 * width
     layer = block.mlp
     if not isinstance(layer, MoELayer):
         return 3 * (forward + tokens * _mlp_weights(layer.shape))
-    forward += sum(expert_rows(config)) * _mlp_weights(layer.experts.shape)
+    forward += sum(expert_rows(config, tokens)) * _mlp_weights(layer.experts.shape)
     if layer.shared is not None:
         forward += tokens * _mlp_weights(layer.shared.shape)
     return 3 * forward + layer.router.multiply_adds(tokens)

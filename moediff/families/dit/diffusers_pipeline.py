@@ -81,7 +81,11 @@ def _misfits(stored: StoredModel, vae: Vae | None) -> list[str]:
         "it has classes of your own": bool(config.own_classes),
         "its positions were stretched from another input_size": shift.abs().max() > 0.01,
         "it has qk_norm": config.qk_norm,
-        "its MLPs are not GELU at 4 times the hidden size": config.use_swiglu or config.mlp_ratio != 4,
+        "it has RoPE": config.rope,
+        "it has RMSNorm": config.norm == "rms_norm",
+        "its MLPs are not GELU at 4 times the hidden size": config.use_swiglu
+        or config.mlp != "standard"
+        or config.mlp_ratio != 4,
         "its heads do not add up to the hidden size": config.head_dim
         not in (None, config.hidden_size / config.num_heads),
         "it has no null label": config.null_label is None,

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.pretrained import limiting_tensors
 from moediff.checkpoint.reader import RangeReader
+from moediff.config.dotted import is_dotted
 from moediff.config.section import Section, validate
 from moediff.data.shapes import Shape
+from moediff.errors import UserError
 from moediff.families.base.built_in import BuiltInFamily
 from moediff.families.base.costs import Costs
 from moediff.families.base.family import Exporter
 from moediff.families.base.stored import StoredModel
-from moediff.families.dit.cost import training_flops_per_sample
+from moediff.families.dit.cost import flops_saved, training_flops_per_sample
 from moediff.families.dit.diffusers_pipeline import write_dit_pipeline
 from moediff.families.dit.planning import DiTCosts
 from moediff.families.dit.warm_start import warm_start
@@ -85,6 +87,17 @@ class DiTFamily(BuiltInFamily):
 
     def training_flops(self) -> int:
         return training_flops_per_sample(self._settings_at_size())
+
+    def routable_blocks(self) -> int:
+        if is_dotted(attention := self.settings.attention):
+            raise UserError(
+                f"With tread, {attention} would get tokens that do not fill its grid.\n"
+                "Leave out tread, or model.attention."
+            )
+        return self.settings.depth
+
+    def flops_saved(self, blocks: range, tokens: int) -> int:
+        return flops_saved(self._settings_at_size(), blocks, tokens)
 
     def costs(self, caption_tokens: int, kernel: KernelName) -> Costs:
         return DiTCosts(self._settings_at_size(), kernel)

@@ -41,6 +41,11 @@ def warm_start(stored: StoredModel, fresh: InitialWeights, class_names: Sequence
             "Keep the model's shape; only its classes and input_size may change, and a dense model may gain "
             "experts. With recipe=denoise, the keys that `model` leaves out are the stored model's."
         )
+    if "rope" in changes:
+        logger.warning("The stored attention weights must now learn to work with other positions.")
+    elif "rope_input_size" in changes:
+        hint = as_override("model.rope_input_size", old["rope_input_size"])
+        logger.warning("RoPE's positions now have another scale. To keep the stored one, set %s", hint)
     if "num_classes" not in changes and (renamed := stored.renamed_class(class_names)):
         changes["class_names"] = renamed
     new_labels = LABEL_TABLE in misfits or "num_classes" in changes or "class_names" in changes

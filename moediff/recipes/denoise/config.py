@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Literal
 
 from moediff.data.config import DataConfig, TextEncoderConfig, VaeConfig
 from moediff.diffusion.config import SampleConfig
-from moediff.recipes.config import BuiltInConfig, Probability
+from moediff.recipes.config import BuiltInConfig, Probability, TrainingMethods
 from moediff.recipes.own.config import RecipeKeys
 
 
-class DenoiseConfig(BuiltInConfig):
+class DenoiseConfig(TrainingMethods, BuiltInConfig):
     """With `init_from`, keys that `model`, `vae`, `text_encoder`, `objective` and `sample` leave out are
     inherited from the stored model.
     """

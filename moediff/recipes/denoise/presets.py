@@ -11,10 +11,10 @@ from moediff.diffusion.config import DdpmConfig, EdmConfig, FlowConfig, Objectiv
 from moediff.families.pixart.config import PixArtModelConfig
 from moediff.families.unet.config import UNetConfig
 from moediff.models.dit_config import DiTConfig
-from moediff.recipes.config import BuiltInConfig, Probability
+from moediff.recipes.config import BuiltInConfig, Probability, TrainingMethods
 
 
-class PretrainConfig(BuiltInConfig):
+class PretrainConfig(TrainingMethods, BuiltInConfig):
     """Here `init_from` gives only weights. A config with `init_from` and no `model` is read as `denoise`."""
 
     family: ClassVar[str] = "dit"
@@ -47,7 +47,7 @@ class PretrainConfig(BuiltInConfig):
         return self
 
 
-class PixArtConfig(BuiltInConfig):
+class PixArtConfig(TrainingMethods, BuiltInConfig):
     family: ClassVar[str] = "pixart"
 
     recipe: Literal["pixart"] = "pixart"

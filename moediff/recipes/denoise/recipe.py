@@ -29,6 +29,7 @@ from moediff.families.base.conditioning import Forward, Prediction
 from moediff.families.base.recipe_model import RecipeModel
 from moediff.inference.generation import ImageMaker
 from moediff.recipes.extra_losses import ConfiguredLosses
+from moediff.recipes.methods import Methods
 from moediff.recipes.start import Start, start
 from moediff.recipes.training_data.examples import NoisedExamples
 from moediff.recipes.training_data.previews import sample_preview
@@ -50,6 +51,10 @@ FREE_KEYS = (
     "base.kernel",
     "base.dtype",
     "base.weights",
+    "repa.teacher",
+    "repa.feature_cache",
+    "repa.stop_step",
+    "tread.stop_step",
 )
 
 
@@ -70,6 +75,8 @@ class DenoisingRecipe(Recipe):
         "vae",
         "text_encoder",
         "extra_losses",
+        "repa",
+        "tread",
         "frozen_checksum",
     )
 
@@ -88,10 +95,15 @@ class DenoisingRecipe(Recipe):
 
         held_out = data.pick_held_out(min(config.validation.samples, len(data) // 10))
         self.extra_losses = ConfiguredLosses(config.extra_losses, self.network, config.seed)
-        changes = data.resolved | {
-            "validation": config.validation.model_copy(update={"samples": len(held_out)}),
-            "extra_losses": self.extra_losses.sections,
-        }
+        self.methods = Methods(config, self.network, data, self.extra_losses)
+        changes = (
+            data.resolved
+            | self.methods.sections
+            | {
+                "validation": config.validation.model_copy(update={"samples": len(held_out)}),
+                "extra_losses": self.extra_losses.sections,
+            }
+        )
         if own:
             changes["frozen_checksum"] = own.frozen_checksum()
         if self.network.own_classes or config.extra_losses or is_dotted(config.recipe):
@@ -132,12 +144,15 @@ class DenoisingRecipe(Recipe):
         """The model's output under the batch's condition, with its routers' losses and any extra ones."""
         condition = self.condition(batch) if condition is None else condition
         collecting: Any = nullcontext({})
-        if self.config.extra_losses and model.training:
+        forward = self.conditioned(model, batch)
+        if self.methods.tread and model.training:
+            forward = partial(forward, route=self.methods.route(batch, self.step))
+        if self.extra_losses and model.training:
             clean = batch["clean"] if "clean" in batch else self.clean_samples(batch)
-            seen = batch | condition | {"clean": clean, "noisy": x, "timestep": t}
-            collecting = model.extra_losses.collecting(seen)
+            seen = self.methods.for_extra_losses(batch, self.step) | condition
+            collecting = model.extra_losses.collecting(seen | {"clean": clean, "noisy": x, "timestep": t})
         with collecting as extra:
-            output = self.data.conditioning.predict(self.conditioned(model, batch), x, t, condition)
+            output = self.data.conditioning.predict(forward, x, t, condition)
         return Prediction(output.sample, joined(output.losses, extra))
 
     def preview(self, model: Any) -> Preview | None:
@@ -253,6 +268,7 @@ class DenoisingRecipe(Recipe):
             *self.notes,
             f"Model: {self.network.describe()}, {parameters:,} parameters",
             f"Data: {self.data.describe()}{held_out}",
+            *self.methods.describe(),
             *self._describe_repeats(),
         ]
 
@@ -280,7 +296,7 @@ class DenoisingRecipe(Recipe):
         if isinstance(objective, DdpmConfig) and objective.noise_offset:
             offsets = random.standard_normal((len(noise), 1, 1), dtype=np.float32)
             drawn["noise"] = noise + objective.noise_offset * offsets
-        return drawn | self.draw_inputs(random)
+        return drawn | self.draw_inputs(random) | self.methods.draw(example, random)
 
     def draw_inputs(self, random: np.random.Generator) -> Example:
         return self.network.draw(random)

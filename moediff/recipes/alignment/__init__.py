@@ -1,0 +1,1 @@
+"""Representation alignment: REPA (Yu et al.) and iREPA (Singh et al.)."""
