@@ -1,11 +1,13 @@
 """The training methods that a config turns on, and how they work together."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from moediff.data.stream import Batch, Example
+from moediff.engine.job import Compute
 from moediff.families.base.family import Family
 from moediff.models.token_route import TokenRoute
 from moediff.recipes.alignment.method import LOSS_NAME, Alignment
@@ -59,18 +61,22 @@ class Methods:
             )
         return lines
 
-    def flops_until(self, steps: int) -> tuple[int, int]:
+    @cached_property
+    def _flops(self) -> int:
+        return self.network.training_flops()
+
+    def compute_until(self, steps: int) -> Compute:
         """The model's and the teacher's FLOPs for one sample of each of the first `steps`."""
         tread, alignment, tokens = self.tread, self.alignment, self.network.tokens_per_sample
         routed = tread.config.steps_in_use(steps) if tread else 0
-        model = steps * self.network.training_flops() - (routed * tread.saved_flops() if tread else 0)
-        if alignment is None:
-            return model, 0
+        model = steps * self._flops - (routed * tread.saved_flops if tread else 0)
+        if alignment is None or not model:  # Some families do not know their cost.
+            return Compute(model)
         aligned = alignment.config.steps_in_use(steps)
         projected = aligned * tokens
         if tread and alignment.block in tread.blocks:
             projected -= min(aligned, routed) * (tokens - tread.kept_count(tokens))
-        return model + alignment.projector_flops(projected), aligned * alignment.teacher_flops()
+        return Compute(model + projected * alignment.projector_flops, aligned * alignment.teacher_flops)
 
 
 def _token_counts(network: Family, data: TrainingData) -> list[int]:

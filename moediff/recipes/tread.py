@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 
@@ -57,6 +58,7 @@ class Tread:
             return None
         return TokenRoute(batch[KEPT], self.blocks[0], self.blocks[-1])
 
+    @cached_property
     def saved_flops(self) -> int:
         """How much cheaper the route makes one sample."""
         return self.network.flops_saved(self.blocks, self.kept_count(self.network.tokens_per_sample))

@@ -137,8 +137,8 @@ def test_the_compute_equals_torchs_count_in_each_phase(teacher, family, override
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
             sum(one_pass(recipe, step)[2].values()).backward()
         total += counter.get_total_flops()
-        assert 4 * sum(recipe.methods.flops_until(step + 1)) == total
-    (model, taught), (later, still_taught) = map(recipe.methods.flops_until, (2, 3))
+        assert 4 * sum(recipe.methods.compute_until(step + 1)) == total
+    (model, taught), (later, still_taught) = map(recipe.methods.compute_until, (2, 3))
     assert (later - model, still_taught) == (recipe.network.training_flops(), taught)
 
 

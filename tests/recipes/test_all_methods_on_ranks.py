@@ -20,7 +20,7 @@ from tests.support.runs import FAMILIES, RandomWeightsRecipe, logged_metrics, ru
 SMALL = (
     "model={preset: null, hidden_size: 32, class_dropout_prob: 0.25}",
     "train={steps: 4, global_batch_size: 16, routing_group_size: 4, precision: fp32}",
-    "optimizer={name: sgd, lr: 0.5, max_grad_norm: 0}",
+    "optimizer={name: sgd, lr: 0.1, max_grad_norm: 0}",
     "ema={decay: 0.5, warmup: false}",
     "log={every: 1, preview_every: 0}",
     "repa={stop_step: 2, projector_width: 9}",
@@ -47,11 +47,20 @@ CASES = {
 QUICK = ["promoe_tc", "irepa-sequence"]
 
 
+class UnitGainsRecipe(RandomWeightsRecipe):
+    """With gains near zero attention would be uniform, and its updates smaller than fp32 can show."""
+
+    def initial_state(self):
+        return {
+            name: values + name.endswith("norm.weight") for name, values in super().initial_state().items()
+        }
+
+
 def recipe_for(folder, name, *overrides):
     family, settings, _ = CASES[name]
     own = f"output_dir={folder / name}", f"repa.teacher={folder / 'teacher'}", f"model.moe={FAMILIES[family]}"
     config = load_config(PretrainConfig, "digits_fast", [*SMALL, *own, *settings, *overrides])
-    return RandomWeightsRecipe.from_config(config)
+    return UnitGainsRecipe.from_config(config)
 
 
 def train_cases(names, cluster, folder):

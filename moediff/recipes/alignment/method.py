@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -69,10 +70,13 @@ class Alignment:
         with torch.autocast(images.device.type, dtype, enabled=is_16_bits):
             return {FEATURES: self._features(images, grid)}
 
-    def projector_flops(self, tokens: int) -> int:
+    @cached_property
+    def projector_flops(self) -> int:
+        """For one token."""
         with torch.device("meta"):
-            return tokens * self.new_loss().flops_per_token()
+            return self.new_loss().flops_per_token()
 
+    @cached_property
     def teacher_flops(self) -> int:
         """For one sample. It is the cost of a live teacher, also where the features come from a cache."""
         return self.teacher.flops(self.network.tokens_per_sample)

@@ -243,6 +243,7 @@ class DenoisingRecipe(Recipe):
             workers=config.data.workers,
             kernel=network.kernel,
             flops_per_sample=network.training_flops(),
+            compute_until=self.methods.compute_until if self.methods.sections else None,
             class_names=self.class_names,
             constants=self.constants,
             flattens_blocks=network.is_built_in,

@@ -1,0 +1,1 @@
+"""Which training methods reach the published recipe's quality sooner, on Fashion-MNIST."""
