@@ -20,7 +20,7 @@ from tests.support.runs import FAMILIES, RandomWeightsRecipe, logged_metrics, ru
 SMALL = (
     "model={preset: null, hidden_size: 32, class_dropout_prob: 0.25}",
     "train={steps: 4, global_batch_size: 16, routing_group_size: 4, precision: fp32}",
-    "optimizer={name: sgd, lr: 0.1, max_grad_norm: 0}",
+    "optimizer={name: sgd, lr: 0.15, max_grad_norm: 0}",
     "ema={decay: 0.5, warmup: false}",
     "log={every: 1, preview_every: 0}",
     "repa={stop_step: 2, projector_width: 9}",
