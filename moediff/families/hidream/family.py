@@ -59,7 +59,7 @@ class HiDreamFamily(FusedExpertsFamily):
 
     def pieces_of(self, name: str, layer: MoELayer) -> Iterator[Piece]:
         def mlp(up: Place, down: Place, file: str, module: nn.Module | None) -> Iterator[Piece]:
-            size, width, _ = module.shape  # type: ignore[union-attr, misc]
+            size, width, *_ = module.shape  # type: ignore[union-attr, misc]
             yield Piece(up, Place(f"{file}.w1.weight"), width)
             yield Piece(up._replace(first_row=width), Place(f"{file}.w3.weight"), width)
             yield Piece(down, Place(f"{file}.w2.weight"), size)
