@@ -10,6 +10,7 @@ from moediff.config.section import Fraction, Section, optional_key
 from moediff.errors import UserError, either
 
 ConditionKind = Literal["label", "text", "none"]  # What a network is conditioned on.
+SD_SCALING = 0.18215  # Stable Diffusion's. diffusers also saves it with any AutoencoderKL that sets none.
 
 
 class Kind(NamedTuple):
@@ -203,11 +204,15 @@ class DataConfig(BaseDataConfig):
 
 class VaeConfig(Section):
     path: Annotated[str, Field(min_length=1)] = "stabilityai/sd-vae-ft-mse"
-    """A diffusers `AutoencoderKL`, `AutoencoderTiny` or `AutoencoderKLQwenImage`: a folder or a Hub name."""
+    """A diffusers `AutoencoderKL`, `AutoencoderDC`, `AutoencoderTiny` or `AutoencoderKLQwenImage`: a folder
+    or a Hub name.
+    """
     subfolder: str | None = None
     """The VAE's folder inside `path`, such as `vae` in a pipeline."""
     scaling: PositiveFloat | None = None
-    """The model sees scaling × (latent − the VAE's shift − mean) / std. Default: the VAE's own."""
+    """The model sees scaling × (latent − the VAE's shift − mean) / std.
+    Default: the VAE's own, or 1 where [the std takes its place](2-train/data.md#autoencoders).
+    """
     latents_mean: tuple[float, ...] | None = None
     """The mean that is subtracted from each channel of a latent; `[]` for none.
     Default: the VAE's own; none with a cache made by the first release.
@@ -216,8 +221,21 @@ class VaeConfig(Section):
     """The std by which each channel of a latent is divided; `[]` for none.
     Default: the VAE's own; none with a cache made by the first release.
     """
+    statistics: Literal["measured"] | None = optional_key()
+    """`measured` takes an unset `latents_mean` and `latents_std` from the latents in the cache.
+    Default: they come from the VAE's config.
+    """
     fingerprint: str | None = None
     """Checksum of the VAE's weights. A different VAE is refused. Default: filled in."""
+
+    @model_validator(mode="after")
+    def _check_scaling(self) -> Self:
+        if self.statistics and self.scaling == SD_SCALING:
+            raise ValueError(
+                f"measured statistics give the latents a std of 1, which a scaling of {SD_SCALING} would "
+                "undo. Set vae.scaling=1"
+            )
+        return self
 
 
 class TextEncoderConfig(Section):

@@ -9,7 +9,7 @@ from typing import Any
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
-from moediff.config.section import flatten
+from moediff.config.section import flatten, validate
 from moediff.config.yaml_reading import as_first_release
 from moediff.convert.lora.files import NO_BASE, AdapterNotes, adapter_file_in
 from moediff.errors import UserError
@@ -30,7 +30,7 @@ def continuing(load: Load, report: Callable[[str], object]) -> Any:
     else:
         config = load([])
         stored = _stored_config(config)
-    return _with_own_data(_with_own_base(config, stored), stored)
+    return _with_own_scaling(_with_own_data(_with_own_base(config, stored), stored), stored)
 
 
 def with_named_base(values: dict[str, Any]) -> dict[str, Any]:
@@ -170,6 +170,20 @@ def _with_own_data(config: Any, stored: dict[str, Any]) -> Any:
     if path == recorded or not is_pinned_as(path, recorded):
         return config
     return config.model_copy(update={"data": config.data.model_copy(update={"path": recorded})})
+
+
+def _with_own_scaling(config: Any, stored: dict[str, Any]) -> Any:
+    """If the run normalises its latents, keep the scaling and any measured statistics that it began with.
+
+    A cache's statistics change when an image is fixed, and the default scaling was once another.
+    """
+    vae, recorded = getattr(config, "vae", None), stored.get("vae") or {}
+    if not (vae and recorded.get("latents_std")):
+        return config
+    keys = ["scaling", *(["latents_mean", "latents_std"] if vae.statistics else [])]
+    own = validate(type(vae), recorded)
+    kept = {key: getattr(own, key) for key in keys if getattr(vae, key) is None}
+    return config.model_copy(update={"vae": vae.model_copy(update=kept)})
 
 
 def _with_own_base(config: Any, stored: dict[str, Any]) -> Any:

@@ -48,6 +48,7 @@ class Start:
     # Opens the model that has the initial weights. A resumed run never calls it.
     open_weights: Callable[[], StoredModel] | None = None
     sets_classes: bool = False  # Whether the user has given `model.num_classes`.
+    chooses_vae: bool = False  # Whether the VAE is the user's choice, and not the stored model's.
 
     @property
     def constants(self) -> Mapping[str, Tensor]:
@@ -65,7 +66,8 @@ class Start:
             inherited = Saved(self.constants, (self.stored and self.stored.usage.text_encoder) or default)
             run = user_path(config.output_dir)
             text = TextSettings(config.text_encoder or default, config.sample.prompts, inherited, run)
-        opened = partial(TrainingData, self.network, config.data, getattr(config, "vae", None), text)
+        vae = getattr(config, "vae", None)
+        opened = partial(TrainingData, self.network, config.data, vae, text, chooses_vae=self.chooses_vae)
         return _as_the_run_began(opened, config) if config.data.buckets and text is None else opened()
 
     def with_classes(self, count: int) -> "Start":
@@ -123,10 +125,11 @@ def start(
     if network is None:
         network, settings = inherited_network(config, given, stored, is_resumed)
         config = with_model(config, network, settings)
+    chooses_vae = not (stored and stored.usage.vae) or "path" in given_keys(config, "vae")
     if hasattr(config, "objective"):
         config = with_encoder_commits(with_usage(config, inherited_by_new_run(config, network, stored)))
     weights = open_weights if config.init_from else None
-    return Start(config, network, stored, weights, "num_classes" in given)
+    return Start(config, network, stored, weights, "num_classes" in given, chooses_vae)
 
 
 def open_start(key: str, source: str, weights: WeightsName | None, trust_code: bool) -> StoredModel:

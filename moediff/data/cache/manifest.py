@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from moediff.checkpoint.manifest import NO_LATENT_STATISTICS
 from moediff.data.cache import version_1
 from moediff.data.cache.plan import Plan
+from moediff.data.cache.statistics import LatentStatistics
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.errors import UserError, explain_os_errors
 from moediff.files import json_checksum, replacing
@@ -45,6 +46,7 @@ class Manifest(BaseModel):
     index_crc32: int
     constants_crc32: int | None = None  # Only a cache with captions has constants.
     replaced: list[NonNegativeInt]  # The samples whose own file was unreadable.
+    statistics: LatentStatistics | None = None  # None for pixels, and if an earlier moediff made the cache.
 
 
 def write_json(path: Path, record: Plan | Manifest) -> None:
@@ -99,6 +101,24 @@ def stored_plan(folder: Path) -> Plan | None:
         if (folder / PLAN_FILE).exists():
             return read_json(folder / PLAN_FILE, Plan)
     return None
+
+
+def with_measured_statistics(folder: Path, vae: VaeConfig) -> VaeConfig:
+    """For `vae.statistics=measured`. Values that a resumed run or a stored model has brought are kept."""
+    if vae.latents_std == ():
+        raise UserError(
+            "vae.statistics is measured, but vae.latents_std is [] in the config or in the model that it "
+            "starts from. Remove vae.statistics, or set vae.latents_mean=null vae.latents_std=null."
+        )
+    filled: dict[str, object] = {"scaling": vae.scaling or 1.0}
+    if unset := {key for key in LatentStatistics.model_fields if getattr(vae, key) is None}:
+        if (measured := read_manifest(folder).statistics) is None:
+            raise UserError(
+                f"The cache {folder} has no statistics of latents. Repeat its `moediff cache` command, "
+                "which adds them without encoding the images again."
+            )
+        filled |= measured.model_dump(include=unset)
+    return vae.model_copy(update=filled)
 
 
 def continuing_cache(

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from moediff.config.loading import as_override
+from moediff.data.cache.statistics import LatentStatistics
 from moediff.data.config import VaeConfig
 from moediff.data.encoders.vae import Vae
 from moediff.data.shapes import Shape, Size, spell_shape
@@ -29,7 +30,7 @@ class VaeRecord(BaseModel):
         scaling = {key: getattr(vae, key) for key in ("scaling", "shift", "latents_mean", "latents_std")}
         return cls(**place, **scaling, fingerprint=vae.fingerprint())
 
-    def mismatch(self, vae: Vae | None) -> str | None:
+    def mismatch(self, vae: Vae | None, measured: LatentStatistics | None = None) -> str | None:
         overrides = f"{as_override('vae.path', self.path)} {as_override('vae.subfolder', self.subfolder)}"
         if vae is None:
             return f"holds latents, but the config has no vae section. Set {overrides}"
@@ -38,12 +39,16 @@ class VaeRecord(BaseModel):
                 f"was made with the VAE {self.path} (fingerprint {self.fingerprint}), and the one at "
                 f"vae.path has other weights ({vae.fingerprint()}). Set {overrides}"
             )
+        if self.shift != vae.shift:
+            return f"was made for a shift_factor of {self.shift}, not {vae.shift}. Set {overrides}"
+        # The moments are unscaled, so measured statistics suit the cache whatever it was made for.
+        used = LatentStatistics(latents_mean=vae.latents_mean, latents_std=vae.latents_std)
+        if vae.is_measured or used == measured:
+            return None
         if self.scaling != vae.scaling:
             return (
                 f"was made for a scaling of {self.scaling}, not {vae.scaling}. Set vae.scaling={self.scaling}"
             )
-        if self.shift != vae.shift:
-            return f"was made for a shift_factor of {self.shift}, not {vae.shift}. Set {overrides}"
         for key in "latents_mean", "latents_std":
             if (made := getattr(self, key)) != getattr(vae, key):
                 return f"was made for another {key}. Set {as_override(f'vae.{key}', made)}"
@@ -111,11 +116,13 @@ class Plan(BaseModel):
         """The size of one sample's moments and image."""
         return 4 * math.prod(self.moments_shape(bucket)) + math.prod(self.image_shape(bucket))
 
-    def mismatch(self, model: ModelInput, wants_buckets: bool) -> str | None:
+    def mismatch(
+        self, model: ModelInput, wants_buckets: bool, measured: LatentStatistics | None = None
+    ) -> str | None:
         """How the cached values differ from those that this network needs, and what to do about it."""
         if self.vae is None and model.vae is not None:
             return "was made with no VAE. Remove the vae section"
-        if self.vae is not None and (mismatch := self.vae.mismatch(model.vae)):
+        if self.vae is not None and (mismatch := self.vae.mismatch(model.vae, measured)):
             return mismatch
         if self.shape != model.shape:
             return (

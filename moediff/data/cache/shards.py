@@ -15,6 +15,7 @@ from moediff.data.cache import version_1
 from moediff.data.cache.manifest import MANIFEST_FILE, Manifest, StoredShard, write_json
 from moediff.data.cache.plan import Plan
 from moediff.data.cache.records import EncodedSample
+from moediff.data.cache.statistics import LatentStatistics
 from moediff.errors import explain_os_errors
 from moediff.files import flush_to_disk, replacing
 
@@ -57,7 +58,13 @@ def read_shard(folder: Path, plan: Plan, shard: int) -> Shard | None:
     return Shard(samples, is_outdated) if samples else None
 
 
-def finish_cache(folder: Path, plan: Plan, replaced: list[int], constants: bytes | None = None) -> None:
+def finish_cache(
+    folder: Path,
+    plan: Plan,
+    replaced: list[int],
+    constants: bytes | None = None,
+    statistics: LatentStatistics | None = None,
+) -> None:
     """Write the index, so that training need not open every shard to start, and then the manifest."""
     columns: dict[str, list[np.ndarray]] = {}
     shards = []
@@ -84,6 +91,7 @@ def finish_cache(folder: Path, plan: Plan, replaced: list[int], constants: bytes
         index_crc32=zlib.crc32(index),
         constants_crc32=None if constants is None else zlib.crc32(constants),
         replaced=sorted(replaced),
+        statistics=statistics,
     )
     write_json(folder / MANIFEST_FILE, manifest)
 

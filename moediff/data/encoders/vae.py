@@ -12,16 +12,17 @@ from torch import Tensor
 from moediff.checkpoint.checksums import weights_checksum
 from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors
 from moediff.checkpoint.weight_files import fetch_weights
-from moediff.data.config import VaeConfig
+from moediff.data.config import SD_SCALING, VaeConfig
 from moediff.data.shapes import Shape
-from moediff.errors import UserError, explanation
+from moediff.errors import UserError, either, explanation
 from moediff.files import read_json
 from moediff.hub import is_hub_name, open_encoder_repository
 
 logger = logging.getLogger(__name__)
 
-CLASSES = ("AutoencoderKL", "AutoencoderTiny", "AutoencoderKLQwenImage")
+CLASSES = ("AutoencoderKL", "AutoencoderDC", "AutoencoderTiny", "AutoencoderKLQwenImage")
 PIXELS_AT_ONCE = 2**21  # 32 images of 256×256, whose activations take a few GiB.
+USUAL_SIDE, USUAL_GRID = 256, 16  # The pixels and tokens along a side in ImageNet benchmarks, for advice.
 
 
 class Vae:
@@ -41,7 +42,8 @@ class Vae:
         self.latents_mean = _statistic(module, "latents_mean", latents_mean)
         self.latents_std = _statistic(module, "latents_std", latents_std)
         self.has_statistics = bool(self.latents_mean or self.latents_std)
-        self.is_tiny = type(module).__name__ == "AutoencoderTiny"
+        self.is_measured = False  # Whether the statistics were measured on a cache.
+        self.is_like_kl = "block_out_channels" in module.config  # diffusers' pipelines read this key.
         self.has_frames = _has_frames(module)
         if self.has_frames:
             self.downscale, self.image_channels = (
@@ -49,7 +51,7 @@ class Vae:
                 module.config.input_channels,
             )
         else:
-            levels = module.config["encoder_block_out_channels" if self.is_tiny else "block_out_channels"]
+            levels = module.config.get("encoder_block_out_channels") or module.config.block_out_channels
             self.downscale, self.image_channels = 2 ** (len(levels) - 1), module.config.in_channels
         self.channels = _latent_channels(module)
         self._fingerprint: str | None = None
@@ -57,18 +59,14 @@ class Vae:
 
     def image_shape(self, latent_shape: Shape) -> Shape:
         channels, height, width = latent_shape
-        if channels != self.channels:
-            raise UserError(
-                f"The VAE makes latents of {self.channels} channels, "
-                f"but model.in_channels is {channels}. Set it to match."
-            )
+        self._require_channels(channels)
         return self.image_channels, height * self.downscale, width * self.downscale
 
     def moments(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Images [B, C, H, W] in [-1, 1] → the unscaled mean and std of their latents."""
         outputs = [self._run(part, "encode") for part in images.split(self._batch_size(images.shape))]
-        if self.is_tiny:  # It is not variational.
-            mean = torch.cat([output.latents for output in outputs])
+        if "latent_dist" not in outputs[0]:  # It is not variational, and returns the latents alone.
+            mean = torch.cat([output[0] for output in outputs])
             return mean, torch.zeros_like(mean)
         parts = [output.latent_dist for output in outputs]
         mean, std = torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts])
@@ -91,8 +89,19 @@ class Vae:
         return latents + self.shift
 
     def decode(self, latents: Tensor) -> Tensor:
+        self._require_channels(latents.shape[1])
         parts = self.unscaled(latents).split(self._batch_size(latents.shape, self.downscale))
         return self._as_images(torch.cat([self._run(part, "decode").sample for part in parts]))
+
+    def scaling_for_new_model(self) -> float:
+        """A scaling_factor goes with a std only if the VAE's authors chose the two together.
+
+        Playground's 0.5 is such a choice. diffusers' default is none, and would leave a std of 0.18.
+        """
+        factor = float(self.module.config.get("scaling_factor", 1))
+        own_std = np.ravel(self.module.config.get("latents_std") or ())
+        is_chosen = factor != SD_SCALING and np.array_equal(own_std, self.latents_std)
+        return factor if is_chosen or not self.latents_std else 1.0
 
     def fingerprint(self) -> str:
         """A checksum of the weights, which stays the same when the VAE moves to another path."""
@@ -117,6 +126,16 @@ class Vae:
                 latents_mean=mean if applied else None, latents_std=std if applied else None
             )
         return self.module
+
+    def _require_channels(self, channels: int) -> None:
+        if channels != self.channels:
+            side = max(1, USUAL_SIDE // self.downscale)
+            sizes = f"model.input_size={side} model.patch_size={max(1, side // USUAL_GRID)}"
+            raise UserError(
+                f"The VAE makes latents of {self.channels} channels, but model.in_channels is {channels}.\n"
+                f"For a new model on images of {USUAL_SIDE} pixels, set model.in_channels={self.channels} "
+                f"{sizes} vae.scaling=null. A trained model needs the VAE that it was trained with."
+            )
 
     def _batch_size(self, shape: torch.Size, zoom: int = 1) -> int:
         return max(1, PIXELS_AT_ONCE // (shape[2] * shape[3] * zoom**2))
@@ -175,10 +194,32 @@ def _statistic(module: Any, name: str, given: Sequence[float] | None) -> tuple[f
     return tuple(values.tolist())
 
 
-def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
-    """The VAE, and `config` with its scaling, its fingerprint and any Hub commit filled in."""
+def _new_models_scaling(vae: Vae, given: float | None) -> float:
+    suitable = vae.scaling_for_new_model()
+    if given == SD_SCALING != suitable:  # The presets set it, and it stays when vae.path is overridden.
+        logger.warning(
+            "vae.scaling is %s, which is for Stable Diffusion's VAE. This one needs %s, "
+            "which a new run gets with vae.scaling=null.",
+            given,
+            suitable,
+        )
+    elif given is None and suitable != vae.scaling:
+        logger.info("The VAE's scaling_factor is not applied, as latents_std normalises the latents.")
+    return given or suitable
+
+
+def load_vae(config: VaeConfig, is_for_new_model: bool = False) -> tuple[Vae, VaeConfig]:
+    """The VAE, and `config` with its scaling, its fingerprint and any Hub commit filled in.
+
+    Unless it `is_for_new_model`, an unset scaling is the VAE's scaling_factor, as in diffusers' pipelines.
+    """
     import diffusers  # It is slow to import, and training on pixels does not need it.
 
+    if config.statistics and config.latents_std is None:
+        raise UserError(
+            "vae.statistics=measured takes the statistics from a cache. Make one with `moediff cache` and "
+            "train with data.kind=cache, or give vae.latents_mean and vae.latents_std."
+        )
     try:
         repository, subfolder = open_encoder_repository(config.path), config.subfolder or ""
         if not repository.fetch(PurePosixPath(subfolder, "config.json").as_posix()):
@@ -194,7 +235,7 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
     except Exception as error:  # diffusers and the hub report a missing model in many ways.
         raise UserError(
             f"Cannot load the VAE {config.path}. {explanation(error)}.\n"
-            "Set vae.path to the folder or the Hugging Face name of a diffusers AutoencoderKL."
+            f"Set vae.path to the folder or the Hugging Face name of a diffusers {either(CLASSES)}."
         ) from error
     if report["missing_keys"]:
         raise UserError(
@@ -202,6 +243,9 @@ def load_vae(config: VaeConfig) -> tuple[Vae, VaeConfig]:
         )
 
     vae = Vae(module, config.scaling, config.latents_mean, config.latents_std)
+    vae.is_measured = config.statistics == "measured"
+    if is_for_new_model:
+        vae.scaling = _new_models_scaling(vae, config.scaling)
     fingerprint = vae.fingerprint()
     if config.fingerprint not in (None, fingerprint):
         raise UserError(

@@ -15,6 +15,7 @@ from moediff.data.cache import version_1
 from moediff.data.cache.manifest import damaged, read_manifest
 from moediff.data.cache.records import Captions
 from moediff.data.cache.shards import CONSTANTS_FILE, INDEX_FILE, moments_checksum, shard_path
+from moediff.data.cache.statistics import LatentStatistics
 from moediff.data.config import DataConfig, TextEncoderConfig
 from moediff.data.source import ModelInput, Sample, Source, View, existing_path, one_bucket
 from moediff.data.workers import warn_once
@@ -29,7 +30,7 @@ class CacheSource(Source):
         self.folder = folder = existing_path(config)
         manifest = read_manifest(folder)
         self.plan = plan = manifest.plan
-        if mismatch := self._mismatch():
+        if mismatch := self._mismatch(manifest.statistics):
             raise self._refusal(mismatch)
         self.fingerprint = plan.fingerprint + ("" if config.repeats or not plan.repeats else " once each")
         self.num_classes, self.class_names = plan.num_classes, plan.class_names
@@ -152,7 +153,7 @@ class CacheSource(Source):
             finally:
                 os.close(descriptor)
 
-    def _mismatch(self) -> str | None:
+    def _mismatch(self, measured: LatentStatistics | None) -> str | None:
         """How the cache differs from what this run needs, and what to do about it."""
         plan, config, model = self.plan, self.config, self.model
         if model.condition == "label" and not plan.num_classes:
@@ -169,7 +170,7 @@ class CacheSource(Source):
             return "was made without mirrored images. Set data.flip=false"
         if config.prompt not in (None, plan.prompt):
             return "was made with other captions than data.prompt. Remove that key"
-        return plan.mismatch(model, config.buckets)
+        return plan.mismatch(model, config.buckets, measured)
 
     def _refusal(self, mismatch: str) -> UserError:
         return UserError(f"The cache {self.folder} {mismatch}, or make a new cache with `moediff cache`.")

@@ -33,6 +33,10 @@ def text_pipeline_parts(
         "only SDXL's pipeline applies a VAE's latents_mean and latents_std": vae is not None
         and vae.has_statistics
         and not applies_latent_statistics,
+        "they apply latents_mean and latents_std to 4 channels only": vae is not None
+        and vae.has_statistics
+        and vae.channels != 4,
+        "its VAE is no AutoencoderKL": vae is not None and not vae.is_like_kl,
         "its objective is not ddpm": not isinstance(objective, DdpmConfig),
         "its timesteps are fractions": isinstance(objective, DdpmConfig) and objective.time_input != "index",
     }

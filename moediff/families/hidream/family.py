@@ -88,6 +88,7 @@ def _write_pipeline(stored: StoredModel, folder: Path) -> None:
     def misfits(vae: Vae) -> dict[str, bool]:
         return {
             "its VAE has latents_mean or latents_std": vae.has_statistics,
+            "its VAE has no shift_factor": vae.module.config.get("shift_factor") is None,
             "its guidance is rescaled": stored.usage.sample.rescaled_patch is not None,
         }
 

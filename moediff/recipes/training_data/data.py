@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from moediff.config.layout import divisors
-from moediff.data.cache.manifest import continuing_cache
+from moediff.data.cache.manifest import continuing_cache, with_measured_statistics
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.data.detection import with_found_kind
 from moediff.data.encoders.vae import Vae, load_vae
 from moediff.data.shapes import Shape, spell_shape
-from moediff.data.source import ModelInput, View, open_source
+from moediff.data.source import ModelInput, View, existing_path, open_source
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.objective import Condition
 from moediff.errors import UserError, either
 from moediff.families.base.conditioning import Conditioning
 from moediff.families.base.family import Family
-from moediff.files import user_path
 from moediff.recipes.training_data.captions import CaptionInputs, TextSettings, caption_width
 from moediff.seeding import random_stream
 
@@ -36,16 +35,22 @@ class TrainingData:
         vae: VaeConfig | None,
         text: TextSettings | None = None,
         one_size: bool = False,
+        chooses_vae: bool = False,
     ) -> None:
-        """`text` matters only to a network that is conditioned on captions. `one_size` overrules buckets."""
+        """`text` matters only to a network that is conditioned on captions. `one_size` overrules buckets.
+
+        `chooses_vae` is true if the `vae` is the user's choice, and not that of a stored model.
+        """
         config, self.evidence = with_found_kind(config, network.condition)
         config.require_condition(network.condition)  # Before any encoder is loaded.
         self.vae: Vae | None = None
         self.config, reads_text = config, network.condition == "text"
         if vae and config.is_cache:
-            _, vae = continuing_cache(user_path(str(config.path)), config, vae)
+            folder = existing_path(config)
+            vae = with_measured_statistics(folder, vae) if vae.statistics else vae
+            _, vae = continuing_cache(folder, config, vae)
         # Synthetic latents stand for no images, so a timing run needs no download.
-        self.vae, loaded = load_vae(vae) if vae and config.kind != "synthetic" else (None, None)
+        self.vae, loaded = load_vae(vae, chooses_vae) if vae and config.kind != "synthetic" else (None, None)
         # The config's sections that opening the data has filled in, by name.
         self.resolved: dict[str, Any] = {"data": config} | ({"vae": loaded} if vae else {})
 

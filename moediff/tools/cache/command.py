@@ -4,15 +4,18 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moediff.config.loading import as_override
 from moediff.console import progress_bar
-from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache
+from moediff.data.cache.manifest import MANIFEST_FILE, continuing_cache, stored_plan
 from moediff.data.cache.plan import Plan
 from moediff.data.cache.shards import read_shard, write_shard
+from moediff.data.cache.statistics import ShardSums
+from moediff.data.config import VaeConfig
 from moediff.distributed.cluster import Cluster
 from moediff.engine.zero import internals
 from moediff.errors import UserError, explain_os_errors
@@ -45,10 +48,21 @@ def data_to_cache(config: Any, out: Path, trust_code: bool = False) -> TrainingD
             "The config has no vae section and its model brings no VAE, so there are no latents to store. "
             "Set vae.path, or train on the images."
         )
+    if (vae := getattr(start.config, "vae", None)) and vae.statistics:
+        start = replace(start, config=start.config.model_copy(update={"vae": _unmeasured(vae, out)}))
     opened = start.open_data()
     if opened.config.is_cache:
         raise UserError(f"{data.path} is a cache already. Set data.path to the images.")
     return opened
+
+
+def _unmeasured(vae: VaeConfig, out: Path) -> VaeConfig:
+    """Every cache measures its latents, so `vae.statistics` leaves the cache as it would be without it."""
+    keys = dict.fromkeys(("scaling", "latents_mean", "latents_std"))
+    with suppress(UserError, OSError):  # What is wrong with `out` is reported when it is claimed.
+        if (plan := stored_plan(out)) and plan.vae:
+            keys = plan.vae.model_dump(include=set(keys))
+    return vae.model_copy(update=keys | {"statistics": None})
 
 
 def make_cache(writer: CacheWriter, out: Path, cluster: Cluster) -> None:
@@ -73,9 +87,10 @@ def make_cache(writer: CacheWriter, out: Path, cluster: Cluster) -> None:
                     found = next(written, None)
                 replaced += [index for indices in cluster.gather(found or None) for index in indices]
                 _check_share(writer, replaced)
+        sums = [ShardSums(*one) for part in cluster.gather(writer.sums) for one in part]
         with cluster.together(), explain_os_errors(f"write {out}"):
             if cluster.is_main:
-                writer.finish(out, replaced)
+                writer.finish(out, replaced, sums)
     if replaced:
         logger.warning("%d unreadable file(s) were replaced. Fix them and repeat the command.", len(replaced))
     logger.info("The cache is complete. Train with data.kind=cache %s", as_override("data.path", out))
@@ -95,6 +110,7 @@ def _survey(out: Path, writer: CacheWriter, cluster: Cluster) -> _Survey:
                 mine.missing.append(shard)
                 continue
             mine.replaced.extend(replaced)
+            writer.sums.append(ShardSums.of(shard, samples))
             if stored.is_outdated:
                 mine.outdated.append(shard)
     columns = zip(*cluster.gather(list(mine)), strict=True)

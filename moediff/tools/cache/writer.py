@@ -15,6 +15,7 @@ from torch import Tensor
 from moediff.data.cache.plan import EncoderRecord, Plan, VaeRecord
 from moediff.data.cache.records import Captions, EncodedSample
 from moediff.data.cache.shards import finish_cache, write_shard
+from moediff.data.cache.statistics import LatentStatistics, ShardSums
 from moediff.data.encoders.vae import PIXELS_AT_ONCE
 from moediff.data.images import samples_to_bytes
 from moediff.data.source import Features, Sample, View, fit_length
@@ -60,6 +61,7 @@ class CacheWriter:
             raise UserError("With no VAE, the cache holds the images anyway. Leave out --images.")
         self.data, self.source, self.device = data, data.source, device
         self.plan = self._new_plan(with_images)
+        self.sums: list[ShardSums] = []  # Of the shards that this rank has written or found sound.
 
     def is_unreadable(self, index: int) -> bool:
         return self._read_one(index).was_replaced
@@ -81,12 +83,16 @@ class CacheWriter:
                     for group in groups:
                         encoded |= self._encode(group)
                 indices = self.plan.samples_of(shard)
-                write_shard(out, self.plan, shard, [encoded[index] for index in indices])
+                samples = [encoded[index] for index in indices]
+                write_shard(out, self.plan, shard, samples)
+                self.sums.append(ShardSums.of(shard, samples))
                 yield [index for index in indices if encoded[index].was_replaced]
 
-    def finish(self, out: Path, replaced: list[int]) -> None:
+    def finish(self, out: Path, replaced: list[int], sums: Sequence[ShardSums] = ()) -> None:
+        """`sums` are those of all ranks."""
         constants = {name: values.contiguous() for name, values in self.data.constants.items()}
-        finish_cache(out, self.plan, replaced, save(constants) if self.plan.encoder else None)
+        statistics = LatentStatistics.of(sums, self.plan.vae.shift) if self.plan.vae and sums else None
+        finish_cache(out, self.plan, replaced, save(constants) if self.plan.encoder else None, statistics)
 
     # Planning
 
