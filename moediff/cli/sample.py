@@ -19,6 +19,7 @@ RUN_SETTINGS = (
     "steps",
     "solver",
     "spacing",
+    "guidance_interval",
     "guided_channels",
     "shift",
     "eta",
@@ -88,7 +89,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=[],
         metavar="W",
-        help="classifier-free guidance scale; 1 turns it off, and several values make a sweep",
+        help="the guidance scale; 1 turns it off, and several values make a sweep",
+    )
+    settings.add_argument(
+        "--guidance-interval",
+        nargs=2,
+        type=float,
+        metavar=("LOW", "HIGH"),
+        help="apply guidance only at these noise levels, where 0 is the data and 1 is pure noise",
     )
     settings.add_argument(
         "--guided-channels", type=at_least(1), metavar="C", help="apply guidance only to the first C channels"
@@ -103,6 +111,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     settings.add_argument("--labels", choices=["cycle", "random"])
     settings.add_argument("--batch-size", type=at_least(1), help="images in one forward pass")
+    title = "autoguidance, in place of classifier-free guidance; --guidance is then 2 by default"
+    guides = parser.add_argument_group(title).add_mutually_exclusive_group()
+    guides.add_argument(
+        "--guide", metavar="PATH", help="a weaker model to guide by, in any form that RUN takes"
+    )
+    guides.add_argument(
+        "--autoguidance",
+        action="store_true",
+        help="guide by the run's checkpoint nearest to 1/16 of the steps",
+    )
     _add_adapter_arguments(parser.add_argument_group("for a run of conditional adapters"))
 
 
@@ -178,8 +196,9 @@ def run(arguments: argparse.Namespace) -> None:
     from moediff.distributed.cluster import join_ranks, sharing_work  # Slow to import.
     from moediff.inference.conditional.loading import Changes
     from moediff.inference.loading import OpenOptions
-    from moediff.tools.sampling.command import Request, sample
+    from moediff.tools.sampling.command import sample
     from moediff.tools.sampling.conditioned import ConditionRequest
+    from moediff.tools.sampling.request import Request
 
     request = Request(
         run=arguments.run,
@@ -194,6 +213,8 @@ def run(arguments: argparse.Namespace) -> None:
         overrides={key: getattr(arguments, key) for key in RUN_SETTINGS} | {"prompts": prompts},
         options=OpenOptions(arguments.vae, arguments.text_encoder, arguments.base, arguments.trust_code),
         shard=arguments.shard,
+        guide=arguments.guide,
+        autoguidance=arguments.autoguidance,
         classes=tuple(arguments.classes or ()),
         size=(arguments.height, arguments.width),
         conditions=ConditionRequest(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from moediff.config.limits import BatchSize, ImageSide
 from moediff.config.section import Section, optional_key, section_defaults
@@ -10,11 +10,16 @@ from moediff.errors import UserError, either
 
 TimestepSampler = Literal["logit_normal", "mode", "uniform"]
 SamplePrecision = Literal["fp32", "tf32", "bf16"]
-Solver = Literal["euler", "heun", "ddpm", "ddim", "lcm"]
+Solver = Literal["euler", "heun", "sde", "ddpm", "ddim", "lcm"]
+NoiseLevel = Annotated[float, Field(ge=0, le=1)]
+
+SCHEDULE_KEYS = ("num_train_timesteps", "beta_start", "beta_end", "beta_schedule")
 
 
 class BaseFlowConfig(Section):
-    solvers: ClassVar[tuple[Solver, ...]] = ("euler", "heun", "lcm")  # The first is the default.
+    solvers: ClassVar[tuple[Solver, ...]] = ("euler", "heun", "sde", "lcm")  # The first is the default.
+    # Beside `kind`, these keys say what the model's inputs and output mean. A guide must share them.
+    defining_keys: ClassVar[tuple[str, ...]] = ()
 
     timestep_sampler: TimestepSampler = "logit_normal"
     """How training draws a level u between 0 and 1."""
@@ -50,6 +55,8 @@ class BaseFlowConfig(Section):
 
 
 class FlowConfig(BaseFlowConfig):
+    defining_keys = ("num_train_timesteps",)
+
     kind: Literal["flow"] = "flow"
     """Rectified flow."""
     num_train_timesteps: PositiveInt = 1000
@@ -64,6 +71,7 @@ class DiffMoEFlowConfig(BaseFlowConfig):
 
 class DdpmConfig(Section):
     solvers: ClassVar[tuple[Solver, ...]] = ("ddpm", "ddim", "lcm")
+    defining_keys: ClassVar[tuple[str, ...]] = (*SCHEDULE_KEYS, "prediction", "time_input")
 
     kind: Literal["ddpm"] = "ddpm"
     """Diffusion in discrete steps."""
@@ -90,7 +98,7 @@ class DdpmConfig(Section):
 
     def scheduler_settings(self) -> dict[str, Any]:
         """This schedule and prediction as arguments of diffusers' schedulers."""
-        schedule = self.model_dump(include={"num_train_timesteps", "beta_start", "beta_end", "beta_schedule"})
+        schedule = self.model_dump(include=set(SCHEDULE_KEYS))
         return schedule | {"prediction_type": "epsilon" if self.prediction == "noise" else "v_prediction"}
 
     @model_validator(mode="after")
@@ -104,6 +112,7 @@ class DdpmConfig(Section):
 
 class EdmConfig(Section):
     solvers: ClassVar[tuple[Solver, ...]] = ("heun", "euler")
+    defining_keys: ClassVar[tuple[str, ...]] = ("sigma_data", "time_scale")
 
     kind: Literal["edm"] = "edm"
     """Diffusion in continuous σ (Karras et al.)."""
@@ -138,11 +147,17 @@ ObjectiveConfig = Annotated[
 
 class SampleConfig(Section):
     solver: Solver | None = None
-    """The solver must suit the objective. Default: `euler` for flow, `ddpm` for DDPM, `heun` for EDM."""
+    """The solver must suit the objective. Default: `euler` for flow, `ddpm` for DDPM, `heun` for EDM.
+    `sde` is SiT's stochastic sampler, for flows.
+    """
     steps: Annotated[int, Field(gt=0, le=100_000)] = 50
     """The solver's steps. `heun` runs the model twice in a step."""
     guidance: float = 1.0
     """The scale w of classifier-free guidance: v = v_null + w·(v_label − v_null). 1 turns it off."""
+    guidance_interval: tuple[NoiseLevel, NoiseLevel] | None = optional_key()
+    """`[low, high]`: apply guidance only at these noise levels, where 0 is the data and 1 is pure noise.
+    Default: at all levels.
+    """
     guided_channels: PositiveInt | None = None
     """Apply guidance to this many leading channels only. DiT's published figures use 3. Default: all."""
     rescaled_patch: PositiveInt | None = optional_key()
@@ -176,6 +191,22 @@ class SampleConfig(Section):
     batch_size: BatchSize = 128
     """The number of images that `moediff sample` generates at once."""
 
+    @field_validator("guidance_interval", mode="before")
+    @classmethod
+    def _require_pair(cls, interval: Any) -> Any:
+        if interval is not None and not (isinstance(interval, list | tuple) and len(interval) == 2):
+            raise ValueError(f"give two noise levels, such as [0, 0.7], not {interval!r}")
+        return interval
+
+    @field_validator("guidance_interval")
+    @classmethod
+    def _check_interval(cls, interval: tuple[float, float] | None) -> tuple[float, float] | None:
+        if interval and interval[0] >= interval[1]:
+            raise ValueError(
+                f"{interval[0]:g} is not below {interval[1]:g}. Give the lower noise level first"
+            )
+        return interval
+
     def require_fit(self, objective: ObjectiveConfig, channels: int, has_null_label: bool) -> None:
         """Like `check_against`, but raises a `UserError`, for callers outside a pydantic validator."""
         try:
@@ -205,6 +236,10 @@ class SampleConfig(Section):
             raise ValueError("The lcm solver uses the grid that it was distilled on. Remove the shift")
         if self.solver == "lcm" and self.clip:
             raise ValueError("The lcm solver does not clip. Set sample.clip to false")
+        if self.solver == "sde" and self.spacing != "even":
+            raise ValueError(f"The sde solver takes even steps. Set the spacing to even, not {self.spacing}")
+        if self.solver == "sde" and self.steps < 2:
+            raise ValueError("The sde solver samples in 2 steps or more, not 1")
         if self.eta and self.solver != "ddim" and not isinstance(objective, EdmConfig):
             raise ValueError(
                 f"eta is for the ddim solver and for objective.kind=edm. Set it to 0, not {self.eta}"

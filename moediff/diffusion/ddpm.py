@@ -34,6 +34,11 @@ class Ddpm(Objective):
     def time_at(self, level: float) -> float:
         return float(round(level * (self.total - 1)))
 
+    def flow_level(self, timestep: float) -> float:
+        index = round(timestep if self.config.time_input == "index" else timestep * self.total - 1)
+        signal, noise_std = math.sqrt(self.alpha_bar[index]), math.sqrt(1 - self.alpha_bar[index])
+        return noise_std / (signal + noise_std)
+
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         step = self.steps_at(time)
         return step.signal * data + step.noise_std * noise, self.timestep(time)

@@ -35,6 +35,10 @@ class Edm(Objective):
         sigma = level / (1 - level) if level < 1 else math.inf
         return min(max(sigma, self.config.sigma_min), self.config.sigma_max)
 
+    def flow_level(self, timestep: float) -> float:
+        sigma = math.exp(4 * timestep / self.config.time_scale)
+        return sigma / (1 + sigma)
+
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return self._inputs(data + per_sample(time) * noise, time)
 

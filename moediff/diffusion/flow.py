@@ -5,6 +5,7 @@ The time is the noise level σ: 0 at the data and 1 at pure noise.
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from moediff.diffusion.config import DiffMoEFlowConfig, FlowConfig, SampleConfig
 from moediff.diffusion.objective import AfterStep, Model, Objective, per_sample, unchanged
-from moediff.diffusion.solvers import ODE_SOLVERS
+from moediff.diffusion.solvers import ODE_SOLVERS, OdeSolver, euler_maruyama
 
 # The output layer starts at zero, where the gradient of a cosine is 1 over this floor on a pixel's norm.
 # torch's default of 1e-8 would overflow fp16.
 MIN_NORM = 1e-3
+LAST_SDE_LEVEL = 0.04  # SiT's sampler goes from here to the data in one step without noise.
 
 
 class Flow(Objective):
@@ -53,6 +55,10 @@ class Flow(Objective):
     def time_at(self, level: float) -> float:
         return level
 
+    def flow_level(self, timestep: float) -> float:
+        config = self.config
+        return timestep / config.num_train_timesteps if isinstance(config, FlowConfig) else 1 - timestep
+
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return torch.lerp(data, noise, per_sample(time)), self.timestep(time)
 
@@ -73,16 +79,19 @@ class Flow(Objective):
     ) -> Tensor:
         def velocity(x: Tensor, sigma: float) -> Tensor:
             time = torch.full((len(x),), sigma, dtype=torch.float32, device=x.device)
-            return self.sign * model(x, self.timestep(time))[:, : x.shape[1]]
+            return self.sign * model(x.float(), self.timestep(time))[:, : x.shape[1]]
 
-        solver = ODE_SOLVERS[settings.solver or self.config.solvers[0]]
-        shift = settings.shift or self.config.shift
-        levels = unshifted_levels(settings, shift, getattr(self.config, "num_train_timesteps", 1))
-        sigmas = [shift_level(level, shift) for level in levels]
-        x = next(noises)
-        for sigma, next_sigma in pairwise(sigmas):
+        x, shift = next(noises), settings.shift or self.config.shift
+        solver: OdeSolver
+        if settings.solver == "sde":
+            solver, x = partial(euler_maruyama, noises=noises), x.double()
+            levels = [*np.linspace(1, LAST_SDE_LEVEL, settings.steps).tolist(), 0]
+        else:
+            solver = ODE_SOLVERS[settings.solver or self.config.solvers[0]]
+            levels = unshifted_levels(settings, shift, getattr(self.config, "num_train_timesteps", 1))
+        for sigma, next_sigma in pairwise(shift_level(level, shift) for level in levels):
             x = after_step(solver(velocity, x, sigma, next_sigma))
-        return x
+        return x.float()
 
     def timestep(self, sigma: Tensor) -> Tensor:
         return self.config.num_train_timesteps * sigma if isinstance(self.config, FlowConfig) else 1 - sigma

@@ -1,6 +1,6 @@
-"""The interface of a diffusion objective, and classifier-free guidance."""
+"""The interface of a diffusion objective, and guidance."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -42,6 +42,9 @@ class Objective(Protocol):
     def time_at(self, level: float) -> float:
         """The time at a fixed noise `level`, which runs from 0 at the data to 1 at pure noise."""
 
+    def flow_level(self, timestep: float) -> float:
+        """The σ at which a flow has the same signal-to-noise ratio as at this time input of the model."""
+
     def model_inputs(self, data: Tensor, noise: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         """The model's input x [B, C, H, W] and its timestep input t [B].
 
@@ -72,20 +75,29 @@ def guided(
     null: Condition | None,
     settings: SampleConfig,
     in_one_batch: bool,
+    guide: ConditionedModel | None = None,
 ) -> Model:
-    """Classifier-free guidance (Ho and Salimans). Scale 1 is the conditional model, 0 the unconditional."""
+    """Classifier-free guidance (Ho and Salimans). Scale 1 is the conditional model, 0 the unconditional.
+
+    With a `guide` it is autoguidance (Karras et al. 2024): that weaker model, under the same condition,
+    takes the place of the unconditional one.
+    """
     if settings.guidance == 1:
         return lambda x, t: model(x, t, condition)
-    assert null is not None, "the config refuses guidance without a null condition"
 
-    def predict(x: Tensor, t: Tensor) -> Tensor:
+    def both_outputs(x: Tensor, t: Tensor) -> Sequence[Tensor]:
+        if guide:
+            return model(x, t, condition), guide(x, t, condition)
+        assert null is not None, "the config refuses guidance without a null condition"
         if in_one_batch:
             both = {name: torch.cat([values, null[name]]) for name, values in condition.items()}
-            conditional, unconditional = model(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
-        else:
-            conditional, unconditional = model(x, t, condition), model(x, t, null)
+            return model(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
+        return model(x, t, condition), model(x, t, null)
+
+    def predict(x: Tensor, t: Tensor) -> Tensor:
+        conditional, weaker = both_outputs(x, t)
         count = settings.guided_channels or x.shape[1]
-        mixed = torch.lerp(unconditional[:, :count], conditional[:, :count], settings.guidance)
+        mixed = torch.lerp(weaker[:, :count], conditional[:, :count], settings.guidance)
         if patch := settings.rescaled_patch:
             mixed = mixed * _patch_norms(conditional[:, :count], patch) / _patch_norms(mixed, patch)
         return torch.cat([mixed, conditional[:, count:]], dim=1)

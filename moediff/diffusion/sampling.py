@@ -3,7 +3,9 @@
 Each sample's noise and label depend on the seed and on its number, never on the batch size or rank count.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -19,6 +21,9 @@ from moediff.diffusion.flow import Flow
 from moediff.diffusion.objective import Condition, ConditionedModel, Objective, guided
 from moediff.seeding import random_stream
 
+logger = logging.getLogger(__name__)
+
+LEVEL_ROUNDING = 1e-6  # The model's time input is in fp32, which moves a level by less than this.
 OBJECTIVES: dict[str, Callable[[Any], Objective]] = {
     "flow": Flow,
     "diffmoe_flow": Flow,
@@ -63,13 +68,20 @@ def sample(
     config: ObjectiveConfig,
     settings: SampleConfig,
     steering: Steering | None = None,
+    guide: ConditionedModel | None = None,
 ) -> Tensor:
     objective, indices, times = make_objective(config), count(), list[Tensor]()
+    interval, has_met_interval = settings.guidance_interval, False
 
     def predict(x: Tensor, t: Tensor) -> Tensor:
+        nonlocal has_met_interval
         times.append(t[0])
+        # Only the time decides this, so all ranks of a sharded model make the same calls.
+        if interval and not _is_within(interval, objective.flow_level(float(t[0]))):
+            return model(x, t, condition)
+        has_met_interval = True
         now = settings.model_copy(update={"guidance": steering.guidance()}) if steering else settings
-        return guided(model, condition, null, now, objective.guides_in_one_batch)(x, t)
+        return guided(model, condition, null, now, objective.guides_in_one_batch, guide)(x, t)
 
     def after_step(x: Tensor) -> Tensor:
         start = times[0]  # Heun's solver also calls the model at the end of its step.
@@ -78,5 +90,23 @@ def sample(
 
     if settings.solver == "lcm":
         consistency = make_consistency(config, settings.grid_steps)
-        return sample_consistency(consistency, predict, noises, settings.steps, after_step)
-    return objective.sample(predict, noises, settings, after_step)
+        samples = sample_consistency(consistency, predict, noises, settings.steps, after_step)
+    else:
+        samples = objective.sample(predict, noises, settings, after_step)
+    if not has_met_interval and settings.guidance != 1:
+        _warn_once_of_missed_interval(interval, settings.steps)
+    return samples
+
+
+def _is_within(interval: tuple[float, float], level: float) -> bool:
+    """The guidance interval of Kynkäänniemi et al. (2024). Both ends belong to it."""
+    return interval[0] - LEVEL_ROUNDING <= level <= interval[1] + LEVEL_ROUNDING
+
+
+@cache
+def _warn_once_of_missed_interval(interval: tuple[float, float], steps: int) -> None:
+    logger.warning(
+        "None of the %d steps lies in the guidance interval from %g to %g, so the samples are not guided. "
+        "Widen it, or take more steps.",
+        *(steps, *interval),
+    )

@@ -1,9 +1,11 @@
 """Step rules for sampling. Each takes one step towards the data, and knows no network and no objective.
 
 `euler` and `heun` integrate an ODE in a continuous noise level σ, for flow and for EDM.
+`euler_maruyama` integrates a flow's SDE.
 `ancestral` and `ddim` step along a discrete chain, from whatever estimate of the data they are given.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -28,6 +30,17 @@ def heun(slope: Slope, x: Tensor, sigma: float, next_sigma: float) -> Tensor:
 
 
 ODE_SOLVERS: dict[str, OdeSolver] = {"euler": euler, "heun": heun}
+
+
+def euler_maruyama(
+    velocity: Slope, x: Tensor, sigma: float, next_sigma: float, noises: Iterator[Tensor]
+) -> Tensor:
+    """A step of the SDE that has a flow's marginals, with the diffusion 2σ (Ma et al. 2024, SiT).
+
+    The drift is v − σ·score, and the score is −(x + (1 − σ)·v) / σ. The step to σ = 0 adds no noise.
+    """
+    mean = x + (next_sigma - sigma) * (x + (2 - sigma) * velocity(x, sigma))
+    return mean + math.sqrt(2 * sigma * (sigma - next_sigma)) * next(noises) if next_sigma else mean
 
 
 class Estimate(NamedTuple):

@@ -1,5 +1,6 @@
 """`moediff export`: a trained model as a diffusers folder, or its adapter alone, with a model card."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from moediff.inference.loading import OpenOptions, is_export, open_model
 from moediff.inference.pipeline import pipeline_of
 from moediff.inference.prompt_pipeline import write_prompt_pipeline
 from moediff.output_folders import new_folder
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -65,6 +68,8 @@ def write_export(stored: StoredModel, folder: Path, kind: str) -> None:
     network = stored.network
     if exporter := network.exporters().get(kind):
         exporter(stored, folder)
+        if stored.usage.sample.guidance_interval and stored.usage.sample.guidance != 1:
+            logger.warning("diffusers' pipeline has no guidance interval, and guides at every noise level.")
         if kind == "pipeline":
             write_notes(stored, folder)
     elif kind == "pipeline" and network.uses_moediff_pipeline and network.condition == "text":

@@ -1,8 +1,9 @@
 """From noise to images: for previews, for `moediff sample` and for the pipeline alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -20,8 +21,10 @@ from moediff.diffusion.objective import Condition
 from moediff.diffusion.sampling import Steering, numbered_labels, numbered_noises, sample
 from moediff.distributed.device import tf32_matmuls
 from moediff.errors import UserError, either
-from moediff.families.base.conditioning import Conditioning, Forward
+from moediff.families.base.conditioning import Conditioning, Forward, Prediction
 from moediff.families.base.stored import StoredModel, Usage
+
+Denoiser = Callable[[Tensor, Tensor, Condition], Prediction]
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,15 @@ class ImageMaker:
     precision: SamplePrecision = field(default="fp32", kw_only=True)
     classes: Sequence[int] = field(default=(), kw_only=True)  # The labels to cycle through. If empty, all.
     negative: Condition | None = field(default=None, kw_only=True)  # For guidance, in place of the null one.
+    guide: Denoiser | None = field(default=None, kw_only=True)  # For autoguidance.
 
     def __post_init__(self) -> None:
-        self.settings.require_fit(self.objective, self.shape[0], self.conditioning.has_null)
+        self.settings.require_fit(
+            self.objective, self.shape[0], self.conditioning.has_null or bool(self.guide)
+        )
+
+    def denoise(self, x: Tensor, t: Tensor, condition: Condition) -> Prediction:
+        return self.conditioning.predict(self.model, x, t, condition)
 
     @property
     def prompts(self) -> Sequence[Any]:
@@ -102,13 +111,14 @@ class ImageMaker:
     ) -> Tensor:
         """Samples in the model's own space, before the VAE decodes them."""
 
-        def predict(x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        def output(denoise: Denoiser, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
             with computing_in(self.precision, self.device):  # The solver and the VAE stay in fp32.
-                return self.conditioning.predict(self.model, x, t, condition).sample.float()
+                return denoise(x, t, condition).sample.float()
 
         may_guide = self.settings.guidance != 1 or (steering and self.conditioning.has_null)
-        null = (self.negative or self.conditioning.null(condition)) if may_guide else None
-        return sample(predict, noises, condition, null, self.objective, self.settings, steering)
+        null = (self.negative or self.conditioning.null(condition)) if may_guide and not self.guide else None
+        model, guide = partial(output, self.denoise), partial(output, self.guide) if self.guide else None
+        return sample(model, noises, condition, null, self.objective, self.settings, steering, guide)
 
 
 def image_maker_of(stored: StoredModel, model: Forward, device: torch.device) -> ImageMaker:

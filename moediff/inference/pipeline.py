@@ -25,9 +25,9 @@ from moediff.files import user_path
 from moediff.hub import Repository, open_repository, with_revision
 from moediff.inference.callbacks import StepCallback
 from moediff.inference.class_names import find_label
-from moediff.inference.generation import ImageMaker, with_overrides
+from moediff.inference.generation import Denoiser, ImageMaker, with_overrides
 from moediff.inference.loading import EXPORT_FORMAT_VERSION, OpenOptions, check_export_version, open_model
-from moediff.inference.pipeline_base import PipelineBase
+from moediff.inference.pipeline_base import PipelineBase, Size
 from moediff.inference.prompt_pipeline import MoEDiffPromptPipeline
 from moediff.models.dit import DiT
 
@@ -107,6 +107,8 @@ class MoEDiffPipeline(PipelineBase):
         width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+        guide: "MoEDiffPipeline | None" = None,
         solver: str | None = None,
         seed: int | None = None,
         generator: torch.Generator | list[torch.Generator] | None = None,
@@ -119,6 +121,10 @@ class MoEDiffPipeline(PipelineBase):
 
         `height` and `width` count pixels, and each is the model's own by default.
 
+        Guidance applies only at the noise levels from `guidance_interval[0]` to `guidance_interval[1]`, where
+        1 is pure noise. `guide` is the pipeline of a weaker model, such as an early checkpoint. With it,
+        autoguidance replaces classifier-free guidance, and the default `guidance_scale` is 2.
+
         With `seed`, image i starts from the same noise as image i of `moediff sample`. Otherwise the noise
         comes from `generator`, or from torch's global one. `output_type` is `"pil"`, `"np"` or `"pt"` for
         floats in [0, 1], [N, H, W, C] or [N, C, H, W], or `"latent"` for the solver's result, undecoded.
@@ -127,9 +133,9 @@ class MoEDiffPipeline(PipelineBase):
         `latents` and `class_labels` that `callback_on_step_end_tensor_inputs` names. The tensors that it
         returns replace them.
         """
-        maker = image_maker(
-            self, {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
-        ).at_size(height, width, self.transformer.settings.patch_size)
+        maker = self._maker_for_call(
+            (height, width), num_inference_steps, guidance_scale, guidance_interval, guide, solver
+        )
         labels = [
             self._label(each)
             for each in ([class_labels] if isinstance(class_labels, int | str) else class_labels)
@@ -139,12 +145,29 @@ class MoEDiffPipeline(PipelineBase):
         callback = callback_on_step_end, callback_on_step_end_tensor_inputs
         return self._generate(maker, labels, seed, generator, output_type, return_dict, *callback)
 
+    def _own_maker(self, size: Size, overrides: dict[str, Any], guide: Denoiser | None) -> ImageMaker:
+        usage = validate(Usage, {"objective": self.config.objective, "sample": self.config.sample})
+        model, side = self.transformer.settings, usage.sample.image_size
+        statistics = {} if self.config.uses_latent_statistics else NO_LATENT_STATISTICS
+        maker = ImageMaker(
+            self.transformer,
+            LabelConditioning(model.num_classes, has_null=model.null_label is not None),
+            model.sample_shape,
+            None if self.vae is None else Vae(self.vae, **statistics),
+            usage.objective,
+            with_overrides(usage.sample, overrides),
+            self._execution_device,
+            guide=guide,
+        )
+        return maker.at_size(side, side, model.patch_size).at_size(*size, model.patch_size)
+
+    def _class_names(self) -> list[str]:
+        names = {int(number): name for number, name in self.config.id2label.items()}
+        return [names.get(number, str(number)) for number in range(max(names) + 1)] if names else []
+
     def _label(self, label: Any) -> int:
         if isinstance(label, str):
-            known, classes = self.config.id2label, self.transformer.settings.num_classes
-            names = {int(number): name for number, name in known.items()}
-            listed = [names.get(number, str(number)) for number in range(max(names) + 1)] if names else []
-            return find_label(label, listed, classes)
+            return find_label(label, self._class_names(), self.transformer.settings.num_classes)
         if not 0 <= operator.index(label) < (rows := self.transformer.label_embedding.num_embeddings):
             raise UserError(f"There is no label {label}: they run from 0 to {rows - 1}.")
         return operator.index(label)
@@ -179,19 +202,3 @@ def pipeline_of(stored: StoredModel, is_for_saving: bool = False) -> MoEDiffPipe
         uses_latent_statistics=bool(vae and vae.has_statistics),
         code_folders=code_folders() if stored.network.own_classes else (),
     )
-
-
-def image_maker(pipeline: MoEDiffPipeline, overrides: dict[str, Any]) -> ImageMaker:
-    usage = validate(Usage, {"objective": pipeline.config.objective, "sample": pipeline.config.sample})
-    model = pipeline.transformer.settings
-    statistics = {} if pipeline.config.uses_latent_statistics else NO_LATENT_STATISTICS
-    maker = ImageMaker(
-        pipeline.transformer,
-        LabelConditioning(model.num_classes, has_null=model.null_label is not None),
-        model.sample_shape,
-        None if pipeline.vae is None else Vae(pipeline.vae, **statistics),
-        usage.objective,
-        with_overrides(usage.sample, overrides),
-        pipeline._execution_device,
-    )
-    return maker.at_size(usage.sample.image_size, usage.sample.image_size, model.patch_size)

@@ -1,4 +1,4 @@
-"""What our pipelines for classes and for prompts share: noise, callbacks and the form of the output."""
+"""What our pipelines for classes and for prompts share: settings, noise, callbacks and the output's form."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,13 +11,16 @@ from PIL import Image
 from torch import Tensor
 
 from moediff.errors import UserError, either
+from moediff.inference.autoguidance import DEFAULT_SCALE, Candidate, require_guide_fit, weights_fingerprint
 from moediff.inference.callbacks import StepCallback, samples_with_callback
-from moediff.inference.generation import ImageMaker, as_images
+from moediff.inference.generation import Denoiser, ImageMaker, as_images
 
 OUTPUT_TYPES = ("pil", "np", "pt", "latent")
+Size = tuple[int | None, int | None]  # The height and width in pixels. None is the model's own.
 
 
 class PipelineBase(DiffusionPipeline):
+    transformer: Any
     model_cpu_offload_seq = "transformer->vae"
     _optional_components = ["vae"]  # noqa: RUF012
     # These describe the call in progress, under the names that diffusers' callbacks read and set.
@@ -34,6 +37,52 @@ class PipelineBase(DiffusionPipeline):
     @property
     def interrupt(self) -> bool:
         return self._interrupt
+
+    def _own_maker(self, size: Size, overrides: dict[str, Any], guide: Denoiser | None) -> ImageMaker:
+        """`overrides` replace the sampling settings that the pipeline stores."""
+        raise NotImplementedError
+
+    def _class_names(self) -> list[str]:
+        return []
+
+    def _maker_for_call(
+        self,
+        size: Size,
+        steps: int | None,
+        guidance: float | None,
+        interval: tuple[float, float] | None,
+        guide: "PipelineBase | None",
+        solver: str | None,
+    ) -> ImageMaker:
+        overrides = {"steps": steps, "guidance": guidance, "guidance_interval": interval, "solver": solver}
+        maker = (
+            self._own_maker(size, overrides, None) if guide is None else self._guided(size, overrides, guide)
+        )
+        if maker.settings.guidance == 1 and (interval is not None or guide is not None):
+            idle = "guidance_interval" if guide is None else "guide"
+            raise UserError(f"The guidance_scale is 1, so the {idle} would have no effect. Give another.")
+        return maker
+
+    def _guided(self, size: Size, overrides: dict[str, Any], guide: "PipelineBase") -> ImageMaker:
+        if not isinstance(guide, PipelineBase):
+            raise UserError(
+                f"guide should be a pipeline, but is a {type(guide).__name__}. Export the weaker model, and "
+                "open it with MoEDiffPipeline.from_pretrained."
+            )
+        device, dtype = self._execution_device, self.transformer.dtype
+        if (guide._execution_device, guide.transformer.dtype) != (device, dtype):
+            raise UserError(
+                f"The guide needs the pipeline's device and dtype. Call guide.to('{device}', {dtype})."
+            )
+        if overrides["guidance"] is None:
+            overrides = overrides | {"guidance": DEFAULT_SCALE}
+        weaker = guide._own_maker(size, {"steps": overrides["steps"]}, None)
+        maker = self._own_maker(size, overrides, weaker.denoise)
+        require_guide_fit(self._candidate(maker), guide._candidate(weaker), "The guide")
+        return maker
+
+    def _candidate(self, maker: ImageMaker) -> Candidate:
+        return Candidate(maker, self._class_names(), weights_fingerprint(self.transformer))
 
     def _generate(
         self,

@@ -20,8 +20,8 @@ from moediff.families.base.stored import StoredModel
 from moediff.families.base.text_conditioning import TextConditioning
 from moediff.files import write_json
 from moediff.inference.callbacks import StepCallback
-from moediff.inference.generation import image_maker_of, with_overrides
-from moediff.inference.pipeline_base import PipelineBase
+from moediff.inference.generation import Denoiser, ImageMaker, image_maker_of, with_overrides
+from moediff.inference.pipeline_base import PipelineBase, Size
 
 LOADING_OPTIONS = ("dtype", "torch_dtype", "token", "cache_dir", "local_files_only", "low_cpu_mem_usage")
 
@@ -32,7 +32,6 @@ class MoEDiffPromptPipeline(PipelineBase):
     As in `moediff sample`, the text encoder is loaded only for a prompt that the export has not stored.
     """
 
-    transformer: Any
     vae: AutoencoderKL | None
     _callback_tensor_inputs = ["latents", "prompt_embeds"]  # noqa: RUF012
 
@@ -68,6 +67,8 @@ class MoEDiffPromptPipeline(PipelineBase):
         width: int | None = None,
         num_inference_steps: int | None = None,
         guidance_scale: float | None = None,
+        guidance_interval: tuple[float, float] | None = None,
+        guide: "MoEDiffPromptPipeline | None" = None,
         solver: str | None = None,
         seed: int | None = None,
         generator: torch.Generator | list[torch.Generator] | None = None,
@@ -82,13 +83,11 @@ class MoEDiffPromptPipeline(PipelineBase):
         goes to an unconditional expert. A callback may replace `latents` and `prompt_embeds`.
         """
         prompts = _texts("prompt", prompt, 1)
-        overrides = {"steps": num_inference_steps, "guidance": guidance_scale, "solver": solver}
-        maker = replace(
-            self._maker,
-            model=self._denoise,
-            settings=with_overrides(self._maker.settings, overrides),
-            device=self._execution_device,
-        ).at_size(height, width, self._stored.network.patch_size)
+        if negative_prompt and guide is not None:
+            raise UserError("Guidance leads away from a negative_prompt or from a guide. Give only one.")
+        maker = self._maker_for_call(
+            (height, width), num_inference_steps, guidance_scale, guidance_interval, guide, solver
+        )
         if negative_prompt:
             negatives = _texts("negative_prompt", negative_prompt, len(prompts))
             if len(negatives) != len(prompts):
@@ -96,6 +95,11 @@ class MoEDiffPromptPipeline(PipelineBase):
             maker = replace(maker, negative=maker.conditioning.encode(negatives, maker.shape, maker.device))
         callback = callback_on_step_end, callback_on_step_end_tensor_inputs
         return self._generate(maker, prompts, seed, generator, output_type, return_dict, *callback)
+
+    def _own_maker(self, size: Size, overrides: dict[str, Any], guide: Denoiser | None) -> ImageMaker:
+        settings, device = with_overrides(self._maker.settings, overrides), self._execution_device
+        maker = replace(self._maker, model=self._denoise, settings=settings, device=device, guide=guide)
+        return maker.at_size(*size, self._stored.network.patch_size)
 
     def _denoise(self, x: torch.Tensor, **inputs: Any) -> Any:
         """The solver's values and the captions' features stay in fp32, whatever the weights' dtype."""

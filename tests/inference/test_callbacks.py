@@ -11,7 +11,7 @@ from moediff.errors import UserError
 from tests.support.vae import save_small_vae
 
 SOLVERS = [
-    *((kind, solver) for kind in ("flow", "diffmoe_flow") for solver in ("euler", "heun", "lcm")),
+    *((kind, solver) for kind in ("flow", "diffmoe_flow") for solver in ("euler", "heun", "sde", "lcm")),
     *(("ddpm", solver) for solver in ("ddpm", "ddim", "lcm")),
     *(("edm", solver) for solver in ("euler", "heun")),
 ]
@@ -28,7 +28,12 @@ def parts(tmp_path_factory):
 
 
 def pipeline_for(parts, kind="flow", solver="euler"):
-    settings = {"solver": solver, "steps": 4, "guidance": 2, "spacing": "leading"}
+    settings = {
+        "solver": solver,
+        "steps": 4,
+        "guidance": 2,
+        "spacing": "leading" if kind == "ddpm" else "even",
+    }
     return MoEDiffPipeline(*parts, {"kind": kind}, settings)
 
 

@@ -139,6 +139,14 @@ def log(caplog, monkeypatch):
     return caplog
 
 
+def test_a_guidance_interval_is_kept_for_moediff_and_reported_for_diffusers(bases, tmp_path, log):
+    write_text_pipeline(
+        changed(open_model(bases / "pixart"), sample={"guidance_interval": (0, 0.7)}), tmp_path
+    )
+    assert "guides at every noise level" in log.text
+    assert open_model(tmp_path).usage.sample.guidance_interval == (0, 0.7)
+
+
 def test_what_no_pipeline_can_hold_is_refused(bases, tmp_path):
     stored = open_model(bases / "pixart")
     sized = built_in_network(

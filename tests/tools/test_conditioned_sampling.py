@@ -254,6 +254,7 @@ def test_a_controlnet_acts_as_in_diffusers_pipeline(place, tmp_path):
         (["--scale=style=nan"], "lora_scale should be a finite number"),
         (["--encoder=struct=x"], "has no weights"),
         (["--scale=style=0", "--class=3"], "Use --prompt"),
+        (["--scale=style=0", "--guide={place}/base"], "takes no guide"),
     ],
 )
 def test_mistakes_in_sampling(place, tmp_path, capsys, arguments, message):

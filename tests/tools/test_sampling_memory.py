@@ -39,7 +39,7 @@ def models(tmp_path_factory):
         text = stored.usage.text_encoder.model_copy(update={"max_length": LENGTH})
         usage = stored.usage.model_copy(update={"sample": sample, "text_encoder": text})
         write_network(replace(stored, usage=usage), folder / f"small-{name}")
-    for name in "diffmoe", "promoe_tc":
+    for name in "diffmoe", "promoe_tc", "expert_choice":
         save_dit(folder / name, name)
     return folder
 
@@ -125,10 +125,12 @@ def test_a_model_that_cannot_fit_is_refused_before_it_is_read(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def cases():
+def cases(models):
     """Three ranks get batches of 2, 2 and 1, or leave the last rank or two without any."""
     yield "diffmoe", ["--num", "9"]
     yield "promoe_tc", ["--num", "1", "--precision", "bf16"]
+    guided = ["--guide", str(models / "diffmoe"), "--guidance-interval", "0", "0.7", "--solver", "sde"]
+    yield "expert_choice", ["--num", "7", *guided]
     yield "sd", [*PROMPTS, "--num", "3"]
     yield "pixart", [*PROMPTS, "--num", "7", "--guidance", "1"]
     for name in SAVERS:
@@ -137,7 +139,7 @@ def cases():
 
 def sample_sharded(models, folder):
     with join_ranks():
-        for name, options in cases():
+        for name, options in cases(models):
             assert main(command(models / name, folder / name, *options, "--shard")) == 0
 
 
@@ -146,7 +148,7 @@ def test_three_ranks_with_sharded_weights_draw_what_one_rank_draws(models, tmp_p
     with Ranks(3, tmp_path, sample_sharded, models, tmp_path / "sharded") as ranks:
         output = ranks.expect(0, 0, 0, timeout=300)
 
-    assert output.count("Each rank holds") == len(list(cases()))
-    for name, options in cases():
+    assert output.count("Each rank holds") == len(list(cases(models)))
+    for name, options in cases(models):
         assert main(command(models / name, tmp_path / name, *options)) == 0
         assert np.array_equal(images(tmp_path / "sharded" / name), images(tmp_path / name)), name

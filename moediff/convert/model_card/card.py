@@ -101,6 +101,7 @@ def _model_rows(stored: StoredModel, is_adapter: bool) -> Rows:
     if not network.is_denoiser:
         return rows
     shape = " × ".join(map(str, network.sample_shape))
+    interval = " at noise levels {:g} to {:g}".format(*levels) if (levels := sample.guidance_interval) else ""
     return rows | {
         "Generates": f"{'Latents' if usage.vae or stored.lacks_vae else 'Images'} of {shape}",
         "Conditioned on": CONDITIONS[network.condition],
@@ -108,7 +109,7 @@ def _model_rows(stored: StoredModel, is_adapter: bool) -> Rows:
         and f"{network.num_classes:,}" + (f": {_listed(stored.class_names)}" if stored.class_names else ""),
         "Objective": usage.objective.kind,
         "Sampling": f"{sample.solver or usage.objective.solvers[0]}, {sample.steps} steps, "
-        f"guidance {sample.guidance:g}",
+        f"guidance {sample.guidance:g}{interval}",
     }
 
 

@@ -41,7 +41,7 @@ def write_flow_pipeline(
     assert vae is not None
     assert usage.text_encoder is not None
     assert isinstance(objective, FlowConfig)
-    if usage.sample.solver == "heun":
+    if usage.sample.solver in ("heun", "sde"):
         logger.info("The pipeline samples by Euler's method, unlike the run.")
 
     shift = usage.sample.shift or objective.shift

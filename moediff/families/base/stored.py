@@ -60,14 +60,7 @@ class StoredModel:
         )
 
     def renamed_class(self, names: Sequence[str] | None) -> str | None:
-        """Describe the first label whose name in `names` differs from the model's, if there is one.
-
-        ImageNet's folders have WordNet ids and its published models have words, for the same classes.
-        """
-        for label, (was, now) in enumerate(zip(self.class_names or [], names or [], strict=False)):
-            if was != now and bool(WORDNET_ID.fullmatch(was)) == bool(WORDNET_ID.fullmatch(now)):
-                return f"class {label} was {was!r} and is now {now!r}"
-        return None
+        return renamed_class(self.class_names, names)
 
     def require_same_shapes(self, network: Family) -> None:
         """Refuse to start `network` from this model if a tensor that both have differs in shape."""
@@ -104,3 +97,14 @@ class StoredModel:
         sizes = sorted((name, math.prod(shape)) for name, shape in self.shapes.items())
         chunks = (chunk for name, size in sizes for chunk in read_chunks(self.read, name, size))
         return once_per_host(f"checksum of {self.origin}, {self.weights}", lambda: weights_checksum(chunks))
+
+
+def renamed_class(old: Sequence[str] | None, new: Sequence[str] | None) -> str | None:
+    """Describe the first label whose name differs between the two lists, if there is one.
+
+    ImageNet's folders have WordNet ids and its published models have words, for the same classes.
+    """
+    for label, (was, now) in enumerate(zip(old or [], new or [], strict=False)):
+        if was != now and bool(WORDNET_ID.fullmatch(was)) == bool(WORDNET_ID.fullmatch(now)):
+            return f"class {label} was {was!r} and is now {now!r}"
+    return None

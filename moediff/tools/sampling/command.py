@@ -1,73 +1,47 @@
 """`moediff sample`: on any number of ranks, resumably, for several checkpoints and guidance scales."""
 
 import gc
-import hashlib
 import logging
 import math
 import os
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch import nn
 
-from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, step_of
-from moediff.checkpoint.manifest import MANIFEST_FILE
-from moediff.checkpoint.reader import Checkpoint, RangeReader, reader_of
+from moediff.checkpoint.folders import find_checkpoint
+from moediff.checkpoint.reader import Checkpoint
 from moediff.console import console, progress_bar
 from moediff.convert.downloading import model_folder
 from moediff.convert.lora.files import is_adapter
-from moediff.diffusion.config import SamplePrecision
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.shared_folder import locking_together
 from moediff.engine.kernel_choice import Job, choose_kernel
-from moediff.errors import DamagedCheckpointError, UserError, either
+from moediff.errors import DamagedCheckpointError, UserError
 from moediff.families.base.recipe_model import RecipeModel
-from moediff.families.base.stored import StoredModel, WeightsName
-from moediff.hub import is_hub_name, open_repository
+from moediff.families.base.stored import StoredModel
+from moediff.hub import is_hub_name
+from moediff.inference.autoguidance import DEFAULT_SCALE, Candidate, weights_fingerprint
 from moediff.inference.class_names import find_label
 from moediff.inference.conditional.loading import open_adapted
 from moediff.inference.device_model import DeviceModel
 from moediff.inference.generation import ImageMaker, image_maker_of, with_overrides
-from moediff.inference.loading import OpenOptions, is_export, open_model
-from moediff.kernels.names import KernelName
+from moediff.inference.loading import is_export, open_model
 from moediff.kernels.selection import KernelModule, use_kernel
 from moediff.tools.sampling.conditioned import ConditionedMaker, ConditionRequest, conditioned_maker
 from moediff.tools.sampling.from_preview import PreviewMaker
+from moediff.tools.sampling.guide import open_guide
 from moediff.tools.sampling.memory import Turns, settle_sharding
+from moediff.tools.sampling.request import Request
 from moediff.tools.sampling.sample_folder import OWN_FILES, SampleFolder
+from moediff.tools.sampling.sources import find_sources
 
 logger = logging.getLogger(__name__)
 
 MAX_IMAGES = 1_000_000  # Their file names have six digits.
 KERNEL_FILE = "sampling-kernel.json"
-
-
-@dataclass(frozen=True)
-class Request:
-    run: str | Path
-    out: Path
-    num: int | None
-    seed: int
-    weights: WeightsName | None
-    precision: SamplePrecision
-    kernel: KernelName
-    checkpoints: list[int | Literal["all"]]  # Steps. If empty, the newest checkpoint.
-    guidances: list[float]  # If empty, the run's own scale.
-    overrides: dict[str, Any]  # Changes to the run's `sample` section.
-    options: OpenOptions
-    conditions: ConditionRequest
-    classes: Sequence[str] = ()  # Names or numbers. If empty, all classes.
-    size: tuple[int | None, int | None] = (None, None)  # Height and width in pixels, if not the model's.
-    shard: bool | None = None  # If None, the free memory decides.
-
-    @property
-    def is_sweep(self) -> bool:
-        return bool(self.checkpoints) or len(self.guidances) > 1
 
 
 def sample(request: Request, cluster: Cluster) -> None:
@@ -77,12 +51,12 @@ def sample(request: Request, cluster: Cluster) -> None:
     sources = None
     with cluster.together():
         if cluster.is_main:
-            sources = _sources(request)
+            sources = find_sources(request)
     (sources,), faults = cluster.gather(sources), []
     with locking_together(request.out, cluster, "--out", (KERNEL_FILE, *OWN_FILES)):
-        for source in sources:
+        for source, guide in sources:
             try:
-                _sample_from(source, request, cluster)
+                _sample_from(source, guide, request, cluster)
             except DamagedCheckpointError as error:  # A sweep goes on with its other checkpoints.
                 is_pruned = cluster.gather(not os.path.lexists(source))[0]
                 if is_pruned and "all" in request.checkpoints:
@@ -93,30 +67,7 @@ def sample(request: Request, cluster: Cluster) -> None:
         raise DamagedCheckpointError("\n".join(faults))
 
 
-def _sources(request: Request) -> list[str]:
-    """A name on the Hub gets its commit here, so that all ranks and all guidance scales see one model."""
-    repository = open_repository(request.run)
-    run = repository.folder
-    if not request.checkpoints:
-        if is_hub_name(repository.origin):
-            return [repository.origin]
-        return [str(run if is_export(run) or is_adapter(run) else find_checkpoint(run))]
-    repository.fetch(*repository.matching(f"checkpoints/*/{MANIFEST_FILE}"))
-    saved = {step_of(folder): folder for folder in list_checkpoints(run)}
-    if not saved:
-        raise UserError(f"--checkpoints needs a run with checkpoints, and {request.run} has none.")
-    steps = saved.keys() if "all" in request.checkpoints else dict.fromkeys(request.checkpoints)
-    if missing := [step for step in steps if step not in saved]:
-        raise UserError(
-            f"{request.run} has no checkpoint of step {missing[0]}. Steps that work: {either(saved)}."
-        )
-    folders = [saved[int(step)] for step in steps]
-    for folder in folders:
-        repository.fetch(*repository.matching(f"checkpoints/{folder.name}/rank-*"))
-    return list(map(str, folders))
-
-
-def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
+def _sample_from(source: str, guide_source: str | None, request: Request, cluster: Cluster) -> None:
     with cluster.together():
         stored, module, default, placed = _open(source, request, cluster)
         if request.shard and not placed:
@@ -135,7 +86,14 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
         if (sized := _at_size(default, request, stored, source)) is not default:
             default, model["shape"] = sized, sized.shape
             tokens = math.prod(sized.shape[1:]) // stored.network.patch_size**2
-        guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [None]
+        if cluster.is_main or guide_source:  # Otherwise only rank 0 needs it, to write the settings.
+            model["model"] = weights_fingerprint(module, stored.read if placed else None)
+        guide = None
+        if guide_source:
+            guided = Candidate(default, stored.class_names, model["model"])
+            guide = open_guide(guide_source, guided, request, cluster)
+            default, model["guide"] = replace(default, guide=guide.denoise), guide.record
+        guidances: list[Any] = list(dict.fromkeys(request.guidances)) or [DEFAULT_SCALE if guide else None]
         makers = [
             replace(
                 default,
@@ -145,6 +103,8 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             )
             for scale in guidances
         ]
+        if all(maker.settings.guidance == 1 for maker in makers):
+            _refuse_idle_options(request)
         asked = len(classes or request.overrides.get("prompts") or ())
         combinations = default.combinations if isinstance(default, ConditionedMaker) else 1
         num = request.num or makers[0].settings.num or asked * combinations or None
@@ -160,18 +120,16 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             logger.warning("%d images cannot show all %d classes or prompts. Raise --num.", num, asked)
         if isinstance(default, ConditionedMaker):
             model |= default.record()
-    if placed:
-        settle_sharding(placed, request.shard, cluster)
-    with cluster.together():
-        if cluster.is_main:  # No other rank writes the settings.
-            model["model"] = _fingerprint(module, stored.read if placed else reader_of(module.state_dict()))
-    turns = Turns(placed, default.conditioning) if placed else None
-    if any(isinstance(each, KernelModule) for each in module.modules()):
+    on_device = [each for each in (placed, guide.placed if guide else None) if each]
+    if on_device:
+        settle_sharding(on_device, request.shard, cluster)
+    turns = Turns(on_device, default.conditioning) if on_device else None
+    if ours := list(filter(_has_kernels, [module, guide.module] if guide else [module])):
         dtype = "bf16" if request.precision == "bf16" else "fp32"
         samples = min(num, makers[0].settings.batch_size)
-        job = Job(module, request.kernel, dtype, samples, tokens, has_backward=False)
+        job = Job(ours[0], request.kernel, dtype, samples, tokens, has_backward=False)
         kernel = choose_kernel(job, cluster, request.out / KERNEL_FILE)
-        use_kernel(module, kernel)
+        use_kernel(nn.ModuleList(ours), kernel)
         logger.info("Sampling in %s with the backend %s.", request.precision, kernel)
     elif request.kernel != "auto":
         raise UserError(f"The model of {source} has only torch's own layers. Leave out --kernel.")
@@ -193,6 +151,22 @@ def _sample_from(source: str, request: Request, cluster: Cluster) -> None:
             locking_together(folder.path, cluster, "--out", OWN_FILES) if request.is_sweep else nullcontext()
         ):
             _fill(folder, settings, maker, request.seed, cluster, turns)
+
+
+def _has_kernels(module: nn.Module) -> bool:
+    return any(isinstance(each, KernelModule) for each in module.modules())
+
+
+def _refuse_idle_options(request: Request) -> None:
+    given = {
+        "--guidance-interval": request.overrides.get("guidance_interval"),
+        "--guide": request.guide,
+        "--autoguidance": request.autoguidance,
+    }
+    if option := next(filter(given.get, given), None):
+        raise UserError(
+            f"The guidance scale is 1, so {option} would have no effect. Give another --guidance."
+        )
 
 
 def _at_size(maker: Any, request: Request, stored: StoredModel, source: str) -> Any:
@@ -267,7 +241,7 @@ def _fill(
 
     every = [range(start, min(start + size, num)) for start in starts]
     own = every[cluster.rank :: cluster.ranks]
-    is_sharded = turns is not None and turns.model.is_sharded
+    is_sharded = turns is not None and turns.is_sharded
 
     def prompts_of(numbers: range) -> list[Any]:
         return [maker.prompts[folder.labels[number]] for number in numbers]
@@ -291,12 +265,3 @@ def _fill(
             layout = maker.grid if isinstance(maker, ConditionedMaker) else None
             samples, grid = folder.pack(len(maker.classes or maker.prompts), layout)
             console.print(f"Samples: {samples}\nGrid: {grid}")
-
-
-def _fingerprint(model: nn.Module, read: RangeReader) -> str:
-    """Training changes every tensor, so a few values of each tell two models apart."""
-    digest = hashlib.sha256()
-    for name, values in sorted(model.state_dict().items()):
-        if isinstance(values, torch.Tensor) and values.numel():
-            digest.update(read(name, 0, min(values.numel(), 1024)).cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]

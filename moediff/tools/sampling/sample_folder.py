@@ -48,16 +48,13 @@ class SampleFolder:
             (self.path / "images").mkdir(exist_ok=True)
             present = self._present()
         if present or (self.path / "samples.npz").exists():
-            # A key that an older moediff did not write had its default then.
-            before = (
-                SampleConfig().model_dump(mode="json")
-                | {"precision": "fp32", "classes": []}
-                | json.loads(record.read_bytes())
-            )
+            # A key that is not written has its default: it is optional, or an older moediff lacked it.
+            defaults = SampleConfig().model_dump(mode="json") | {"precision": "fp32", "classes": []}
+            before, now = defaults | json.loads(record.read_bytes()), defaults | settings
             changes = [
-                f"{key} was {before.get(key)} and is now {value}"
-                for key, value in settings.items()
-                if before.get(key) != value
+                f"{key} was {before.get(key)} and is now {now.get(key)}"
+                for key in now | before
+                if before.get(key) != now.get(key)
             ]
             if changes:
                 raise UserError(
