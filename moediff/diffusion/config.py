@@ -147,8 +147,8 @@ ObjectiveConfig = Annotated[
 
 class SampleConfig(Section):
     solver: Solver | None = None
-    """The solver must suit the objective. Default: `euler` for flow, `ddpm` for DDPM, `heun` for EDM.
-    `sde` is SiT's stochastic sampler, for flows.
+    """The solver must suit the objective. `sde` is SiT's stochastic sampler, for flows.
+    Default: `euler` for flow, `ddpm` for DDPM, `heun` for EDM.
     """
     steps: Annotated[int, Field(gt=0, le=100_000)] = 50
     """The solver's steps. `heun` runs the model twice in a step."""
