@@ -121,7 +121,7 @@ def test_a_faulty_kernel_is_reported_recorded_and_not_timed(tmp_path):
     checked = findings("kernels", 1, tmp_path, with_a_racy_kernel, exits=1)
     assert "Traceback" not in (tmp_path / "rank-0.log").read_text()
     assert "- triton FAILS: top-2 at width 208, GELU, torch.bfloat16: the output changes from" in checked
-    assert "- grouped_mm passes: 20 trials" in checked
+    assert "- grouped_mm passes: 23 trials" in checked
     assert "- megablocks is not available" in checked
 
     timed = findings("layers", 1, tmp_path, with_a_racy_kernel)
