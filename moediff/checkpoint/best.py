@@ -8,13 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from moediff.checkpoint.folders import SCORE_FILE, checkpoint_folder, list_checkpoints, step_of
+from moediff.checkpoint.folders import BEST_LINK, SCORE_FILE, checkpoint_folder, list_checkpoints, step_of
 from moediff.errors import UserError
 from moediff.files import write_json
 
 logger = logging.getLogger(__name__)
-
-BEST_LINK = "best"
 
 
 class Score(BaseModel):

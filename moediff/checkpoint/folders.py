@@ -17,6 +17,7 @@ from moediff.files import is_stray
 logger = logging.getLogger(__name__)
 
 UNFINISHED_SUFFIX = ".partial"
+BEST_LINK = "best"
 SCORE_FILE = "score.json"
 OWN_FILE = re.compile(r"manifest\.json|score\.json|rank-\d+\.safetensors")
 
@@ -53,7 +54,10 @@ def _by_step(parent: Path) -> list[Path]:
 def find_checkpoint(path: Path) -> Path:
     """`path` itself if it is a checkpoint, or the newest one of the run at `path`."""
     if not path.exists():
-        raise UserError(f"{path} does not exist. Give the folder of a run or of a checkpoint.")
+        hint = " A run has that link once eval.every has scored a step." if path.name == BEST_LINK else ""
+        raise UserError(f"{path} does not exist.{hint} Give the folder of a run or of a checkpoint.")
+    if path.name == BEST_LINK and path.is_symlink():  # A run that is still training may move the link.
+        path = path.resolve()
     if (path / MANIFEST_FILE).exists() or any(path.glob("rank-*.safetensors")):
         return path
     if checkpoints := list_checkpoints(path):

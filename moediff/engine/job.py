@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
-from moediff.checkpoint.weight_writer import EVERYTHING, Share
 from moediff.config.layout import Layout
 from moediff.config.schema import RunConfig
-from moediff.convert.export_notes import write_network
 from moediff.data.stream import Batch, Example, Examples
 from moediff.distributed.cluster import Cluster
 from moediff.engine.models import Models
@@ -21,7 +19,7 @@ from moediff.engine.recipe_outputs import Preview, as_preview, named_values
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.families.base.stored import WeightsName
-from moediff.inference.loading import OpenOptions, open_model
+from moediff.inference.loading import OpenOptions
 from moediff.kernels.names import KernelName
 from moediff.moe.context import RoutingContext
 
@@ -62,12 +60,6 @@ class Scorer(Protocol):
         """The score of those samples, the same on all ranks. Lower is better."""
 
 
-def write_whole_snapshot(
-    checkpoint: Path, weights: WeightsName, folder: Path, share: Share = EVERYTHING
-) -> None:
-    write_network(open_model(checkpoint, weights, OWN_CHECKPOINT), folder, share)
-
-
 @dataclass(kw_only=True)
 class TrainingJob:
     """All that the engine needs from a recipe, so that it knows no recipe or family by name.
@@ -92,7 +84,8 @@ class TrainingJob:
     # The frozen weights, if a resumed run can have them without opening `init_from`.
     frozen_weights: Callable[[], RangeReader] | None = None
     frozen_models: Mapping[str, FrozenSource] = field(default_factory=dict)  # Such as a teacher.
-    write_snapshot: Callable[[Path, WeightsName, Path], None] = write_whole_snapshot
+    # How rank 0 alone writes a snapshot that is not the whole network, such as an adapter.
+    write_snapshot: Callable[[Path, WeightsName, Path], None] | None = None
     forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
     open_scorer: Callable[[Cluster, Path], Scorer] | None = None  # All ranks call it with the run folder.
     workers: int = 0  # Loader processes for each rank.
@@ -153,11 +146,6 @@ class TrainingJob:
 
     def preview(self, models: Models) -> Preview | None:
         return as_preview(self.recipe.preview(models.handle))
-
-    @property
-    def shares_snapshots(self) -> bool:
-        """Whether all ranks write a snapshot. An adapter is small, and a user's model is opened whole."""
-        return self.network.is_built_in and self.write_snapshot is write_whole_snapshot
 
     def _context(self, routing: RoutingContext) -> RoutingContext:
         return routing if self.follows_routing_schedule else replace(routing, step=None)

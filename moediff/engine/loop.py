@@ -17,7 +17,7 @@ from moediff.engine.job import TrainingJob
 from moediff.engine.kernel_choice import RECORD_FILE, choose_kernel, training_job
 from moediff.engine.monitor.diagnosis import diagnose_step
 from moediff.engine.monitor.log import logging_to, never_fatal
-from moediff.engine.monitor.metrics import Speedometer, compute_metrics, step_metrics
+from moediff.engine.monitor.metrics import Speedometer, compute_metrics, size_metrics, step_metrics
 from moediff.engine.monitor.profiling import Profiler
 from moediff.engine.monitor.scoring import Scoring, open_scorer, score_metrics
 from moediff.engine.monitor.setup_report import report_memory, report_setup
@@ -54,14 +54,18 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
                 stack.enter_context(logging_to(run))
                 if job.base_folder:
                     protect_base(job.base_folder, run)
-        kernel = choose_kernel(training_job(job, plan), cluster, run / RECORD_FILE)
+        logger.info("Choosing the kernel backend, and compiling it on first use…")
+        outline = training_job(job, plan)
+        sizes, kernel = size_metrics(outline.model), choose_kernel(outline, cluster, run / RECORD_FILE)
         report_setup(job, plan, cluster, kernel)
         scorer = open_scorer(job, cluster, run)
         eval_settings = scorer.settings if scorer else None
 
+        logger.info("Building the model and the optimizer…")
         trainer = Trainer(job, plan, cluster)
         for model in (trainer.model, *trainer.companions):
             use_kernel(model.module, kernel)
+        logger.info("Loading the weights…")
         load_starting_state(trainer, run)
         job.forget_initial_weights()
         if snapshot_is_due(trainer):  # A crash may have come between the checkpoint and its snapshot.
@@ -78,13 +82,14 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
             with cluster.together():
                 if cluster.is_main:
                     write_status(run, "running")
-                    tracker = stack.enter_context(Tracker(run, config, trainer.timetable, step))
+                    tracker = stack.enter_context(Tracker(run, trainer, sizes))
             if cluster.is_main and config.train.profile:
                 profiler = stack.enter_context(closing(Profiler(run, step, trainer.timetable.steps)))
             saver = stack.enter_context(closing(Saver(trainer, run, eval_settings)))
             batches = stack.enter_context(closing(trainer.batches()))
             internals.set_timeout(config.parallel.timeout_seconds)
             loop = _Loop(trainer, batches, saver, requests, Speedometer(trainer), tracker, profiler, scoring)
+            logger.info("Training from step %d to %d…", step, trainer.timetable.steps)
             request = loop.run()
             report_memory(trainer)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
+from moediff.checkpoint.folders import BEST_LINK, find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, read_manifest
 from moediff.config.dotted import require_trust
 from moediff.config.section import flatten, validate
@@ -190,7 +190,8 @@ def _with_own_base(config: Any, stored: dict[str, Any]) -> Any:
     """If `base.path` is a run that has been trained further, keep the checkpoint that this run began with."""
     if not (hasattr(config, "base") and stored.get("base")):
         return config
-    recorded = Path(stored["base"]["path"])
-    if recorded not in map(Path.resolve, list_checkpoints(user_path(config.base.path))):
+    recorded, named = Path(stored["base"]["path"]), user_path(config.base.path)
+    run = named.parent if named.name == BEST_LINK and named.is_symlink() else named
+    if recorded not in map(Path.resolve, list_checkpoints(run)):
         return config
     return config.model_copy(update={"base": config.base.model_copy(update={"path": str(recorded)})})

@@ -16,6 +16,7 @@ from moediff.checkpoint.folders import find_checkpoint
 from moediff.checkpoint.reader import Checkpoint
 from moediff.cli.main import main
 from moediff.engine.job import job_of
+from moediff.engine.saving.snapshots import write_whole_snapshot
 from moediff.errors import UserError
 from moediff.inference.generation import image_maker_of
 from moediff.inference.loading import open_model
@@ -188,9 +189,8 @@ def test_what_peft_cannot_load_is_refused(folder, tmp_path, capsys, name, reason
 def test_a_snapshot_is_the_adapter_or_if_peft_cannot_hold_that_the_merged_model(folder, tmp_path):
     files = {"moe-plain": "adapter_model.safetensors", "moe-dora": "diffusion_pytorch_model.safetensors"}
     for name, file in files.items():
-        job_of(recipe_for(folder, name)).write_snapshot(
-            find_checkpoint(folder / name), "live", tmp_path / name
-        )
+        write = job_of(recipe_for(folder, name)).write_snapshot or write_whole_snapshot
+        write(find_checkpoint(folder / name), "live", tmp_path / name)
         assert [path.name for path in (tmp_path / name).glob("*.safetensors")] == [file]
 
 

@@ -98,6 +98,8 @@ def test_a_sweep_makes_one_table_and_reads_the_reference_once(tiny, capsys, monk
     assert content["network"]["name"] == f"DINOv2 {tiny}"
     assert f"Features: DINOv2 {tiny} (SHA-256 {content['network']['sha256'][:8]}" in table
     assert f"| [red]/step-00000001-guidance-1/samples.npz |     70 | {expected:9.2f} |" in table
+    assert [row.endswith("| best |") for row in table.splitlines() if "[red]" in row] == [False, True]
+    assert content["best"] == same["path"]
 
 
 def test_sets_before_a_damaged_one_keep_their_scores(tiny, capsys):

@@ -12,6 +12,7 @@ from moediff.tools.evaluation.statistics import (
     RunningGaussian,
     RunningInceptionScore,
     frechet_distance,
+    quick_frechet_distance,
 )
 
 
@@ -125,3 +126,12 @@ def test_a_point_on_the_rim_is_inside():
 def test_a_collapsed_model_is_precise_and_recalls_only_what_it_copies():
     reference = np.random.default_rng(0).normal(size=(40, 300)).astype(np.float32)
     assert precision_recall(reference[:20].repeat(5, axis=0), reference, block=7) == (1, 0.5)
+
+
+@pytest.mark.parametrize("counts", [(200, 200), (10, 200), (200, 10), (10, 20)])
+def test_the_quick_distance_agrees_also_with_fewer_rows_than_features(counts):
+    random, gaussians = np.random.default_rng(0), []
+    for count in counts:
+        rows = torch.from_numpy(random.standard_normal((count, 64)) * np.logspace(0, -3, 64))
+        gaussians.append(Gaussian(rows.mean(0), rows.T.cov()))
+    assert quick_frechet_distance(*gaussians) == pytest.approx(frechet_distance(*gaussians), rel=1e-5)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from moediff import load_model
 from moediff.checkpoint.writer import Piece
 from moediff.cli.main import main
 from moediff.tools.importing.run_folder import write_run
@@ -123,6 +124,49 @@ def test_a_browser_shows_the_page_without_a_complaint(odd_page, tmp_path, width)
     )
     assert f"shown={len(Page(odd_page.read_text()).images)} broken=0 overflow=0" in output
     assert "CONSOLE" not in output  # Where a request would show, as the page's policy refuses it.
+
+
+def scored(distances, flops, teacher=0, **settings):
+    """A score every 100 steps, each of which costs `flops`."""
+    return [
+        {
+            "step": 100 * number,
+            "grad_norm": 1 / number,
+            "eval/frechet_distance": distance,
+            "eval/settings": {"features": "pixels", "samples": 64} | settings,
+            "compute/model_flops": flops * number,
+            "compute/teacher_flops": teacher * number,
+            "compute/parameters": 5000,
+            "compute/active_parameters": 2000,
+            "speed/images_per_second": 10.0 * number,
+        }
+        for number, distance in enumerate(distances, 1)
+    ]
+
+
+def test_runs_are_compared_on_the_cost_of_each_others_best_score(tmp_path):
+    slow = write_metrics(tmp_path / "slow", scored([9, 7, 5, 4, 4.5], 1e12))
+    fast = write_metrics(tmp_path / "fast", scored([6, 4, 3], 5e11, teacher=2e12))
+    other = write_metrics(tmp_path / "other", scored([1], 1e12, samples=32))
+    page = report(tmp_path / "report.html", slow, fast, other, save_run(tmp_path / "old", "dense"))
+    assert page.tables["step"] == [
+        ["Run", "slow: 4", "fast: 3"],
+        ["slow", "400", "not reached"],
+        ["fast", "200 (0.50×)", "300"],
+    ]
+    assert page.table("model_flops")["fast"]["slow: 4"] == "1e+12 (0.25×)"
+    assert page.table("total_flops")["fast"]["slow: 4"] == "5e+12 (1.25×)"
+    old = sum(each.numel() for each in load_model(tmp_path / "old").parameters())
+    for text in (
+        "different eval settings (samples), and cannot be compared",
+        "No score is logged for old.",
+        "Parameters 5,000, 2,000 active Compute 1.5e+12 FLOPs, and 6e+12 in the teacher",
+        "Throughput 30.0 images/s Best score 4 at step 400",
+        f"Parameters {old:,}",
+    ):
+        assert text in page.text
+    counts = {"Fréchet distance against": 3 + 2, "Images per second": 1, "Gradient norm": 1}
+    assert {title: len(page.decoded(title)) for title in counts} == counts
 
 
 def test_a_long_series_is_thinned_to_the_means_of_its_stretches():

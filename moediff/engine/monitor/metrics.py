@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 from moediff.distributed.cards import find_card
 from moediff.distributed.device import hardware_name, peak_memory
+from moediff.engine.metric_names import ACTIVE_PARAMETERS, MODEL_FLOPS, PARAMETERS, TEACHER_FLOPS, THROUGHPUT
 from moediff.engine.trainer import StepResult, Trainer
+from moediff.models.extra_losses import PREFIX as EXTRA_LOSSES
+from moediff.moe.counting import active_parameters
 
 Metrics = dict[str, Any]  # Floats, a list of them for each layer's load, and the settings of a score.
-
-DISTANCE, SETTINGS = "eval/frechet_distance", "eval/settings"
 
 SPEED_WINDOW_STEPS = 50
 
@@ -40,15 +43,22 @@ def step_metrics(result: StepResult) -> Metrics:
     return metrics
 
 
+def size_metrics(model: nn.Module) -> Metrics:
+    """For a model that is not sharded yet. What only a loss uses, such as a projector, is left out."""
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    extra = sum(size for name, size in sizes.items() if name.startswith(EXTRA_LOSSES))
+    return {PARAMETERS: sum(sizes.values()) - extra, ACTIVE_PARAMETERS: active_parameters(model) - extra}
+
+
 def compute_metrics(trainer: Trainer) -> Metrics:
     """The FLOPs of all updates so far. There are none for a recipe whose cost is unknown."""
     model, teacher = trainer.job.compute_after(trainer.progress.step)
     batch = float(trainer.layout.global_batch)
-    return {"compute/model_flops": batch * model, "compute/teacher_flops": batch * teacher} if model else {}
+    return {MODEL_FLOPS: batch * model, TEACHER_FLOPS: batch * teacher} if model else {}
 
 
 class Speedometer:
-    """Measures throughput over the last steps, including the saves, previews and validation between them."""
+    """Measures throughput over the last steps, with the saves, previews and held-out losses between them."""
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.waited = trainer, 0.0
@@ -86,7 +96,7 @@ class Speedometer:
         own |= {f"memory/{place}_mib": size / 2**20 for place, size in peak_memory(cluster.device).items()}
         ranks = cluster.gather(own)
         return {
-            "speed/images_per_second": images_per_second,
+            THROUGHPUT: images_per_second,
             **({"speed/tflops": tflops} if tflops else {}),
             **({"speed/mfu": tflops / self.peak_tflops} if tflops and self.peak_tflops else {}),
             **{name: max(rank[name] for rank in ranks) for name in own},

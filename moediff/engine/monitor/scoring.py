@@ -6,9 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from moediff.checkpoint.best import Score, best_step, require_free_link, stored_scores
+from moediff.checkpoint.folders import BEST_LINK
 from moediff.distributed.cluster import Cluster
 from moediff.engine.job import Scorer, TrainingJob
-from moediff.engine.monitor.metrics import DISTANCE, SETTINGS, Metrics
+from moediff.engine.metric_names import DISTANCE, SETTINGS
+from moediff.engine.monitor.metrics import Metrics
 from moediff.engine.stopping import StopRequest, StopRequests
 from moediff.engine.trainer import Trainer
 from moediff.errors import UserError
@@ -28,6 +30,7 @@ def open_scorer(job: TrainingJob, cluster: Cluster, run: Path) -> Scorer | None:
     with cluster.together():
         if cluster.is_main:
             require_free_link(run)
+    logger.info("Opening the reference and loading the feature network…")
     return job.open_scorer(cluster, run)
 
 
@@ -49,7 +52,7 @@ class Scoring:
                 logger.warning(
                     "The eval settings have changed, so new scores are not compared with earlier ones. "
                     "The next score replaces %s; checkpoint.keep_steps can keep that checkpoint.",
-                    run / "best",
+                    run / BEST_LINK,
                 )
             state = [trainer.progress.step in scores, None if best is None else (scores[best].distance, best)]
         has_score, best_so_far = cluster.gather(state)[0]
@@ -67,6 +70,7 @@ class Scoring:
     def measure(self) -> Score | None:
         """The present step's score, or None if the job is about to be killed and must save first."""
         trainer, step, started = self.trainer, self.trainer.progress.step, time.monotonic()
+        logger.info("Sampling %s images to score step %d…", f"{trainer.config.eval.samples:,}", step)
         trainer.seed_globals(0, "eval")
         with trainer.evaluating(), closing(self.scorer.rounds(trainer.models, trainer.layout)) as rounds:
             for _ in rounds:

@@ -12,12 +12,13 @@ from PIL.PngImagePlugin import PngInfo
 
 from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
-from moediff.config.timetable import Timetable
 from moediff.console import progress_bar
 from moediff.engine.dashboards import Dashboard, openers
+from moediff.engine.metric_names import DISTANCE, MAIN_LOSSES, SETTINGS, THROUGHPUT
 from moediff.engine.monitor.log import never_fatal
-from moediff.engine.monitor.metrics import Metrics
+from moediff.engine.monitor.metrics import Metrics, compute_metrics
 from moediff.engine.recipe_outputs import Preview
+from moediff.engine.trainer import Trainer
 from moediff.errors import explain_os_errors
 from moediff.files import replacing
 
@@ -31,15 +32,17 @@ CONFIG_HEADER = b"# Written by moediff, and replaced at every start.\n"
 class Tracker:
     """Records a run's progress from `step` on. It runs on rank 0, as a context manager."""
 
-    def __init__(self, run: Path, config: RunConfig, timetable: Timetable, step: int) -> None:
-        self.timetable = timetable
+    def __init__(self, run: Path, trainer: Trainer, sizes: Metrics) -> None:
+        """`sizes` are the model's, and go into every line."""
+        config, timetable, step = trainer.config, trainer.timetable, trainer.progress.step
+        self.timetable, self.sizes = timetable, sizes
         self.run, self.config, self.metrics_file = run, config, run / "metrics.jsonl"
         _write_config(run / "config.yaml", config)
         self._forget_metrics_after(step)
         self.bar = progress_bar("step")
         self.task = self.bar.add_task("", total=timetable.steps, completed=step)
         self.dashboards: dict[str, Dashboard] = {}
-        for name, open_dashboard in openers(run, config, step).items():
+        for name, open_dashboard in openers(run, config, step, compute_metrics(trainer)).items():
             with never_fatal(f"start {name}"):
                 self.dashboards[name] = open_dashboard()
 
@@ -59,6 +62,7 @@ class Tracker:
             logger.info("Epoch %d began with step %d, at lr %.3g", epoch + 1, step, lr, extra=ON_THE_BAR)
 
     def record_step(self, step: int, metrics: Metrics, batch: str = "") -> None:
+        metrics = metrics | self.sizes
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         self._log_step(step, metrics, batch)
@@ -74,11 +78,17 @@ class Tracker:
         self._send(step, metrics)
 
     def _send(self, step: int, metrics: Metrics) -> None:
-        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list | dict)}
+        scalars = {
+            name: value
+            for name, value in metrics.items()
+            if not isinstance(value, list) and name not in (DISTANCE, SETTINGS)
+        }
         self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
+        if DISTANCE in metrics:
+            self._tell_dashboards(lambda dashboard: dashboard.score(step, metrics))
 
     def _log_step(self, step: int, metrics: Metrics, batch: str) -> None:
-        total_steps, speed = self.timetable.steps, metrics["speed/images_per_second"]
+        total_steps, speed = self.timetable.steps, metrics[THROUGHPUT]
         seconds, epochs = (
             self.config.train.global_batch_size / speed,
             float(step / self.timetable.steps_per_epoch),
@@ -88,7 +98,7 @@ class Tracker:
             for steps in (total_steps - step, -epochs % 1 * self.timetable.steps_per_epoch)
         )
         epoch_left = f" ({min(left, in_epoch)} left)" if self.config.train.epochs else ""
-        status = f"loss {metrics.get('median/loss', metrics['loss']):.4f}  {speed:,.1f} images/s  {left} left"
+        status = f"{_describe_model(metrics)}  {speed:,.1f} images/s  {left} left"
         self.bar.update(self.task, description=status)
         details = (
             f"{step * 100 // total_steps}% done  epoch {epochs:.2f}{epoch_left}  lr {metrics['lr']:.3g}  "
@@ -126,6 +136,15 @@ class Tracker:
                 file.writelines(line + b"\n" for line in dropped)
         with replacing(self.metrics_file) as draft:
             draft.write_bytes(b"".join(line + b"\n" for line in lines if _is_up_to(line, step)))
+
+
+def _describe_model(metrics: Metrics) -> str:
+    """The main loss, which auxiliary ones would hide in the total, and the largest load in any block."""
+    name = next((name for name in MAIN_LOSSES if name in metrics), "loss")
+    title = name if name == "loss" else f"{name} loss"
+    loss = f"{title} {metrics.get(f'median/{name}', metrics[name]):.4f}"
+    loads = [value for key, value in metrics.items() if key.startswith("busiest_expert/")]
+    return f"{loss}  busiest expert {max(loads):.1f}×" if loads else loss
 
 
 def _write_config(path: Path, config: RunConfig) -> None:

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, snapshot_folder
-from moediff.checkpoint.weight_writer import Share
-from moediff.engine.job import write_whole_snapshot
+from moediff.checkpoint.weight_writer import EVERYTHING, Share
+from moediff.convert.export_notes import write_network
+from moediff.engine.job import OWN_CHECKPOINT
 from moediff.engine.trainer import Trainer
 from moediff.errors import TrainingError, UserError, summary
 from moediff.families.base.stored import WeightsName
 from moediff.files import flush_to_disk
+from moediff.inference.loading import open_model
 from moediff.output_folders import finish_files
 
 logger = logging.getLogger(__name__)
@@ -49,6 +51,12 @@ def write_snapshot(trainer: Trainer, run: Path) -> None:
         raise
 
 
+def write_whole_snapshot(
+    checkpoint: Path, weights: WeightsName, folder: Path, share: Share = EVERYTHING
+) -> None:
+    write_network(open_model(checkpoint, weights, OWN_CHECKPOINT), folder, share)
+
+
 @contextmanager
 def _explaining_failure(folder: Path) -> Iterator[None]:
     try:
@@ -67,8 +75,8 @@ def _write(trainer: Trainer, checkpoint: Path, draft: Path) -> None:
     if trainer.config.ema.enabled:
         parts.append(("ema", draft / f"{component}_ema", cluster.ranks - 1 - cluster.rank))
     for weights, folder, number in parts:
-        if job.shares_snapshots:
+        if job.write_snapshot is None and job.network.is_built_in:  # A user's model is opened whole.
             write_whole_snapshot(checkpoint, weights, folder, Share(number, cluster.ranks))
         elif cluster.is_main:
             folder.mkdir(parents=True)
-            job.write_snapshot(checkpoint, weights, folder)
+            (job.write_snapshot or write_whole_snapshot)(checkpoint, weights, folder)

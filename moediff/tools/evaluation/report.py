@@ -46,6 +46,7 @@ class Report:
             "network": asdict(self.network.identity),
             "reference": self.reference,
             "results": self.results,
+            "best": self._best()["path"],
         }
         write_json(path, content)
 
@@ -55,12 +56,19 @@ class Report:
         for result in self.results:
             figures = (f"{value:.{DECIMALS[name]}f}" for name, value in result["metrics"].items())
             lines.append([result["path"], f"{result['pictures']:,}", *figures])
+        if len(self.results) > 1:
+            marks = ["best" if result is self._best() else "" for result in self.results]
+            lines = [[*line, mark] for line, mark in zip(lines, ["", *marks], strict=True)]
         notes = self._notes()
         heading = [
             f"Features: {self.network.identity.describe()}",
             f"Reference: {self.reference['path']}, {self.reference['pictures']:,} images",
         ]
         return "\n".join([*heading, "", *markdown_table(lines), *[""] * bool(notes), *notes])
+
+    def _best(self) -> dict[str, Any]:
+        """The first result with the lowest Fréchet distance."""
+        return min(self.results, key=lambda result: result["metrics"][self.network.distance_name])
 
     def _notes(self) -> list[str]:
         notes = []

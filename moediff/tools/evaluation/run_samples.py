@@ -20,6 +20,7 @@ from moediff.tools.evaluation.data_images import fitted, fixed_sample
 
 # The keys of `sample` that do not change these images.
 UNUSED_KEYS = {"labels", "prompts", "num", "batch_size", "image_size", "weights"}
+GUIDANCE_KEYS = {"guidance_interval", "guided_channels", "rescaled_patch"}
 
 
 class RunSamples:
@@ -46,17 +47,19 @@ class RunSamples:
         self.indices = fixed_sample(len(data), config.eval.samples) if takes_data else ()
 
     def settings(self) -> dict[str, Any]:
-        """All that decides the images, apart from the weights. Keys of `sample` at their defaults are left
-        out, so that scores stay comparable when a release adds a key.
+        """All that decides the images, apart from the weights.
+
+        Keys of `sample` at their defaults are left out, so that scores stay comparable when one is added.
         """
         config, sample = self.recipe.config, self.maker.settings
+        unused = UNUSED_KEYS | GUIDANCE_KEYS if sample.guidance == 1 else UNUSED_KEYS
         return {
             "samples": config.eval.samples,
             "seed": self.seed,
             "image_shape": list(self.shape),
             "conditions": self.data.fingerprint[:8] if self.indices else len(self.maker.classes),
             "weights": sample.weights if config.ema.enabled else "live",
-            **sample.model_dump(mode="json", exclude=UNUSED_KEYS, exclude_defaults=True),
+            **sample.model_dump(mode="json", exclude=unused, exclude_defaults=True),
             "solver": sample.solver or config.objective.solvers[0],
             "steps": sample.steps,
             "guidance": sample.guidance,

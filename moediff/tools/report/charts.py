@@ -1,7 +1,7 @@
 """The plots. They hold no user text: legends and titles are in the page, where the reader's fonts apply."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import AutoLocator, EngFormatter, MaxNLocator
 
 from moediff.tools.report.embedded_images import data_url
 from moediff.tools.report.history import Series, smoothed
@@ -27,7 +27,7 @@ HEAT = "Blues"
 HOTTEST = 3  # The load at which the shade is darkest, as a multiple of an even share.
 
 
-def loss_chart(curves: Mapping[Pen, Series], is_noisy: bool) -> str:
+def curve_chart(curves: Mapping[Pen, Series], is_noisy: bool) -> str:
     figure, axes = _figure()
     for pen, curve in curves.items():
         steps, columns = curve.points()
@@ -37,12 +37,31 @@ def loss_chart(curves: Mapping[Pen, Series], is_noisy: bool) -> str:
             values = smoothed(values)
         marker = "." if len(steps) < (2 if is_noisy else 30) else ""
         axes.plot(steps, values, color=pen.colour, linestyle=dashes, linewidth=1.5, marker=marker)
+    _scale_and_rule(axes)
+    return _rendered(figure)
+
+
+def score_chart(curves: Mapping[Pen, Sequence[tuple[float, float]]], unit: str, is_count: bool) -> str:
+    """Each curve is a list of (cost, score). The cost is in `unit`."""
+    figure, axes = _figure()
+    for pen, points in curves.items():
+        dashes = (0, pen.dashes) if pen.dashes else "-"
+        costs, scores = np.reshape(points, (-1, 2)).T
+        axes.plot(costs, scores, color=pen.colour, linestyle=dashes, linewidth=1.5, marker=".")
+    axes.set_xlabel(unit)
+    axes.set_xlim(left=0)
+    if not is_count:
+        axes.xaxis.set_major_locator(AutoLocator())
+    _scale_and_rule(axes)
+    return _rendered(figure)
+
+
+def _scale_and_rule(axes: Axes) -> None:
     low, high = axes.dataLim.intervaly
     if low > 0 and high > 10 * low:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(color="#e6e6e6", linewidth=0.6)
-    return _rendered(figure)
 
 
 def load_chart(load: Series) -> str:

@@ -1,17 +1,20 @@
 """A run's metrics.jsonl, read in one pass and in bounded memory however long the run is."""
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from moediff.engine.metric_names import COSTS, DISTANCE, MODEL_FLOPS, SETTINGS, TEACHER_FLOPS, THROUGHPUT
 from moediff.errors import explain_os_errors
 
 MAX_POINTS = 512
 LOAD_PREFIX = "expert_load/"
+PROGRESS = (THROUGHPUT, "grad_norm")
 
 
 class Series:
@@ -46,10 +49,21 @@ class Series:
         return sums[:, 1] / sums[:, 0], sums[:, 2:] / sums[:, :1]
 
 
+class Scored(NamedTuple):
+    step: int
+    distance: float
+    settings: dict[str, Any]
+    model_flops: float  # 0 if they are not logged.
+    total_flops: float
+
+
 @dataclass
 class History:
     curves: dict[str, Series] = field(default_factory=dict)
     loads: dict[str, Series] = field(default_factory=dict)  # By block.
+    progress: dict[str, Series] = field(default_factory=dict)  # Those in `PROGRESS`.
+    scores: list[Scored] = field(default_factory=list)
+    costs: dict[str, float] = field(default_factory=dict)  # The newest values of `COSTS`.
     step: int | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -60,7 +74,9 @@ def read_history(path: Path) -> History:
     with explain_os_errors(f"read {path}"), path.open("rb") as file:
         for line in filter(bytes.strip, file):
             try:
-                history.step = _add_record(series, json.loads(line))
+                record = json.loads(line)
+                history.step = _add_record(series, record)
+                _add_costs(history, history.step, record)
             except (ValueError, TypeError, KeyError, OverflowError):
                 unreadable += 1
     if unreadable:
@@ -72,6 +88,7 @@ def read_history(path: Path) -> History:
             history.notes.append(f"Values of {name} that are not finite, and left out: {each.not_finite:,}.")
         if each.last is not None:
             kept = history.loads if name.startswith(LOAD_PREFIX) else history.curves
+            kept = history.progress if name in PROGRESS else kept
             kept[name.removeprefix(LOAD_PREFIX)] = each
     return history
 
@@ -81,9 +98,24 @@ def _add_record(series: dict[str, Series], record: dict[str, Any]) -> int:
     for name, value in record.items():
         if name.startswith(LOAD_PREFIX):
             series[name].add(step, value)
-        elif _is_loss(name) and not isinstance(value, list):
+        elif (_is_loss(name) or name in PROGRESS) and not isinstance(value, list):
             series[name].add(step, [value])
     return step
+
+
+def _add_costs(history: History, step: int, record: dict[str, Any]) -> None:
+    costs = {name: _finite(record[name]) for name in COSTS if name in record}
+    history.costs |= costs
+    if DISTANCE in record:
+        model, teacher = costs.get(MODEL_FLOPS, 0), costs.get(TEACHER_FLOPS, 0)
+        distance, settings = _finite(record[DISTANCE]), dict(record[SETTINGS])
+        history.scores.append(Scored(step, distance, settings, model, model + teacher))
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise ValueError("moediff writes no such score or cost")
+    return value
 
 
 def _is_loss(name: str) -> bool:

@@ -8,18 +8,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from moediff.checkpoint.folders import find_checkpoint, list_checkpoints
 from moediff.checkpoint.manifest import MANIFEST_FILE, RunState, read_manifest
 from moediff.config.dotted import UntrustedCodeError, is_dotted
 from moediff.config.loading import read_yaml
 from moediff.config.section import flatten
 from moediff.convert.downloading import fetch_model
+from moediff.engine.metric_names import ACTIVE_PARAMETERS, MODEL_FLOPS, PARAMETERS, TEACHER_FLOPS, THROUGHPUT
 from moediff.errors import UserError, explain_os_errors
 from moediff.families.base.family import Family
 from moediff.families.registry import built_in_network
 from moediff.files import read_settings_text
 from moediff.hub import Repository, is_hub_name, open_repository
 from moediff.inference.loading import OpenOptions, is_export, open_model
+from moediff.moe.counting import active_parameters
 from moediff.tools.report.history import History, read_history
 
 UNSET = "–"
@@ -125,7 +129,27 @@ def summarize(run: Run) -> dict[str, str]:
     for title, name in (("Last loss", "loss"), ("Held-out loss", "held_out/loss")):
         if (curve := run.history.curves.get(name)) and curve.last is not None:
             facts[title] = f"{curve.last[0]:.4g}"
-    return {title: str(fact) for title, fact in facts.items() if fact}
+    return {title: str(fact) for title, fact in (facts | _costs(run)).items() if fact}
+
+
+def _costs(run: Run) -> dict[str, str]:
+    history, facts = run.history, {}
+    total, active = history.costs.get(PARAMETERS), history.costs.get(ACTIVE_PARAMETERS)
+    if not total and run.network and not run.own_model:  # Earlier releases did not log them.
+        model = run.network.build()
+        total, active = sum(each.numel() for each in model.parameters()), active_parameters(model)
+    if total:
+        facts["Parameters"] = f"{total:,}" + (f", {active:,} active" if active and active != total else "")
+    if flops := history.costs.get(MODEL_FLOPS):
+        teacher = history.costs.get(TEACHER_FLOPS)
+        facts["Compute"] = f"{flops:.3g} FLOPs" + (f", and {teacher:.3g} in the teacher" if teacher else "")
+    if speed := history.progress.get(THROUGHPUT):
+        facts["Throughput"] = f"{np.median(speed.points()[1]):,.1f} images/s"
+    if history.scores:
+        alike = (each for each in history.scores if each.settings == history.scores[-1].settings)
+        best = min(alike, key=lambda each: each.distance)
+        facts["Best score"] = f"{best.distance:.4g} at step {best.step:,}"
+    return facts
 
 
 def differences(runs: Sequence[Run]) -> dict[str, list[str]]:
