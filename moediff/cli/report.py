@@ -1,4 +1,4 @@
-"""Write one HTML page on runs: losses, previews, and what their experts do."""
+"""Write one HTML page on runs: scores against compute, losses, previews, and what their experts do."""
 
 import argparse
 

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from moediff.data.grids import make_grid
 from moediff.data.images import samples_to_bytes
+from moediff.engine.metric_names import COSTS, DISTANCE, SETTINGS
 from moediff.errors import UserError
 
 METRIC = "metric/"
-TAKEN_NAMES = ("step", "lr", "grad_norm")
+TAKEN_NAMES = ("step", "lr", "grad_norm", DISTANCE, SETTINGS, *COSTS)
 TAKEN_PREFIXES = ("speed/", "memory/", "held_out/", "median/", "mean/", "expert_load")
 
 

@@ -8,8 +8,8 @@ from moediff.checkpoint.best import Score, mark_best, require_free_link, write_s
 from moediff.checkpoint.folders import checkpoint_folder, find_checkpoint
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
-from tests.support.lora import TINY_LORA, lora_recipe, save_dit
-from tests.support.report import save_recipe
+from tests.support.lora import TINY_LORA, lora_recipe
+from tests.support.report import save_recipe, save_run
 
 OLD, NEW = {"samples": 1}, {"samples": 2}
 
@@ -54,7 +54,7 @@ def test_a_users_own_best_is_never_replaced(tmp_path):
 
 
 def test_a_run_keeps_its_base_when_the_link_moves_on(tmp_path):
-    first = find_checkpoint(base := save_dit(tmp_path / "base", "dense"))
+    first = find_checkpoint(base := save_run(tmp_path / "base", "dense"))
     write_score(first, Score(distance=2, settings=OLD))
     mark_best(base, OLD)
     recipe = lora_recipe(tmp_path / "lora", base / "best")

@@ -158,3 +158,14 @@ def test_the_score_is_the_same_on_any_layout(run, real, tmp_path, ranks):
     assert "Could not" not in finish(tmp_path / "run", *SETTINGS, *EVAL, *settings, ranks=ranks)
     assert scores(tmp_path / "run") == pytest.approx(scores(run), rel=1e-3)
     assert lines(tmp_path / "run")[-1]["eval/settings"] == lines(run)[-1]["eval/settings"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_scoring_changes_nothing_on_two_ranks_in_bf16(tmp_path, stage):
+    settings = [*SETTINGS, f"parallel.zero_stage={stage}", "train.precision=bf16"]
+    finish(tmp_path / "plain", *settings)
+    finish(tmp_path / "scored", *settings, *EVAL)
+    assert list(scores(tmp_path / "scored")) == [2, 4, 5]
+    plain, scored = (stored_tensors(tmp_path / name) for name in ("plain", "scored"))
+    torch.testing.assert_close(scored, plain, rtol=0, atol=0)

@@ -14,6 +14,9 @@ from moediff.config.section import section_schema, validate
 from moediff.distributed.cluster import join_ranks
 from moediff.errors import UserError
 from moediff.recipes.denoise.recipe import DenoisingRecipe
+from moediff.tools.evaluation.archive import Archive
+from moediff.tools.evaluation.data_images import DataImages
+from moediff.tools.evaluation.image_folder import Folder
 from moediff.tools.evaluation.run_scorer import RunScorer
 from tests.recipes.test_stored_curves import CASES, CURVES, in_folder, write_inputs
 from tests.support.ranks import Ranks
@@ -58,6 +61,21 @@ def test_a_file_a_folder_and_a_data_section_give_the_images_statistics(open_scor
         found = open_scorer(reference).reference
         np.testing.assert_allclose(found.mean, features.mean(0), rtol=1e-6)
         np.testing.assert_allclose(found.covariance, np.cov(features.T), atol=1e-8)
+
+
+def test_the_ranks_parts_of_a_reference_are_its_batches_in_turn(tmp_path):
+    np.savez(tmp_path / "real.npz", IMAGES)
+    source = DenoisingRecipe.from_config(tiny_config(tmp_path, "dense")).data.source
+    for reference in (
+        Archive(tmp_path / "real.npz"),
+        Folder(write_folder(tmp_path / "real")),
+        DataImages(source, 70, (1, 8, 8), torch.device("cpu")),
+    ):
+        whole = [batch.tolist() for batch in reference.batches(32)]
+        assert list(map(len, whole)) == [32, 32, 6]
+        for parts in 2, 4:
+            for part in range(parts):
+                assert [batch.tolist() for batch in reference.batches(32, part, parts)] == whole[part::parts]
 
 
 def test_statistics_are_reused_until_the_images_or_the_features_change(open_scorer, tmp_path):

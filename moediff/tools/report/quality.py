@@ -65,7 +65,7 @@ def comparisons(scores: Mapping[Pen, Sequence[Scored]]) -> list[Comparison]:
     found: dict[str, Comparison] = {}
     for pen, points in scores.items():
         for point in points:
-            settings = {key: json.dumps(value).strip('"') for key, value in sorted(point.settings.items())}
+            settings = {key: str(value) or "none" for key, value in sorted(point.settings.items())}
             group = found.setdefault(json.dumps(settings), Comparison(settings, {}))
             group.scores.setdefault(pen, []).append(point)
     return list(found.values())
