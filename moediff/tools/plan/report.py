@@ -77,6 +77,7 @@ def plan_report(
         f"FLOPs, forward and backward, without recomputing: {flops:.3g} a sample, "
         f"{flops * layout.global_batch:.3g} a step",
         _disk(workload, config, steps),
+        *_left_out(config),
         "",
         "Estimates in GiB for one GPU, for every valid ZeRO stage and EP size (* is the config's):",
         *_memory_table(workload, config, hardware),
@@ -101,6 +102,16 @@ def plan_report(
         f"Recommended, at about {1000 * best.time.step:,.0f} ms a step, bound by the {best.time.bound_by}:",
         " ".join(map("=".join, keys.items())),
     ]
+
+
+def _left_out(config: Any) -> list[str]:
+    effects = {
+        "repa": "repa, whose teacher and projector add memory and time",
+        "tread": "tread, which saves memory and time until its stop_step",
+        "extra_losses": "extra_losses",
+    }
+    unplanned = [effect for key, effect in effects.items() if getattr(config, key, None)]
+    return [f"This plan leaves out {'; and '.join(unplanned)}."] if unplanned else []
 
 
 def _parameters(workload: Workload) -> str:
