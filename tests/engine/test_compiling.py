@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from moediff.cli.main import main
+from tests.support.modern import MODERN_KEYS
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import tiny_trainer
 
@@ -19,6 +20,7 @@ COMPILED = {
     "promoe_tc": (None, "parallel.expert_parallel=2", "model.patch_size=8", "model.hidden_size=256"),
     # Its routing group spans both ranks, and its capacity falls for two steps.
     "diffmoe": ("aot_eager", "train.activation_checkpointing=true"),
+    "expert_choice": ("aot_eager", *MODERN_KEYS, "tread={first_block: 1, last_block: 1}"),
 }
 
 

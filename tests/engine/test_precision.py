@@ -2,14 +2,16 @@
 
 import json
 from collections import defaultdict
+from functools import partial
 
 import pytest
 import torch
 
 from moediff.engine.zero.loss_scale import LossScale
 from moediff.moe.routers.base import Router
+from tests.support.modern import MODERN_KEYS, TREAD, UnitGainsRecipe, save_teacher
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import RandomWeightsRecipe, make_trainer, tiny_config
+from tests.support.runs import make_trainer, tiny_config
 from tests.support.watching import Operations
 
 EXPERT_WIDTH = 56  # No other tensor has this size, so it gives the experts' products away.
@@ -32,11 +34,14 @@ UPDATE_CASES = {
     ]
     for stage in stages
 }
+METHODS = [*MODERN_KEYS, TREAD, "repa.teacher={folder}/teacher", "repa.block=1", "repa.projector_width=9"]
+METHODS += ["objective.kind=flow", "objective.direction_loss=1", "objective.direction_over=sample"]
+METHOD_CASES = {f"{name}-methods": UPDATE_CASES[name] for name in UPDATE_CASES if name.endswith("zero3")}
 
 
 def trainer_for(cluster, folder, family, *overrides):
-    overrides = [override.format(folder=folder) for override in (*BASE, *overrides)]
-    return make_trainer(RandomWeightsRecipe.from_config(tiny_config("unused", family, *overrides)), cluster)
+    overrides = [override.replace("{folder}", str(folder)) for override in (*BASE, *overrides)]
+    return make_trainer(UnitGainsRecipe.from_config(tiny_config("unused", family, *overrides)), cluster)
 
 
 def observed_dtypes(trainer):
@@ -91,13 +96,17 @@ def observe_all(cluster, folder):
     results = {}
     for name, arguments in DTYPE_CASES.items():
         results[name] = observed_dtypes(trainer_for(cluster, folder, *arguments))
-    exact, exact_norm = first_update(trainer_for(cluster, folder, "token_choice", *EVERY_EXPERT))
-    for name, overrides in UPDATE_CASES.items():
-        updates, norm = first_update(trainer_for(cluster, folder, "token_choice", *EVERY_EXPERT, *overrides))
-        errors = [
-            ((updates[key] - want).norm() / want.norm()).item() for key, want in exact.items() if want.any()
-        ]
-        results[name] = {"update": max(errors), "norm": abs(norm / exact_norm - 1), "exact norm": exact_norm}
+    for common, cases in ([], UPDATE_CASES), (METHODS, METHOD_CASES):
+        make = partial(trainer_for, cluster, folder, "token_choice", *EVERY_EXPERT, *common)
+        exact, exact_norm = first_update(make())
+        for name, overrides in cases.items():
+            updates, norm = first_update(make(*overrides))
+            error = max(
+                ((updates[key] - want).norm() / want.norm()).item()
+                for key, want in exact.items()
+                if want.any()
+            )
+            results[name] = {"update": error, "norm": abs(norm / exact_norm - 1), "exact norm": exact_norm}
     if cluster.is_main:
         (folder / "results.json").write_text(json.dumps(results))
 
@@ -106,6 +115,7 @@ def observe_all(cluster, folder):
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("precision")
     (folder / "bf16.json").write_text('{"bf16": {"enabled": true}}')
+    save_teacher(folder / "teacher")
     run_on_ranks(observe_all, 2, folder, timeout=300)
     return json.loads((folder / "results.json").read_text())
 
@@ -120,7 +130,7 @@ def test_what_is_bf16_and_what_stays_fp32(results, name):
     }
 
 
-@pytest.mark.parametrize("name", UPDATE_CASES)
+@pytest.mark.parametrize("name", UPDATE_CASES | METHOD_CASES)
 def test_a_clipped_update_equals_fp32s_up_to_rounding(results, name):
     epsilon = torch.finfo(torch.float16 if name.startswith("fp16") else torch.bfloat16).eps
     assert results[name]["exact norm"] > 0.5

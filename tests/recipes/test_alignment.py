@@ -11,6 +11,7 @@ from PIL import Image
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from moediff.cli.main import main
 from moediff.data.stream import ExampleStream
 from moediff.engine.job import job_of
 from moediff.engine.models import Models
@@ -18,11 +19,13 @@ from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
 from moediff.recipes.alignment.feature_cache import FeatureCache
 from moediff.recipes.alignment.teacher import Teacher
-from tests.support.modern import save_teacher
+from tests.support.images import save_images
+from tests.support.modern import TREAD, save_teacher
 from tests.support.plain import filled
-from tests.support.runs import RandomWeightsRecipe, tiny_config
+from tests.support.runs import TINY, RandomWeightsRecipe, tiny_config
+from tests.support.text import pixart_recipe, save_captioned_folder, save_tiny_pixart
+from tests.support.vae import save_small_vae
 
-TREAD = "tread={first_block: 1, last_block: 2}"
 NARROW = "repa.projector_width=7"
 
 
@@ -140,6 +143,41 @@ def test_the_compute_equals_torchs_count_in_each_phase(teacher, family, override
         assert 4 * sum(recipe.methods.compute_until(step + 1)) == total
     (model, taught), (later, still_taught) = map(recipe.methods.compute_until, (2, 3))
     assert (later - model, still_taught) == (recipe.network.training_flops(), taught)
+
+
+def test_cached_latents_are_aligned_like_the_images_that_they_came_from(teacher, tmp_path):
+    vae, images = save_small_vae(tmp_path / "vae"), save_images(tmp_path / "images", 8)
+    keys = (
+        "model.in_channels=4",
+        f"vae.path={vae}",
+        "data.kind=folder",
+        f"data.path={images}",
+        "data.flip=true",
+    )
+    for name, *flags in ("with", "--images"), ("without",):
+        out = "--out", str(tmp_path / name)
+        assert main(["cache", "--config", str(TINY), *out, *flags, "output_dir=unused", *keys]) == 0
+    live = one_pass(recipe_with(teacher, NARROW, *keys))[2]
+    cached = one_pass(
+        recipe_with(teacher, NARROW, *keys, "data.kind=cache", f"data.path={tmp_path / 'with'}")
+    )
+    assert cached[2]["repa"].item() == pytest.approx(live["repa"].item(), rel=1e-3)  # Latents are rounded.
+    with pytest.raises(UserError, match=r"(?s)repa's teacher needs each sample's image.*--images"):
+        recipe_with(teacher, *keys, "data.kind=cache", f"data.path={tmp_path / 'without'}")
+
+
+def test_a_pixart_is_aligned_in_a_wide_bucket(teacher, tmp_path):
+    images = save_captioned_folder(tmp_path / "images", sizes=[(20, 40)])
+    start = f"init_from={save_tiny_pixart(tmp_path / 'base')}", f"data.path={images}"
+    job = job_of(pixart_recipe(*start, f"repa={{teacher: {teacher}, variant: irepa}}"))
+    model, batch = (
+        filled(job.build_model(), job.initial_weights()),
+        ExampleStream(job.examples, 0).batch(range(4)),
+    )
+    job.losses(Models(model, model), batch, RoutingContext()).losses["repa"].backward()
+    assert batch["noise"].shape[2] != batch["noise"].shape[3]
+    assert model.transformer_blocks[0].attn1.to_q.weight.grad.any()
+    assert model.proj_out.weight.grad is None
 
 
 def test_the_cache_runs_the_teacher_once_for_each_image(teacher, tmp_path):

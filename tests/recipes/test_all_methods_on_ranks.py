@@ -1,6 +1,5 @@
 """With every training method on, four DeepSpeed ranks match one plain process, also across a resume."""
 
-import json
 from functools import partial
 
 import pytest
@@ -11,10 +10,10 @@ from moediff.cli.main import main
 from moediff.config.loading import load_config
 from moediff.errors import UserError
 from moediff.recipes.denoise.presets import PretrainConfig
-from tests.support.modern import save_teacher
+from tests.support.modern import UnitGainsRecipe, save_teacher
 from tests.support.plain import assert_same_updates, train_plainly
 from tests.support.ranks import run_on_ranks
-from tests.support.runs import FAMILIES, RandomWeightsRecipe, logged_metrics, run_recipe, stored_tensors
+from tests.support.runs import FAMILIES, logged_metrics, run_recipe, stored_tensors
 
 # SGD shows a wrong scale of the gradient. Alignment stops after step 2, and TREAD after step 3.
 SMALL = (
@@ -45,15 +44,6 @@ CASES = {
     "promoe_tc-sequence": ("promoe_tc", [SEQUENCE, "parallel.expert_parallel=2", LIVE], []),
 }
 QUICK = ["promoe_tc", "irepa-sequence"]
-
-
-class UnitGainsRecipe(RandomWeightsRecipe):
-    """With gains near zero attention would be uniform, and its updates smaller than fp32 can show."""
-
-    def initial_state(self):
-        return {
-            name: values + name.endswith("norm.weight") for name, values in super().initial_state().items()
-        }
 
 
 def recipe_for(folder, name, *overrides):
@@ -113,4 +103,4 @@ def test_an_export_has_neither_projector_nor_teacher(runs, tmp_path):
     assert {name.split(".")[1] for name in averaged - model.state_dict().keys()} == {"repa"}
     for name in averaged & model.state_dict().keys():
         assert torch.equal(model.state_dict()[name], stored[f"ema/{name}"])
-    assert not any("teacher" in json.dumps(json.loads(file.read_text())) for file in out.rglob("*.json"))
+    assert not any("teacher" in file.read_text() for file in out.rglob("*.json"))

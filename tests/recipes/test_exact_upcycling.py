@@ -9,6 +9,7 @@ from moediff.moe.config import ROUTERS
 from moediff.moe.counting import active_parameters
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from tests.support.lora import save_dit
+from tests.support.modern import MODERN_KEYS
 from tests.support.own_layers import EXAMPLE_ROUTER
 from tests.support.pixart_moe import denoise, logged, save_home, started, upcycling
 from tests.support.runs import tiny_config
@@ -31,6 +32,7 @@ def home(tmp_path_factory):
     home = save_home(tmp_path_factory.mktemp("exact"))
     save_dit(home / "dit", "dense", *WIDE)
     save_dit(home / "swiglu", "dense", *WIDE, "model.use_swiglu=true")
+    save_dit(home / "modern", "dense", *WIDE, *MODERN_KEYS)
     return home
 
 
@@ -50,6 +52,10 @@ class DiT:
 
 class SwigluDiT(DiT):
     parent, overrides = "swiglu", (*WIDE, "model.use_swiglu=true")
+
+
+class ModernDiT(DiT):
+    parent, overrides = "modern", (*WIDE, *MODERN_KEYS)
 
 
 class PixArt:
@@ -86,6 +92,18 @@ def test_every_router_starts_exactly_in_train_and_eval_mode(home, family, moe):
 @pytest.mark.parametrize("router", ["token_choice", "expert_choice", "diffmoe", EXAMPLE_ROUTER])
 def test_a_swiglu_parent_too(home, router):
     assert max(errors(SwigluDiT(), home, f"router: {router}, exact_upcycling: true")) < 1e-6
+
+
+@pytest.mark.parametrize("router", ROUTERS)
+def test_a_parent_with_the_modern_block_too(home, router):
+    assert max(errors(ModernDiT(), home, f"router: {router}, exact_upcycling: true")) < 1e-6
+
+
+def test_one_kind_of_swiglu_does_not_become_the_other(home):
+    child = ModernDiT()
+    child.overrides += ("model.mlp=standard", "model.use_swiglu=true")
+    with pytest.raises(UserError, match="use SwiGLU with biases, and this model's use SwiGLU"):
+        errors(child, home, "router: token_choice")
 
 
 def test_normalised_gates_spare_promoe_the_wider_shared_expert(home):

@@ -17,6 +17,7 @@ from tests.support.conditional import EDGES, save_tiny_clip, style, write_config
 from tests.support.images import random_image, save_images
 from tests.support.lcm import TINY_LCM
 from tests.support.lora import TINY_LORA, save_dit
+from tests.support.modern import save_teacher
 from tests.support.pixel import TINY_PIXEL
 from tests.support.ranks import ROOT, Ranks
 from tests.support.runs import FAMILIES, TINY, logged_metrics
@@ -59,6 +60,13 @@ CASES = {
         "",
         None,
     ),
+    "all_methods": (
+        "--config digits_fast model.kernel=reference model.moe.num_experts=2 repa.teacher=dinov2 "
+        "repa.stop_step=2 tread.stop_step=3 train.steps=4 train.global_batch_size=8 optimizer.name=sgd "
+        "optimizer.lr=0.1",
+        "--solver sde --steps 3 --guidance-interval 0 0.7",
+        None,
+    ),
     "pixart_from_scratch": (f"{PIXART} {NEW_PIXART}", PROMPT, None),
     "pixart": (PIXART, PROMPT, None),
     "pixart_cache": (
@@ -88,6 +96,7 @@ def write_inputs(home):
     save_dit(home / "dense", "dense")
     save_tiny_pixart(home / "pixart")
     save_tiny_sd(home / "sd")
+    save_teacher(home / "dinov2")
     write_config(
         home / "edges.yaml", home / "dit", {"adapter": EDGES | {"mode": "only_self", "optimize": True}}
     )

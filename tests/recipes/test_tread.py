@@ -8,10 +8,9 @@ from moediff.engine.job import job_of
 from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
+from tests.support.modern import TREAD
 from tests.support.plain import filled
 from tests.support.runs import RandomWeightsRecipe, tiny_config
-
-TREAD = "tread={first_block: 1, last_block: 2}"
 
 
 def recipe_with(*overrides):

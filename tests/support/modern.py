@@ -2,7 +2,21 @@
 
 import torch
 
+from tests.support.runs import RandomWeightsRecipe
+
 MODERN = {"norm": "rms_norm", "rope": True, "qk_norm": "rms", "mlp": "swiglu"}
+# For tests/support/tiny.yaml, whose heads of 5 features cannot turn.
+MODERN_KEYS = (*(f"model.{key}={value}" for key, value in MODERN.items()), "model.head_dim=8")
+TREAD = "tread={first_block: 1, last_block: 2}"
+
+
+class UnitGainsRecipe(RandomWeightsRecipe):
+    """With gains near zero attention would be uniform, and its updates smaller than fp32 can show."""
+
+    def initial_state(self):
+        return {
+            name: values + name.endswith("norm.weight") for name, values in super().initial_state().items()
+        }
 
 
 def save_teacher(folder, seed=0):

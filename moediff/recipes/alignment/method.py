@@ -33,7 +33,10 @@ class Alignment:
     ) -> None:
         """`route` holds the blocks that see only TREAD's kept tokens."""
         if network.hidden_size is None:
-            raise UserError(f"repa aligns a transformer's tokens, and {network.class_name} has none.")
+            raise UserError(
+                f"repa is for a transformer with one stream of image tokens, such as a DiT or a PixArt, "
+                f"and not for {network.class_name}. Leave it out."
+            )
         self.network, self.hidden_size, self.data = network, network.hidden_size, data
         self.precision = precision
         self.block = _block(config, len(innermost_blocks(network.build())), route)
