@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
+from diffusers.models.modeling_utils import ModelMixin
 from diffusers.pipelines.pipeline_utils import ImagePipelineOutput
 from diffusers.utils import is_accelerate_available
 
@@ -44,7 +44,7 @@ class MoEDiffPipeline(PipelineBase):
     def __init__(
         self,
         transformer: DiT,
-        vae: AutoencoderKL | None = None,
+        vae: ModelMixin | None = None,
         objective: dict[str, Any] | None = None,
         sample: dict[str, Any] | None = None,
         id2label: dict[str, str] | None = None,

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import diffusers
 import torch
-from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
 from diffusers.models.modeling_utils import ModelMixin
 from diffusers.pipelines.pipeline_utils import ImagePipelineOutput
 
@@ -32,10 +31,10 @@ class MoEDiffPromptPipeline(PipelineBase):
     As in `moediff sample`, the text encoder is loaded only for a prompt that the export has not stored.
     """
 
-    vae: AutoencoderKL | None
+    vae: ModelMixin | None
     _callback_tensor_inputs = ["latents", "prompt_embeds"]  # noqa: RUF012
 
-    def __init__(self, transformer: ModelMixin, vae: AutoencoderKL | None = None) -> None:
+    def __init__(self, transformer: ModelMixin, vae: ModelMixin | None = None) -> None:
         """Only `of` makes a pipeline that can sample."""
         super().__init__()
         self.register_modules(transformer=transformer, vae=vae)

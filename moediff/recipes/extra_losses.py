@@ -14,7 +14,7 @@ from moediff.engine.recipe_outputs import TAKEN_NAMES
 from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.models.extra_losses import PREFIX, Attachment, ExtraLoss, ExtraLosses
-from moediff.models.modules import innermost_blocks, take_weights
+from moediff.models.modules import take_weights
 from moediff.recipes.config import ExtraLossConfig
 from moediff.seeding import random_stream
 
@@ -53,7 +53,7 @@ class ConfiguredLosses:
         """`denoiser` is the family's model: `model` itself, or the base inside its adapters."""
         if self._attachments:
             read = partial(self.network.hidden_state, denoiser)
-            ExtraLosses(copy.deepcopy(self._attachments)).attach(model, innermost_blocks(denoiser), read)
+            ExtraLosses(copy.deepcopy(self._attachments)).attach(model, self.network.blocks(denoiser), read)
         return model
 
     def with_weights(self, read: RangeReader) -> RangeReader:
@@ -68,7 +68,7 @@ class ConfiguredLosses:
 
 
 def _check_blocks(name: str, section: ExtraLossConfig, network: Family) -> None:
-    count = len(innermost_blocks(network.build()))
+    count = len(network.blocks(network.build()))
     if strays := [index for index in section.blocks if index >= count]:
         raise UserError(
             f"extra_losses.{name}.blocks has {strays[0]}, but the model has {count} block(s), counted from 0."

@@ -177,7 +177,7 @@ def test_a_pixart_is_aligned_in_a_wide_bucket(teacher, tmp_path):
     job.losses(Models(model, model), batch, RoutingContext()).losses["repa"].backward()
     assert batch["noise"].shape[2] != batch["noise"].shape[3]
     assert model.transformer_blocks[0].attn1.to_q.weight.grad.any()
-    assert model.proj_out.weight.grad is None
+    assert model.transformer_blocks[1].attn1.to_q.weight.grad is None
 
 
 def test_the_cache_runs_the_teacher_once_for_each_image(teacher, tmp_path):

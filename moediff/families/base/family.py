@@ -25,7 +25,14 @@ from moediff.families.base.conditioning import Conditioning, LabelConditioning, 
 from moediff.families.base.costs import Costs, TracedCosts
 from moediff.families.base.layout import Layout, Shapes
 from moediff.kernels.names import KernelName
-from moediff.models.modules import first_names, frozen_names, is_fixed_table, require_module, take_weights
+from moediff.models.modules import (
+    first_names,
+    frozen_names,
+    innermost_blocks,
+    is_fixed_table,
+    require_module,
+    take_weights,
+)
 from moediff.moe.config import BaseMoEConfig
 from moediff.moe.layer import moe_layers
 from moediff.seeding import random_stream
@@ -348,6 +355,10 @@ class Family(ABC):
     def draw(self, random: np.random.Generator) -> dict[str, np.ndarray]:
         """Random inputs, such as dropout seeds, that one sample needs when the whole model is trained."""
         return {}
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        """The blocks whose outputs an extra loss may ask for, in the order of their numbers."""
+        return innermost_blocks(model)
 
     def hidden_state(self, model: nn.Module, block_output: Any) -> Tensor:
         """What an extra loss sees of a block's output."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import diffusers
-from torch import Tensor
+from torch import Tensor, nn
 
 from moediff.checkpoint.reader import RangeReader
 from moediff.config.section import Section
@@ -86,6 +86,10 @@ class PixArtFamily(BuiltInFamily):
     @property
     def hidden_size(self) -> int:
         return self.architecture["num_attention_heads"] * self.architecture["attention_head_dim"]
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        """diffusers' `_no_split_modules` would count the patch embedding too."""
+        return list(model.transformer_blocks)
 
     def initial_weights(self, seed: int) -> PixArtInitialWeights:
         return PixArtInitialWeights(self.build(), seed)

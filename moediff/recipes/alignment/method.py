@@ -12,7 +12,6 @@ from moediff.errors import UserError
 from moediff.families.base.family import Family
 from moediff.files import user_path
 from moediff.models.dit_blocks import Grid
-from moediff.models.modules import innermost_blocks
 from moediff.recipes.alignment.feature_cache import FeatureCache
 from moediff.recipes.alignment.loss import FEATURES, AlignmentLoss
 from moediff.recipes.alignment.teacher import Teacher
@@ -39,7 +38,7 @@ class Alignment:
             )
         self.network, self.hidden_size, self.data = network, network.hidden_size, data
         self.precision = precision
-        self.block = _block(config, len(innermost_blocks(network.build())), route)
+        self.block = _block(config, len(network.blocks(network.build())), route)
         self.weight = config.weight or WEIGHTS[config.variant]
         _check_inputs(config, network, data)
 
