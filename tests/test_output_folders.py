@@ -196,12 +196,12 @@ def test_a_base_is_not_pruned_and_its_adapter_resumes_on_it(run, tmp_path):
 
 
 def test_a_sweep_goes_on_past_pruned_and_damaged_checkpoints(run, tmp_path, monkeypatch, capsys):
-    def list_then_prune(request, real=sampling._sources):
+    def list_then_prune(request, real=sampling.find_sources):
         found = real(request)
-        shutil.rmtree(found[0])
+        shutil.rmtree(found[0][0])
         return found
 
-    monkeypatch.setattr(sampling, "_sources", list_then_prune)
+    monkeypatch.setattr(sampling, "find_sources", list_then_prune)
     sweep = ["sample", str(run), "--num", "1", "--checkpoints", "all", "--out"]
     (run / "checkpoints/step-00000002/manifest.json").write_text("{")
 

@@ -177,11 +177,11 @@ class EvalConfig(Section):
     seed: NonNegativeInt = 0
     """Sets their noise. The run's own seed does not, so that runs are scored alike."""
     solver: str | None = None
-    """Default: `sample.solver`."""
+    """The solver. Default: `sample.solver`."""
     steps: PositiveInt | None = None
     """The solver's steps. Default: `sample.steps`."""
     guidance: float | None = None
-    """Default: `sample.guidance`."""
+    """The guidance scale. Default: `sample.guidance`."""
     batch_size: BatchSize | None = None
     """Images that a rank samples at once. Default: `sample.batch_size`; with captions, a preview's."""
     features: FeaturesName = "inception"

@@ -21,7 +21,8 @@ from moediff.kernels.extension import UnavailableError
 from moediff.kernels.selection import KernelModule, load_backend, select_backend
 from moediff.kernels.self_check import fault_in_child
 from moediff.kernels.timing import time_interleaved
-from moediff.kernels.trial import Routed, Trial, random_experts
+from moediff.kernels.trial import Rotation, Routed, Trial, random_experts
+from moediff.models.dit import DiT
 from moediff.moe.experts import FeedForward
 from moediff.moe.layer import moe_layers
 
@@ -165,7 +166,13 @@ def _trial(job: Job, device: torch.device) -> Trial:
             layers[0].experts.shape, count, expert, layers[0].unconditional is not None, exchanges=ranks > 1
         )
     size = (routed.shape if routed else mlps[0]).hidden_size
-    return Trial((samples, length, size), mlps, routed, device, DTYPES[job.precision])
+    has_rms_norm, rotations = False, []
+    if dit := next((module.settings for module in model.modules() if isinstance(module, DiT)), None):
+        has_rms_norm, has_gains = dit.norm == "rms_norm", dit.qk_norm == "rms"
+        if has_gains or dit.rope:
+            rotations = [Rotation(dit.num_heads, dit.head_width, has_gains, dit.rope)]
+    shape, dtype = (samples, length, size), DTYPES[job.precision]
+    return Trial(shape, mlps, routed, device, dtype, has_rms_norm, rotations)
 
 
 def _fault(name: str, trial: Trial, cluster: Cluster) -> str | None:

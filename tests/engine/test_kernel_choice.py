@@ -8,11 +8,13 @@ from functools import partial
 import pytest
 import torch
 
+from moediff import build_model
 from moediff.cli.main import main
 from moediff.engine import kernel_choice
 from moediff.kernels import selection, self_check
 from moediff.kernels.approval import record_faults, recorded_faults
 from moediff.kernels.backend import Backend
+from tests.support.modern import MODERN
 from tests.support.ranks import Ranks, run_on_ranks
 from tests.support.runs import finish
 
@@ -68,6 +70,21 @@ def test_auto_takes_the_fastest_that_is_right_on_all_ranks_and_a_resume_keeps_it
     output = train(3, ["reference", "fused_cpu"], times)
     assert "cannot keep its backend grouped_mm" in output
     assert "backend fused_cpu" in output
+
+
+class Unturned(Backend):
+    name = "unturned"
+
+    def rotate(self, qkv, query_gain, key_gain, angles):
+        return super().rotate(qkv, query_gain, key_gain, None)
+
+
+@pytest.mark.parametrize("has_rope", [False, True])
+def test_the_trial_has_the_models_own_rotation(has_rope):
+    model = build_model("dit_s", depth=1, hidden_size=16, num_heads=2, **MODERN | {"rope": has_rope})
+    trial = kernel_choice._trial(kernel_choice.Job(model, "auto", "fp32", 2, 4), torch.device("cpu"))
+    assert "gain" in trial.inputs
+    assert (trial.fault(Unturned()) is not None) == has_rope
 
 
 def test_no_right_backend_is_an_error(tmp_path):

@@ -1,31 +1,25 @@
 """The frozen DINOv2 (Oquab et al.) whose patch tokens a denoiser is aligned with."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from moediff.checkpoint.checksums import weights_checksum
-from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
-from moediff.console import quiet_transformers
-from moediff.errors import UserError, summary
-from moediff.files import located
+from moediff.data.encoders.dinov2 import IMAGENET_MEAN, IMAGENET_STD, load_dinov2
 from moediff.models.dit_blocks import Grid
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Teacher:
     """Every rank holds it whole, outside the model, so ZeRO, the EMA and checkpoints never see it."""
 
     def __init__(self, name: str) -> None:
-        module = _load(name)
+        module = load_dinov2(name, "repa.teacher")
         self.checksum = weights_checksum(tensor for _, tensor in sorted(module.state_dict().items()))
         self.module, self.width = module, int(module.config.hidden_size)
         self._positions: dict[Grid, Tensor] = {}
-        self._statistics = torch.tensor([MEAN, STD])[..., None, None]
+        self._statistics = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
 
     @torch.no_grad()
     def __call__(self, images: Tensor, grid: Grid) -> Tensor:
@@ -58,23 +52,3 @@ class Teacher:
             patches = F.interpolate(patches, grid, mode="bicubic", antialias=True)
             self._positions[grid] = torch.cat([table[:, :1], patches.flatten(2).mT], dim=1)
         return self._positions[grid]
-
-
-def _load(name: str) -> Any:
-    cure = "Set repa.teacher to the folder or the Hugging Face name of a transformers Dinov2Model."
-    source = located(name)
-    try:
-        with quiet_transformers() as transformers, limiting_tensors():
-            kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
-            if kind == "dinov2":
-                module, report = transformers.Dinov2Model.from_pretrained(
-                    source, dtype=torch.float32, output_loading_info=True
-                )
-                check_spare_tensors(spare_tensors(module, report), name)
-    except Exception as error:  # transformers and the hub report a missing model in many ways.
-        raise UserError(f"Cannot load {name}. {summary(error)}.\n{cure}") from error
-    if kind != "dinov2":
-        raise UserError(f"{name} is a model of type {kind}.\n{cure}")
-    if report["missing_keys"]:
-        raise UserError(f"{name} is no whole DINOv2: it lacks {min(report['missing_keys'])}.\n{cure}")
-    return module.eval().requires_grad_(False)

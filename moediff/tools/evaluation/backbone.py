@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
 from moediff.console import quiet_transformers
+from moediff.data.encoders.dinov2 import IMAGENET_MEAN, IMAGENET_STD
 from moediff.errors import UserError, summary
 from moediff.files import located
 from moediff.tools.evaluation.network import Features, Identity
 
 DEFAULT_MODEL = "microsoft/resnet-50"
 DEFAULT_SIDE = 224
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CURE = "Give the folder or the Hugging Face name of an image model of transformers, such as " + DEFAULT_MODEL
 
 

@@ -1,17 +1,14 @@
 """DINOv2's class token (Oquab et al.), prepared as Stein et al. do for their Fréchet distance."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moediff.checkpoint.pretrained import check_spare_tensors, limiting_tensors, spare_tensors
-from moediff.console import quiet_transformers
-from moediff.errors import UserError, summary
-from moediff.files import located
-from moediff.tools.evaluation.backbone import IMAGENET_MEAN, IMAGENET_STD, normalised, transformers_identity
+from moediff.data.encoders.dinov2 import IMAGENET_MEAN, IMAGENET_STD, load_dinov2
+from moediff.errors import UserError
+from moediff.tools.evaluation.backbone import normalised, transformers_identity
 from moediff.tools.evaluation.network import Features
 
 DEFAULT_MODEL = "facebook/dinov2-large"  # ViT-L/14, the network behind published FD-DINOv2 figures.
@@ -24,7 +21,7 @@ class Dinov2:
 
     def __init__(self, name: str | None, device: torch.device, side: int | None = None) -> None:
         name, self.side = DEFAULT_MODEL if name is None else name, side or SIDE
-        module = _load(name)
+        module = load_dinov2(name, "--model")
         if self.side % (patch := module.config.patch_size):
             raise UserError(f"{name} needs an input size that is a multiple of {patch}, not {self.side}.")
         self.identity = transformers_identity("dinov2", f"DINOv2 {name}", module, self.side)
@@ -50,23 +47,3 @@ def _shrink_positions(table: Tensor, side: int) -> Tensor:
     grid = table[:, 1:].unflatten(1, (trained_side, trained_side)).permute(0, 3, 1, 2)
     grid = nn.functional.interpolate(grid, scale_factor=(side + 0.1) / trained_side, mode="bicubic")
     return torch.cat([table[:, :1], grid.flatten(2).transpose(1, 2)], dim=1)
-
-
-def _load(name: str) -> Any:
-    cure = "Set --model to the folder or the Hugging Face name of a transformers Dinov2Model."
-    source = located(name)
-    try:
-        with quiet_transformers() as transformers, limiting_tensors():
-            kind = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False).model_type
-            if kind == "dinov2":
-                module, report = transformers.Dinov2Model.from_pretrained(
-                    source, dtype=torch.float32, output_loading_info=True
-                )
-                check_spare_tensors(spare_tensors(module, report), name)
-    except Exception as error:  # transformers and the hub report a missing model in many ways.
-        raise UserError(f"Cannot load {name}. {summary(error)}.\n{cure}") from error
-    if kind != "dinov2":
-        raise UserError(f"{name} is a model of type {kind}.\n{cure}")
-    if report["missing_keys"]:
-        raise UserError(f"{name} is no whole DINOv2: it lacks {min(report['missing_keys'])}.\n{cure}")
-    return module.eval().requires_grad_(False)
