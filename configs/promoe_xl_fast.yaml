@@ -26,7 +26,7 @@ tread:  # TREAD
   last_block: 24
   stop_step: 360000  # From no paper: the last tenth shows the routers all tokens, as sampling does.
 
-data:  # `moediff cache --images` makes this cache. data.kind=synthetic needs none.
+data:  # `moediff cache --images` makes this cache. data.kind=synthetic needs only the teacher.
   kind: cache
   path: data/imagenet-256-latents-and-images
   flip: true

@@ -71,7 +71,9 @@ def sample(
     guide: ConditionedModel | None = None,
 ) -> Tensor:
     objective, indices, times = make_objective(config), count(), list[Tensor]()
-    interval, has_met_interval = settings.guidance_interval, False
+    # Reading the time makes the host wait for a GPU, so an interval that can change nothing is skipped.
+    interval = settings.guidance_interval if steering or settings.guidance != 1 else None
+    has_met_interval = False
 
     def predict(x: Tensor, t: Tensor) -> Tensor:
         nonlocal has_met_interval

@@ -62,8 +62,9 @@ def inherited_network(
 
 def _merged(old: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Merge key by key, also in inner sections. A section with another `router` inherits nothing."""
-    # The settings of one class would not suit another.
-    replaced = {f"{name}_settings" for name in given if given[name] != old.get(name)}
+    # The settings of one class would not suit another, and RoPE's size means nothing without it.
+    changed = [name for name in given if given[name] != old.get(name)]
+    replaced = {f"{name}_{detail}" for name in changed for detail in ("settings", "input_size")}
     merged = {name: value for name, value in old.items() if name not in replaced} | dict(given)
     for name, section in given.items():
         before = old.get(name)

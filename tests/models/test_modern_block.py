@@ -9,10 +9,12 @@ import torch
 import moediff
 from moediff import build_model
 from moediff.errors import UserError
+from moediff.kernels.weights import MlpShape
 from moediff.models.dit import DiT
 from moediff.models.embeddings import stretched_positions
 from moediff.models.token_route import TokenRoute
 from moediff.moe.experts import Experts, FeedForward
+from moediff.moe.shapes import shape_of_kind
 from tests.support.modern import MODERN
 
 SMALL = {"input_size": 6, "in_channels": 2, "hidden_size": 24, "num_heads": 3, "depth": 4, "num_classes": 5}
@@ -171,10 +173,17 @@ def test_every_mlp_and_expert_becomes_a_swiglu_with_biases_at_the_same_cost(rout
     for name, module in new.named_modules():
         if isinstance(module, FeedForward | Experts):
             before = old.get_submodule(name).shape
-            widths = {1024: 1024, 2048: 1344, 4096: 2752, 8192: 5440}  # The first was a SwiGLU already.
+            widths = {1024: 1024, 2048: 1408, 4096: 2752, 8192: 5504}  # The first was a SwiGLU already.
             assert module.shape[1:] == (widths[before.width], True, True)
             assert len(list(module.parameters())) == 4
-    assert new.num_parameters() == pytest.approx(old.num_parameters(), rel=0.02)
+    assert new.num_parameters() == pytest.approx(old.num_parameters(), rel=0.025)
+
+
+def test_two_halves_of_an_mlp_are_never_narrower_than_the_whole():
+    """ProMoE's shared and routed expert must hold a dense MLP between them when it is upcycled."""
+    for size in range(4, 2049, 4):
+        half, whole = (shape_of_kind(MlpShape(size, ratio * size, False), "swiglu") for ratio in (2, 4))
+        assert 2 * half.width >= whole.width
 
 
 def test_a_bare_layer_takes_the_same_kind_and_keeps_a_given_width():

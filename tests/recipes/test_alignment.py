@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from moediff.cli.main import main
+from moediff.config.loading import load_config
 from moediff.data.stream import ExampleStream
 from moediff.engine.job import job_of
 from moediff.engine.models import Models
@@ -19,6 +20,7 @@ from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
 from moediff.recipes.alignment.feature_cache import FeatureCache
 from moediff.recipes.alignment.teacher import Teacher
+from moediff.recipes.denoise.presets import PretrainConfig
 from tests.support.images import save_images
 from tests.support.modern import TREAD, save_teacher
 from tests.support.plain import filled
@@ -178,6 +180,24 @@ def test_a_pixart_is_aligned_in_a_wide_bucket(teacher, tmp_path):
     assert batch["noise"].shape[2] != batch["noise"].shape[3]
     assert model.transformer_blocks[0].attn1.to_q.weight.grad.any()
     assert model.transformer_blocks[1].attn1.to_q.weight.grad is None
+
+
+def test_a_pass_without_gradients_is_neither_routed_nor_aligned(teacher):
+    recipe = recipe_with(teacher, NARROW, TREAD)
+    model, batch, _, outputs = one_pass(recipe)
+    with torch.no_grad():
+        assert recipe.predict(model, batch["noise"], batch["time"], batch).losses == {}
+    assert [output.shape[1] for output in outputs] == [16, 8, 8, 16, 16, 16, 16, 16]
+
+
+def test_promoe_xl_fast_trains_at_a_tiny_size(teacher):
+    model = "model={hidden_size: 16, num_heads: 2, input_size: 4, num_classes: 3, moe: {num_experts: 2}}"
+    config = load_config(
+        PretrainConfig, "promoe_xl_fast", [model, f"repa.teacher={teacher}", NARROW, "data.kind=synthetic"]
+    )
+    losses = one_pass(RandomWeightsRecipe.from_config(config))[2]
+    assert losses.keys() == {"mse", "direction", "repa", "contrastive"}
+    assert all(loss.isfinite() and loss.requires_grad for loss in losses.values())
 
 
 def test_the_cache_runs_the_teacher_once_for_each_image(teacher, tmp_path):

@@ -12,6 +12,7 @@ from moediff.recipes.registry import load_recipe_config
 from moediff.recipes.setting_up import make_recipe
 from tests.support.conditional import EDGES, recipe_of, save_untrained, write_config
 from tests.support.images import save_images
+from tests.support.modern import MODERN_KEYS
 from tests.support.pixel import save_untrained as save_unet
 from tests.support.report import save_run
 from tests.support.text import save_captioned_folder, save_tiny_pixart, save_tiny_sd
@@ -111,3 +112,12 @@ def test_clipping_inherited_latents_gets_a_warning(home):
 def test_a_base_is_named_once(home):
     with pytest.raises(UserError, match=r"init_from and base\.path both name the base"):
         started(home, home / "dit", "recipe=lora", f"base.path={home / 'dit'}")
+
+
+def test_ropes_size_is_inherited_only_with_rope_and_a_student_inherits_no_interval(home, tmp_path):
+    guided = "sample.guidance_interval=[0, 0.7]", "model.in_channels=3", "data.kind=folder"
+    save_run(tmp_path / "dit", "dense", *MODERN_KEYS, *guided, f"data.path={home / 'images'}")
+    larger = started(home, tmp_path / "dit", "recipe=denoise", "model.input_size=16")
+    assert (larger.network.settings.rope_input_size, larger.config.sample.guidance_interval) == (8, (0, 0.7))
+    assert not started(home, tmp_path / "dit", "recipe=denoise", "model.rope=false").network.settings.rope
+    assert started(home, tmp_path / "dit", "recipe=lcm").config.sample.guidance_interval is None

@@ -214,3 +214,11 @@ def test_a_text_models_guide_gets_its_captions(tmp_path, capsys):
         sample(tmp_path / "pixart", tmp_path / "no", *prompts, "--guide", save_tiny_sd(tmp_path / "sd")) == 2
     )
     assert "it has another text encoder" in message(capsys)
+
+
+def test_the_best_checkpoint_is_guided_by_its_own_run(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    (copy / "best").symlink_to(checkpoint(Path(), 40))
+    for name, source in ("link", copy / "best"), ("folder", checkpoint(run, 40)):
+        assert sample(source, tmp_path / name, "--autoguidance") == 0
+    np.testing.assert_array_equal(images(tmp_path / "link"), images(tmp_path / "folder"))

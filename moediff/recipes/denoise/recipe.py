@@ -145,9 +145,10 @@ class DenoisingRecipe(Recipe):
         condition = self.condition(batch) if condition is None else condition
         collecting: Any = nullcontext({})
         forward = self.conditioned(model, batch)
-        if self.methods.tread and model.training:
+        is_trained = model.training and torch.is_grad_enabled()
+        if self.methods.tread and is_trained:
             forward = partial(forward, route=self.methods.route(batch, self.step))
-        if self.extra_losses and model.training:
+        if self.extra_losses and is_trained:
             clean = batch["clean"] if "clean" in batch else self.clean_samples(batch)
             seen = self.methods.for_extra_losses(batch, self.step) | condition
             collecting = model.extra_losses.collecting(seen | {"clean": clean, "noisy": x, "timestep": t})

@@ -63,7 +63,8 @@ class DistillationRecipe(FromBaseRecipe):
         grid_steps = config.lcm.grid_steps
         sample = {"solver": "lcm", "steps": min(PREVIEW_STEPS, grid_steps), "grid_steps": grid_steps}
         # The guidance is distilled into the student, so sampling needs none.
-        return {"sample": sample | {"guidance": 1, "shift": None, "eta": 0, "clip": False, "weights": "live"}}
+        unguided = {"guidance": 1, "guidance_interval": None}
+        return {"sample": sample | unguided | {"shift": None, "eta": 0, "clip": False, "weights": "live"}}
 
     def defines_run(self, key: str) -> bool:
         return key.startswith("lcm.") or super().defines_run(key)
