@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import secrets
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -126,7 +127,8 @@ def flush_to_disk(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that takes the place of `path` once it is completely written."""
-    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    # The number is random, because processes in two containers often have the same id.
+    draft = path.with_name(f".{secrets.randbelow(10**7)}.{path.name}")
     try:
         with explain_os_errors(f"write {path}"):
             yield draft

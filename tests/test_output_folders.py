@@ -15,6 +15,7 @@ from PIL import Image
 
 from moediff import output_folders
 from moediff.cli.main import main
+from moediff.files import replacing
 from moediff.tools.sampling import command as sampling
 from tests.support.images import flip_byte, save_images
 from tests.support.ranks import Ranks, wait_for
@@ -106,6 +107,13 @@ def test_a_users_file_is_never_replaced(home, tmp_path, name, file):
     own.write_text('{"mine": 1}')
     assert own.name in moediff(tmp_path, *command(name, home, tmp_path / "out"), exits=2)
     assert own.read_text() == '{"mine": 1}'
+
+
+def test_two_writers_with_one_process_id_have_their_own_drafts(tmp_path):
+    with replacing(tmp_path / "shared") as first, replacing(tmp_path / "shared") as second:
+        first.write_text("first")
+        second.write_text("second")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"shared": "first"}
 
 
 def test_only_a_commands_own_drafts_are_removed(home, tmp_path):

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from moediff.checkpoint.folders import BEST_LINK, SCORE_FILE, checkpoint_folder, list_checkpoints, step_of
 from moediff.errors import UserError
-from moediff.files import write_json
+from moediff.files import json_checksum, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -22,27 +23,37 @@ class Score(BaseModel):
     settings: dict[str, Any]
 
 
+class _ScoreFile(Score):
+    earlier: list[Score] = []  # Those of the same checkpoint under other settings.
+
+
+Scores = dict[int, list[Score]]  # Each step's, with its newest last.
+
+
 def write_score(checkpoint: Path, score: Score) -> None:
-    write_json(checkpoint / SCORE_FILE, score.model_dump(mode="json"))
+    earlier = [each for each in _read_scores(checkpoint) or [] if each.settings != score.settings]
+    content = _ScoreFile(distance=score.distance, settings=score.settings, earlier=earlier)
+    write_json(checkpoint / SCORE_FILE, content.model_dump(mode="json", exclude_defaults=True))
 
 
-def stored_scores(run: Path) -> dict[int, Score]:
-    """The scores of the run's checkpoints by step, oldest first."""
-    scores = {}
-    for folder in list_checkpoints(run):
-        try:
-            scores[step_of(folder)] = Score.model_validate_json((folder / SCORE_FILE).read_bytes())
-        except FileNotFoundError:
-            continue
-        except (OSError, ValidationError):
-            logger.warning("Cannot read %s, so that checkpoint counts as not scored.", folder / SCORE_FILE)
-    return scores
+def stored_scores(run: Path) -> Scores:
+    """For the checkpoints that have a score file. The list is empty if that file cannot be read."""
+    found = {step_of(folder): _read_scores(folder) for folder in list_checkpoints(run)}
+    return {step: scores for step, scores in found.items() if scores is not None}
 
 
-def best_step(scores: dict[int, Score], settings: dict[str, Any]) -> int | None:
-    """The step with the lowest score of those made with `settings`. In a tie, the earlier one."""
-    steps = [step for step, score in scores.items() if score.settings == settings]
-    return min(steps, key=lambda step: scores[step].distance, default=None)
+def best_score(scores: Scores, settings: dict[str, Any]) -> tuple[float, int] | None:
+    """The lowest distance of those made with `settings`, and its step. In a tie, the earlier step."""
+    alike = [(each.distance, step) for step in scores for each in scores[step] if each.settings == settings]
+    return min(alike, default=None)
+
+
+def steps_to_keep(run: Path) -> set[int]:
+    """The best step under each of the settings, and the steps whose scores cannot be read."""
+    scores = stored_scores(run)
+    distinct = {json_checksum(each.settings): each.settings for own in scores.values() for each in own}
+    bests = (best_score(scores, settings) for settings in distinct.values())
+    return {best[1] for best in bests if best} | {step for step in scores if not scores[step]}
 
 
 def mark_best(run: Path, settings: dict[str, Any] | None) -> int | None:
@@ -50,10 +61,11 @@ def mark_best(run: Path, settings: dict[str, Any] | None) -> int | None:
 
     Until a checkpoint has been scored with them, the best under the earlier settings stays the best.
     """
-    scores, linked = stored_scores(run), _linked_step(run)
-    step = best_step(scores, settings) if settings else None
-    if step is None and scores:
-        step = best_step(scores, scores[linked if linked in scores else max(scores)].settings)
+    scores, linked = {step: own for step, own in stored_scores(run).items() if own}, _linked_step(run)
+    best = best_score(scores, settings) if settings else None
+    if best is None and scores:
+        best = best_score(scores, scores[linked if linked in scores else max(scores)][-1].settings)
+    step = best[1] if best else None
     # A link to a checkpoint without a score is the user's own, unless a rollback has taken its target away.
     is_stale = linked is not None and not (run / BEST_LINK).exists()
     if step != linked and (step is not None or is_stale) and not _is_foreign(run):
@@ -66,6 +78,22 @@ def require_free_link(run: Path) -> None:
         raise UserError(
             f"eval.every would replace {run / BEST_LINK}, which is of unknown origin. Move or rename it."
         )
+
+
+def _read_scores(checkpoint: Path) -> list[Score] | None:
+    try:
+        stored = _ScoreFile.model_validate_json((checkpoint / SCORE_FILE).read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValidationError):
+        _warn_once(checkpoint / SCORE_FILE)
+        return []
+    return [*stored.earlier, Score(distance=stored.distance, settings=stored.settings)]
+
+
+@cache
+def _warn_once(file: Path) -> None:
+    logger.warning("Cannot read %s. Its checkpoint counts as not scored, and is not pruned.", file)
 
 
 def _is_foreign(run: Path) -> bool:

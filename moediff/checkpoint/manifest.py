@@ -56,6 +56,8 @@ class RunState(BaseModel):
     class_names: list[str] | None = None
     optimizer_groups: dict[str, dict[str, bool | int | float]] = {}
     log_window: dict[str, list[float]] = {}
+    # The model's and the teacher's FLOPs for one sample of each step, summed over the steps so far.
+    compute: tuple[float, float] | None = None
 
     @property
     def has_new_classes(self) -> bool:

@@ -148,6 +148,8 @@ class ListedSource(Source):
 class ArraySource(ListedSource):
     """A small data set of labelled images that is held in memory."""
 
+    fingerprint_covers_images = True
+
     def __init__(
         self,
         config: DataConfig,

@@ -77,6 +77,7 @@ class Source(ABC):
     """A data set whose samples can be read in any order. Most formats extend `ListedSource`."""
 
     fingerprint: str  # It differs for other data, and stays the same when the data move to another path.
+    fingerprint_covers_images = False  # If not, other images with the same file names share it.
     bucket_of: np.ndarray  # The bucket of each sample.
     num_classes = 0  # 0 if the samples have no labels.
     class_names: list[str] | None = None  # By label, if the data name their classes.

@@ -30,13 +30,11 @@ class Bucketing(NamedTuple):
 
 
 class Examples(Protocol):
-    """A run's training examples.
-
-    If they come in several shapes, there is also a `bucketing` attribute, and if an epoch shows them more
-    than once, a `passes_in_epoch`.
-    """
+    """A run's training examples."""
 
     fingerprint: str
+    bucketing: Bucketing | None  # None if they all have one shape.
+    passes_in_epoch: int  # How often an epoch shows each of them.
 
     def __len__(self) -> int: ...
 
@@ -52,8 +50,7 @@ class ExampleStream:
 
     def __init__(self, examples: Examples, seed: int) -> None:
         self.examples, self.seed = examples, seed
-        bucketing: Bucketing | None = getattr(examples, "bucketing", None)
-        self.order = BucketOrder(*bucketing, seed) if bucketing else None
+        self.order = BucketOrder(*examples.bucketing, seed) if examples.bucketing else None
 
     def batch(self, numbers: range) -> Batch:
         return collate(self.read(self.pick(numbers)))

@@ -87,7 +87,8 @@ class TrainingJob:
     # How rank 0 alone writes a snapshot that is not the whole network, such as an adapter.
     write_snapshot: Callable[[Path, WeightsName, Path], None] | None = None
     forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
-    open_scorer: Callable[[Cluster, Path], Scorer] | None = None  # All ranks call it with the run folder.
+    # All ranks call it with the run folder. It returns None if this run is not to be scored.
+    open_scorer: Callable[[Cluster, Path], Scorer | None] | None = None
     workers: int = 0  # Loader processes for each rank.
     kernel: KernelName = "auto"
     flops_per_sample: int = 0  # Forward and backward, for the log's TFLOP/s. 0 if unknown.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from moediff.checkpoint.best import Score, mark_best
+from moediff.checkpoint.best import mark_best
 from moediff.checkpoint.folders import protect_base
 from moediff.data.shapes import spell_shape
 from moediff.data.stream import Batch
@@ -101,7 +101,7 @@ def train(job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
 
 
 def _check_data(job: TrainingJob, cluster: Cluster) -> None:
-    bucketing = getattr(job.examples, "bucketing", None)
+    bucketing = job.examples.bucketing
     # The fingerprint leaves the buckets out, because a fixed image may move to another one. But they decide
     # the data order, so all hosts must agree on them.
     buckets = zlib.crc32(bucketing.buckets.tobytes()) if bucketing else 0
@@ -140,7 +140,7 @@ class _Loop:
     def run(self) -> StopRequest | None:
         progress, request = self.trainer.progress, None
         if self.scoring and self.scoring.is_behind:
-            self._score_saved_step()
+            self._score(self.scoring)
         while progress.step < self.trainer.timetable.steps:
             with self.profiler.step(progress.step + 1) if self.profiler else nullcontext():
                 # A run does not stop while it reuses batches: what a recipe keeps in them cannot be saved.
@@ -233,28 +233,28 @@ class _Loop:
         if config.validation.samples and step % config.validation.every == 0:
             with never_fatal(f"measure the held-out loss of step {step}"):
                 held_out = validate(self.trainer)
-        score = self._score()
-        if held_out or score or step % config.log.every == 0 or step == timetable.steps:
+        scoring = self.scoring if self.scoring and self.scoring.is_due() else None
+        if held_out or scoring or step % config.log.every == 0 or step == timetable.steps:
             speed = self.speedometer.metrics()
             if self.tracker:
                 with never_fatal(f"record the metrics of step {step}"):
                     smoothed = self.trainer.window.summary()
-                    metrics = step_metrics(result) | smoothed | held_out | score_metrics(score)
+                    metrics = step_metrics(result) | smoothed | held_out
                     metrics |= compute_metrics(self.trainer) | speed
                     self.tracker.record_step(step, metrics, _batch_shape(batch))
         # Extra lines do not reset the window, or else the run's length would change later medians.
         if step % config.log.every == 0:
             self.trainer.window = Window({})
         saves, log = config.checkpoint, config.log
-        if score:  # Its line is written first, so that no checkpoint holds a score that the metrics lack.
-            self.saver.add_score(score)
         if (
             timetable.is_due(step, saves.every, saves.every_epochs)
             or timetable.is_due(step, saves.keep_every)
             or step in saves.keep_steps
-            or (self.scoring and self.scoring.is_best())
         ):
             self.saver.save()
+        if scoring:
+            self._finish_due_save()
+            self._score(scoring)
         if snapshot_is_due(self.trainer):
             self._save_and_wait()
             write_snapshot(self.trainer, self.saver.run)
@@ -267,19 +267,27 @@ class _Loop:
         ):
             self._preview()
 
-    def _score(self) -> Score | None:
-        if self.scoring and self.scoring.is_due():
-            with never_fatal(f"score step {self.trainer.progress.step}"), self.speedometer.paused():
-                return self.scoring.measure()
-        return None
+    def _finish_due_save(self) -> None:
+        """Scoring takes long, and a kill or a hang during it must not cost a checkpoint that is due."""
+        trainer = self.trainer
+        is_late = trainer.cluster.gather(self.saver.is_due_by_clock() or None)
+        if is_late or snapshot_is_due(trainer) or trainer.progress.step == trainer.timetable.steps:
+            self.saver.save()
+        with self.speedometer.paused():
+            self.saver.wait()
 
-    def _score_saved_step(self) -> None:
-        if score := self._score():
-            if self.tracker:
-                step = self.trainer.progress.step
-                with never_fatal(f"record the score of step {step}"):
-                    self.tracker.add_to_step(step, score_metrics(score) | compute_metrics(self.trainer))
-            self.saver.add_score(score)
+    def _score(self, scoring: Scoring) -> None:
+        step, score = self.trainer.progress.step, None
+        with never_fatal(f"score step {step}"), self.speedometer.paused():
+            score = scoring.measure()
+        if score is None:
+            return
+        if self.tracker:  # The line comes first, so that no checkpoint holds a score that the metrics lack.
+            with never_fatal(f"record the score of step {step}"):
+                self.tracker.record_score(step, score_metrics(score) | compute_metrics(self.trainer))
+        self.saver.add_score(score)
+        if scoring.is_best():
+            self.saver.save()
 
     def _preview(self) -> None:
         if (step := self.trainer.progress.step) == self.previewed_step:

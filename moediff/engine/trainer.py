@@ -14,13 +14,14 @@ from moediff.data.stream import Batch, ExampleStream, micro_batches
 from moediff.distributed.cluster import Cluster, neighbours
 from moediff.distributed.device import tf32_matmuls
 from moediff.distributed.randomness import seed_globals
-from moediff.engine.job import BatchResult, TrainingJob
+from moediff.engine.job import BatchResult, Compute, TrainingJob
 from moediff.engine.models import Models
 from moediff.engine.optim.schedule import Schedule
 from moediff.engine.plan import RunPlan
 from moediff.engine.recent_values import Window
 from moediff.engine.recipe_outputs import Preview
 from moediff.engine.sharded_model import FrozenModel, ShardedModel
+from moediff.engine.shared_errors import failing_together
 from moediff.engine.zero.ema import ShardedEma
 from moediff.engine.zero.loss_scale import LossScale
 from moediff.engine.zero.user_models import RankAgreement
@@ -57,7 +58,7 @@ class Trainer:
 
     def __init__(self, job: TrainingJob, plan: RunPlan, cluster: Cluster) -> None:
         self.job, self.config, self.layout, self.cluster = job, job.config, plan.layout, cluster
-        epoch = len(job.examples) * getattr(job.examples, "passes_in_epoch", 1)
+        epoch = len(job.examples) * job.examples.passes_in_epoch
         self.timetable = Timetable(self.config, epoch)
         self.schedule = Schedule(self.config, self.timetable)
         _PRECISION_OF_RUN.close()
@@ -79,6 +80,8 @@ class Trainer:
         self.loss_scale = LossScale() if plan.precision == "fp16" else None
         self.precision, self.progress = plan.precision, Progress()
         self.window = Window({})
+        # What the earlier steps cost beyond what the present config says, as settings may change on resume.
+        self._compute_offset = Compute(0)
         self._group_ranks = neighbours(self.layout.ranks_per_group, stride=self.layout.sequence)
 
     @property
@@ -88,6 +91,16 @@ class Trainer:
     @property
     def previewed_weights(self) -> str:
         return "EMA" if self.job.previews_average and self.config.ema.enabled else "live"
+
+    def compute_so_far(self) -> Compute | None:
+        """None for a recipe whose cost is unknown."""
+        (model, teacher), offset = self.job.compute_after(self.progress.step), self._compute_offset
+        return Compute(float(model) + offset.model, float(teacher) + offset.teacher) if model else None
+
+    def restore_compute(self, stored: tuple[float, float] | None) -> None:
+        """`stored` is the cost up to the present step. Older checkpoints do not have it."""
+        model, teacher = self.job.compute_after(self.progress.step)
+        self._compute_offset = Compute(stored[0] - model, stored[1] - teacher) if stored else Compute(0)
 
     def publish(self) -> None:
         """Make the models use the state that all ranks have loaded."""
@@ -177,7 +190,7 @@ class Trainer:
 
     def preview(self) -> Preview | None:
         self.seed_globals(self.config.seed, "preview")
-        with self.evaluating():
+        with self.evaluating(), failing_together(self.cluster):
             return self.job.preview(self.models)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from moediff.checkpoint.best import Score, mark_best, require_free_link, write_score
+from moediff.checkpoint.best import Score, mark_best, require_free_link, steps_to_keep, write_score
 from moediff.checkpoint.folders import checkpoint_folder, find_checkpoint
 from moediff.errors import UserError
 from moediff.recipes.registry import load_recipe_config
@@ -31,6 +31,16 @@ def test_the_link_follows_the_settings_and_survives_a_move(tmp_path):
     assert [mark_best(run, settings) for settings in (NEW, None, OLD, None)] == [5, 5, 2, 2]
     moved = run.rename(tmp_path / "moved")
     assert find_checkpoint(moved / "best") == checkpoint_folder(moved, 2)
+
+
+def test_the_best_of_all_settings_and_unreadable_scores_are_kept(tmp_path):
+    for step, (distance, settings) in enumerate([(3, OLD), (2, OLD), (9, NEW), (8, NEW), (None, NEW)], 1):
+        save(tmp_path, step, distance, settings)
+    assert steps_to_keep(tmp_path) == {2, 4}
+    write_score(checkpoint_folder(tmp_path, 2), Score(distance=10, settings=NEW))
+    assert steps_to_keep(tmp_path) == {2, 4}
+    (checkpoint_folder(tmp_path, 4) / "score.json").write_text("")
+    assert (steps_to_keep(tmp_path), mark_best(tmp_path, NEW)) == ({2, 3, 4}, 3)
 
 
 def test_a_link_whose_checkpoint_is_gone_is_removed(tmp_path):

@@ -86,6 +86,8 @@ def make(name, root, samples, side):
 class Images:
     """The samples as a loader reads them, without the noise, whose cost would hide any difference."""
 
+    bucketing = None
+
     def __init__(self, source):
         self.source = source
 

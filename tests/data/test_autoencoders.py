@@ -155,6 +155,16 @@ def test_a_run_that_began_with_both_factors_keeps_them_and_a_presets_scaling_is_
     assert recipe(home, "per_channel", run).config.vae == began.config.vae
 
 
+def test_a_cache_made_for_both_factors_serves_new_runs_and_those_that_began_on_it(home, tmp_path):
+    out, run = make_cache(home, "per_channel", tmp_path / "cache", f"vae.scaling={SD}"), tmp_path / "run"
+    save_run(recipe(home, "per_channel", *cached(out), f"output_dir={run}", f"vae.scaling={SD}"))
+    make_cache(home, "per_channel", out)
+    assert recipe(home, "per_channel", *cached(out)).data.vae.scaling == 1
+    assert recipe(home, "per_channel", *cached(out), f"output_dir={run}").data.vae.scaling == SD
+    with pytest.raises(UserError, match=f"was made for a scaling of {SD}, not 0.5"):
+        recipe(home, "per_channel", *cached(out), "vae.scaling=0.5")
+
+
 def test_a_model_that_does_not_fit_gets_the_values_to_set(home, tmp_path):
     vae = save_small_vae(tmp_path, scaling=SD, levels=5, latent_channels=32)
     cure = "model.in_channels=32 model.input_size=16 model.patch_size=1 vae.scaling=null"

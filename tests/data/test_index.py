@@ -125,6 +125,8 @@ def test_an_open_folder_holds_no_python_object_for_each_file(tmp_path):
 
 
 class ShufflesMade:
+    bucketing = None
+
     def __len__(self):
         return 10
 

@@ -15,6 +15,8 @@ from tests.support.runs import tiny_config
 
 
 class Numbers:
+    bucketing = None
+
     def __len__(self):
         return 10
 

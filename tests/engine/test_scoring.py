@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +15,12 @@ import torch
 from moediff import load_model
 from moediff.checkpoint import writer
 from moediff.cli.main import main
+from moediff.engine.job import Compute, TrainingJob
 from moediff.engine.monitor import metrics
+from moediff.engine.trainer import Trainer
+from moediff.recipes.denoise.recipe import DenoisingRecipe
+from moediff.tools.evaluation import run_scorer
+from moediff.tools.evaluation.run_samples import RunSamples
 from moediff.tools.evaluation.run_scorer import RunScorer
 from tests.support.runs import finish, logged_metrics, saved_steps, status, stored_tensors
 
@@ -114,17 +121,45 @@ def test_the_best_checkpoint_through_resume_rollback_and_new_settings(tmp_path):
     assert (saved_steps(run), best(run), scores(run)) == ([3, 4, 5], 4, {2: 5.0, 4: 9.0, 5: 9.5})
 
     output = train({6: 20.0, 7: 21.0}, "train.steps=7", "eval.input_size=1")
-    assert (saved_steps(run), best(run)) == ([3, 6, 7], 6)
+    assert (saved_steps(run), best(run)) == ([3, 4, 6, 7], 6)
     assert "The eval settings have changed" in output
     assert "was made from other images or features" in output
 
 
-def stop_while_scoring(step):
+def test_a_finished_run_is_scored_again_with_new_settings(run, real, tmp_path):
+    again = shutil.copytree(run, tmp_path / "run", symlinks=True)
+    alone(again, f"eval.reference={real}", "eval.steps=1")
+    *earlier, last = lines(again)
+    assert (earlier, best(again)) == (lines(run)[:-1], 5)
+    assert (last["eval/settings"]["steps"], last["loss"]) == (1, lines(run)[-1]["loss"])
+    assert json.loads((again / "metrics-discarded.jsonl").read_text()) == lines(run)[-1]
+
+
+def teacher_until(last_step):
+    def compute_until(steps):
+        return Compute(steps, 10 * min(steps, last_step))
+
+    make_job = DenoisingRecipe.make_job
+    DenoisingRecipe.make_job = lambda recipe: replace(make_job(recipe), compute_until=compute_until)
+
+
+def test_a_resume_keeps_the_past_compute_and_synthetic_data_are_not_scored(tmp_path):
+    run = tmp_path / "run"
+    for steps, last_taught in (2, 9), (3, 1), (4, 9):
+        prepare = partial(teacher_until, last_taught)
+        output = alone(run, "data.kind=synthetic", f"train.steps={steps}", prepare=prepare)
+    assert [line["compute/model_flops"] / 16 for line in lines(run)] == [1, 2, 3, 4]
+    assert [line["compute/teacher_flops"] / 16 for line in lines(run)] == [10, 20, 20, 30]
+    assert "this run is not scored" in output
+    assert not scores(run)
+
+
+def stop_while_scoring(step, number=signal.SIGTERM):
     rounds = RunScorer.rounds
 
     def interrupted(scorer, *arguments):
         if scorer.samples.recipe.step == step:
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), number)
         return rounds(scorer, *arguments)
 
     RunScorer.rounds = interrupted
@@ -144,8 +179,67 @@ def test_no_score_is_lost_or_doubled_by_kills_and_stop_signals(run, real, tmp_pa
         alone(other, *settings, prepare=partial(stop_while_scoring, step))
         assert (status(other), saved_steps(other)[-1], list(scores(other))) == ("interrupted", step, scored)
     alone(other, *settings)
+    assert logged_metrics(other) == logged_metrics(run)
     assert (status(other), scores(other), best(other)) == ("finished", scores(run), best(run))
     assert [line["step"] for line in lines(other)] == [2, 3, 4, 5]
+
+
+def test_a_kill_while_scoring_costs_no_checkpoint_that_is_due(run, real, tmp_path):
+    other = tmp_path / "run"
+    settings = [f"eval.reference={real}", "log.every=3", "eval.steps=3", "checkpoint.every=4"]
+    for step in 4, 5:
+        kill = partial(stop_while_scoring, step, signal.SIGKILL)
+        alone(other, *settings, prepare=kill, exits=-signal.SIGKILL)
+        assert saved_steps(other)[-1] == step
+    alone(other, *settings)
+    assert (logged_metrics(other), best(other)) == (logged_metrics(run), best(run))
+
+
+def fail_on_one_rank():
+    """After each of the first four steps, another function runs out of memory on one rank."""
+    step, take_step = [0], Trainer.step
+
+    def counted(trainer, batches):
+        step[0] += 1
+        return take_step(trainer, batches)
+
+    def failing(owner, name, rank, at):
+        function = getattr(owner, name)
+
+        def call(*arguments):
+            if (int(os.environ["RANK"]), step[0]) == (rank, at):
+                raise torch.OutOfMemoryError(f"no room for {name}")
+            return function(*arguments)
+
+        setattr(owner, name, call)
+
+    Trainer.step = counted
+    failing(run_scorer, "features_of", rank=1, at=1)
+    failing(run_scorer, "quick_frechet_distance", rank=0, at=2)
+    failing(RunSamples, "images", rank=1, at=3)
+    failing(TrainingJob, "held_out_losses", rank=1, at=4)
+
+
+@pytest.mark.thorough
+def test_one_ranks_error_makes_all_ranks_skip_a_score(tmp_path):
+    run, dense = tmp_path / "run", ["model.moe=null", "parallel.expert_parallel=1", "parallel.zero_stage=2"]
+    often = ["eval.every=1", "eval.reference_samples=50", "validation.samples=4", "validation.every=4"]
+    finish(run, *SETTINGS, *EVAL, *dense, *often, prepare=fail_on_one_rank)
+    assert (status(run), list(scores(run))) == ("finished", [4, 5])
+    log = (run / "train.log").read_text()
+    for name in "features_of", "quick_frechet_distance", "images", "held_out_losses":
+        assert f"training goes on. OutOfMemoryError: no room for {name} (Seen by rank" in log
+
+
+@pytest.mark.slow
+def test_one_ranks_error_inside_a_sharded_model_ends_the_job(tmp_path):
+    run, often = tmp_path / "run", ["eval.every=3", "eval.reference_samples=50", "checkpoint.every=3"]
+    output = finish(
+        run, *SETTINGS, *EVAL, *often, "parallel.timeout_seconds=8", prepare=fail_on_one_rank, exits=1
+    )
+    assert "Warning from rank 1: OutOfMemoryError: no room for images" in output
+    assert "lost contact with another rank" in output
+    assert (saved_steps(run), lines(run)[-1]["step"]) == ([3], 3)
 
 
 @pytest.mark.thorough

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -12,12 +13,14 @@ from safetensors.numpy import load_file
 from moediff.config.schema import EvalConfig
 from moediff.config.section import section_schema, validate
 from moediff.distributed.cluster import join_ranks
+from moediff.distributed.device import tf32_matmuls
 from moediff.errors import UserError
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.evaluation.archive import Archive
 from moediff.tools.evaluation.data_images import DataImages
 from moediff.tools.evaluation.image_folder import Folder
 from moediff.tools.evaluation.run_scorer import RunScorer
+from moediff.tools.evaluation.scoring import features_of
 from tests.recipes.test_stored_curves import CASES, CURVES, in_folder, write_inputs
 from tests.support.ranks import Ranks
 from tests.support.runs import logged_metrics, tiny_config
@@ -43,9 +46,9 @@ def write_idx(folder):
     return folder / "t10k-images-idx3-ubyte"
 
 
-def write_folder(folder):
-    folder.mkdir()
-    for number, image in enumerate(IMAGES):
+def write_folder(folder, images=IMAGES):
+    folder.mkdir(parents=True)
+    for number, image in enumerate(images):
         Image.fromarray(image).save(folder / f"{number}.bmp")
     return folder
 
@@ -97,6 +100,36 @@ def test_statistics_are_reused_until_the_images_or_the_features_change(open_scor
     assert is_rewritten("eval.input_size=4")
 
 
+@pytest.mark.parametrize("reference", ["{}", "{{kind: folder, path: {}}}"])
+def test_references_with_the_same_file_names_are_told_apart(open_scorer, tmp_path, reference):
+    write_folder(tmp_path / "real" / "a")
+    write_folder(tmp_path / "other" / "a", 255 - IMAGES)
+    shutil.copytree(tmp_path / "real", tmp_path / "copy")
+    real, other, copy = (
+        open_scorer(f"eval.reference={reference.format(tmp_path / name)}")
+        for name in ("real", "other", "copy")
+    )
+    assert real.settings == copy.settings != other.settings
+    np.testing.assert_allclose(other.reference.mean, 1 - real.reference.mean, rtol=1e-6)
+
+
+def test_the_identity_of_an_idx_reference_never_changes(open_scorer, tmp_path):
+    """Stored scores and statistics carry it."""
+    assert open_scorer(f"eval.reference.path={write_idx(tmp_path)}").settings["reference"] == "c8049b20"
+
+
+def test_features_never_use_tf32(open_scorer):
+    network, seen = open_scorer("eval.reference_samples=8").network, []
+
+    def watched(images):
+        seen.extend([torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32])
+        return network(images)
+
+    with tf32_matmuls():
+        features_of(IMAGES[..., None], watched)
+        assert (seen, torch.backends.cuda.matmul.allow_tf32) == ([False, False], True)
+
+
 def test_only_settings_that_change_the_score_tell_scores_apart(open_scorer):
     def settings(*overrides):
         return open_scorer("eval.reference_samples=8", *overrides).settings
@@ -116,7 +149,6 @@ def test_only_settings_that_change_the_score_tell_scores_apart(open_scorer):
         ("eval.statistics=large.npz", "is no statistics file of moediff"),
         ("eval.features=backbone eval.model=.", r"eval.features=backbone: Cannot load \."),
         ("eval.solver=ddim", "eval.solver.*does not suit"),
-        ("data.kind=synthetic", "Synthetic data are no images"),
     ],
 )
 def test_mistakes_are_refused_when_the_scorer_opens(open_scorer, tmp_path, monkeypatch, overrides, message):

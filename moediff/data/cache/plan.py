@@ -45,7 +45,8 @@ class VaeRecord(BaseModel):
         used = LatentStatistics(latents_mean=vae.latents_mean, latents_std=vae.latents_std)
         if vae.is_measured or used == measured:
             return None
-        if self.scaling != vae.scaling:
+        # So does the default scaling, which an earlier moediff chose differently for some VAEs.
+        if vae.scaling not in (self.scaling, vae.scaling_for_new_model()):
             return (
                 f"was made for a scaling of {self.scaling}, not {vae.scaling}. Set vae.scaling={self.scaling}"
             )

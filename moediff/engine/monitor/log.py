@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moediff.distributed.cluster import is_lost_contact
-from moediff.errors import explain_os_errors
+from moediff.errors import TrainingError, explain_os_errors
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,8 @@ def never_fatal(action: str) -> Iterator[None]:
     except Exception as error:
         if is_lost_contact(error):
             raise
-        logger.warning("Could not %s, and training goes on. %s: %s", action, type(error).__name__, error)
+        cause = error if isinstance(error, TrainingError) else f"{type(error).__name__}: {error}"
+        logger.warning("Could not %s, and training goes on. %s", action, cause)
 
 
 class _LogFile(logging.FileHandler):

@@ -52,9 +52,8 @@ def size_metrics(model: nn.Module) -> Metrics:
 
 def compute_metrics(trainer: Trainer) -> Metrics:
     """The FLOPs of all updates so far. There are none for a recipe whose cost is unknown."""
-    model, teacher = trainer.job.compute_after(trainer.progress.step)
-    batch = float(trainer.layout.global_batch)
-    return {MODEL_FLOPS: batch * model, TEACHER_FLOPS: batch * teacher} if model else {}
+    compute, batch = trainer.compute_so_far(), trainer.layout.global_batch
+    return {MODEL_FLOPS: batch * compute.model, TEACHER_FLOPS: batch * compute.teacher} if compute else {}
 
 
 class Speedometer:

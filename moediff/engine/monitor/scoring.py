@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from moediff.checkpoint.best import Score, best_step, require_free_link, stored_scores
+from moediff.checkpoint.best import Score, best_score, require_free_link, stored_scores
 from moediff.checkpoint.folders import BEST_LINK
 from moediff.distributed.cluster import Cluster
 from moediff.engine.job import Scorer, TrainingJob
@@ -30,12 +30,11 @@ def open_scorer(job: TrainingJob, cluster: Cluster, run: Path) -> Scorer | None:
     with cluster.together():
         if cluster.is_main:
             require_free_link(run)
-    logger.info("Opening the reference and loading the feature network…")
     return job.open_scorer(cluster, run)
 
 
-def score_metrics(score: Score | None) -> Metrics:
-    return {DISTANCE: score.distance, SETTINGS: score.settings} if score else {}
+def score_metrics(score: Score) -> Metrics:
+    return {DISTANCE: score.distance, SETTINGS: score.settings}
 
 
 class Scoring:
@@ -47,17 +46,20 @@ class Scoring:
         cluster, state = trainer.cluster, None
         if cluster.is_main:
             scores = stored_scores(run)
-            best = best_step(scores, scorer.settings)
-            if scores and best is None:
+            best = best_score(scores, scorer.settings)
+            if any(scores.values()) and best is None:
                 logger.warning(
                     "The eval settings have changed, so new scores are not compared with earlier ones. "
-                    "The next score replaces %s; checkpoint.keep_steps can keep that checkpoint.",
+                    "The next score moves %s, and the earlier best checkpoint is kept.",
                     run / BEST_LINK,
                 )
-            state = [trainer.progress.step in scores, None if best is None else (scores[best].distance, best)]
+            step, own = trainer.progress.step, scores.get(trainer.progress.step)
+            # A finished run has no later step that could be scored with the new settings.
+            is_outdated = own and own[-1].settings != scorer.settings and step >= trainer.timetable.steps
+            state = [bool(own) and not is_outdated, best]
         has_score, best_so_far = cluster.gather(state)[0]
         self.best: tuple[float, int] | None = best_so_far and tuple(best_so_far)  # The distance and the step.
-        # Whether the step that the run resumes from was saved before it could be scored.
+        # Whether the step that the run resumes from still needs its score.
         self.is_behind = self.is_due() and not has_score
 
     def is_due(self) -> bool:

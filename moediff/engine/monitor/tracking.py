@@ -14,7 +14,7 @@ from moediff.config.loading import dump_config
 from moediff.config.schema import RunConfig
 from moediff.console import progress_bar
 from moediff.engine.dashboards import Dashboard, openers
-from moediff.engine.metric_names import DISTANCE, MAIN_LOSSES, SETTINGS, THROUGHPUT
+from moediff.engine.metric_names import MAIN_LOSSES, SETTINGS, THROUGHPUT
 from moediff.engine.monitor.log import never_fatal
 from moediff.engine.monitor.metrics import Metrics, compute_metrics
 from moediff.engine.recipe_outputs import Preview
@@ -66,26 +66,19 @@ class Tracker:
         with explain_os_errors(f"write {self.metrics_file}"), self.metrics_file.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         self._log_step(step, metrics, batch)
-        self._send(step, metrics)
+        scalars = {name: value for name, value in metrics.items() if not isinstance(value, list)}
+        self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
 
-    def add_to_step(self, step: int, metrics: Metrics) -> None:
-        """Add to the line of the step that the run has resumed from, or write one if it has none."""
+    def record_score(self, step: int, metrics: Metrics) -> None:
+        """Add to the line of the present step. A step that was trained without `eval.every` may have none."""
         lines = self.metrics_file.read_bytes().splitlines()
         has_line = lines and not _is_up_to(lines[-1], step - 1)
-        record = (json.loads(lines.pop()) if has_line else {"step": step}) | metrics
-        with replacing(self.metrics_file) as draft:
-            draft.write_bytes(b"".join(line + b"\n" for line in [*lines, json.dumps(record).encode()]))
-        self._send(step, metrics)
-
-    def _send(self, step: int, metrics: Metrics) -> None:
-        scalars = {
-            name: value
-            for name, value in metrics.items()
-            if not isinstance(value, list) and name not in (DISTANCE, SETTINGS)
-        }
-        self._tell_dashboards(lambda dashboard: dashboard.scalars(step, scalars))
-        if DISTANCE in metrics:
-            self._tell_dashboards(lambda dashboard: dashboard.score(step, metrics))
+        line = lines.pop() if has_line else json.dumps({"step": step}).encode()
+        record = json.loads(line)
+        if record.get(SETTINGS, metrics[SETTINGS]) != metrics[SETTINGS]:
+            self._discard([line])
+        self._write_lines([*lines, json.dumps(record | metrics).encode()])
+        self._tell_dashboards(lambda dashboard: dashboard.score(step, metrics))
 
     def _log_step(self, step: int, metrics: Metrics, batch: str) -> None:
         total_steps, speed = self.timetable.steps, metrics[THROUGHPUT]
@@ -132,10 +125,16 @@ class Tracker:
         """Move the metrics of later steps to another file, because those steps will be trained again."""
         lines = self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else []
         if dropped := [line for line in lines if not _is_up_to(line, step)]:
-            with explain_os_errors(f"write in {self.run}"), (self.run / DISCARDED_METRICS).open("ab") as file:
-                file.writelines(line + b"\n" for line in dropped)
+            self._discard(dropped)
+        self._write_lines([line for line in lines if _is_up_to(line, step)])
+
+    def _discard(self, lines: list[bytes]) -> None:
+        with explain_os_errors(f"write in {self.run}"), (self.run / DISCARDED_METRICS).open("ab") as file:
+            file.writelines(line + b"\n" for line in lines)
+
+    def _write_lines(self, lines: list[bytes]) -> None:
         with replacing(self.metrics_file) as draft:
-            draft.write_bytes(b"".join(line + b"\n" for line in lines if _is_up_to(line, step)))
+            draft.write_bytes(b"".join(line + b"\n" for line in lines))
 
 
 def _describe_model(metrics: Metrics) -> str:

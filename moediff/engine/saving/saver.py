@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moediff.checkpoint import writer
-from moediff.checkpoint.best import Score, mark_best, write_score
+from moediff.checkpoint.best import Score, mark_best, steps_to_keep, write_score
 from moediff.checkpoint.folders import UNFINISHED_SUFFIX, checkpoint_folder, prune_checkpoints
 from moediff.checkpoint.manifest import RunState
 from moediff.engine.saving.state import run_state, state_pieces
@@ -46,7 +46,8 @@ class Saver:
         """Keep the present step's score for its checkpoint. All ranks call this together."""
         step = self.trainer.progress.step
         self._scored = {step: score}
-        if step == self.saved_step:  # The run has resumed from it.
+        if step == self.saved_step:
+            self.wait()
             with self.cluster.together():
                 if self.cluster.is_main:
                     write_score(checkpoint_folder(self.run, step), score)
@@ -94,7 +95,8 @@ class Saver:
 
     def _prune(self) -> None:
         settings, best = self.trainer.config.checkpoint, mark_best(self.run, self.eval_settings)
-        prune_checkpoints(self.run, settings.keep, settings.keep_every, {best, *settings.keep_steps})
+        kept = {best, *steps_to_keep(self.run), *settings.keep_steps}
+        prune_checkpoints(self.run, settings.keep, settings.keep_every, kept)
 
     def _copy_to_host(self, piece: writer.Piece) -> writer.Piece:
         if piece.key not in self._host_copies or piece.values.dim() == 0:  # An int may have become a float.

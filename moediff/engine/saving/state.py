@@ -41,6 +41,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Replace the whole state, including whatever a damaged checkpoint has left half loaded."""
     _load_weights(trainer, lambda name, start, stop: checkpoint.read(f"weights/{name}", start, stop))
     trainer.progress = checkpoint.run.progress.model_copy()
+    trainer.restore_compute(checkpoint.run.compute)
     trainer.window = Window(checkpoint.run.log_window if trainer.config.log.median else {})
     if trainer.loss_scale and checkpoint.run.loss_scale:
         trainer.loss_scale = LossScale(**checkpoint.run.loss_scale)
@@ -101,4 +102,5 @@ def run_state(trainer: Trainer) -> RunState:
         class_names=trainer.job.class_names,
         optimizer_groups=trainer.model.counters.changed(),
         log_window=trainer.window.values(),
+        compute=trainer.compute_so_far(),
     )

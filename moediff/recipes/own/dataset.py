@@ -26,6 +26,8 @@ class DatasetExamples:
         _, firsts, self.buckets = np.unique(buckets, return_index=True, return_inverse=True)
         self.held_out = _pick_held_out(self.buckets, config)
         self.kept = np.delete(np.arange(length), self.held_out)
+        self.passes_in_epoch = 1
+        self.bucketing: Bucketing | None = None
         if len(firsts) > 1:
             self.bucketing = Bucketing(self.buckets[self.kept], config.train.global_batch_size)
         self.forms = [(index, _form(self._read(index, random_stream(0)))) for index in firsts.tolist()]

@@ -1,5 +1,6 @@
 """A fixed sample of a data set, as images to score against or to take conditions from."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,6 +11,8 @@ from moediff.data.images import cover_crop, samples_to_bytes, scaled_pixels
 from moediff.data.shapes import Shape
 from moediff.data.source import Sample, Source, View
 from moediff.seeding import random_stream
+
+PROBES = 16  # The images that tell apart two sets with the same file names.
 
 
 class DataImages:
@@ -23,6 +26,8 @@ class DataImages:
         self.fingerprint = source.fingerprint
         if source.model.vae and source.read(int(self.indices[0]), View()).std is not None:
             self.fingerprint += source.model.vae.fingerprint()
+        if not source.fingerprint_covers_images:
+            self.fingerprint += self._probe_checksum()
         self.modified = 0
 
     def __len__(self) -> int:
@@ -34,6 +39,12 @@ class DataImages:
             yield samples_to_bytes(
                 np.stack([fitted(self._image(each), self.image_shape) for each in samples])
             )
+
+    def _probe_checksum(self) -> str:
+        """Latents are not decoded for it, because that rounds differently on other hardware."""
+        probes = self.indices[fixed_sample(len(self), PROBES)]
+        values = (self.source.read(int(index), View()).values.tobytes() for index in probes)
+        return hashlib.sha256(b"".join(values)).hexdigest()
 
     def _image(self, sample: Sample) -> np.ndarray:
         if sample.std is None or (vae := self.source.model.vae) is None:

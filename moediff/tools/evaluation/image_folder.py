@@ -1,6 +1,7 @@
 """A folder of images, flat or in class folders."""
 
 import hashlib
+import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ from moediff.data.files.listing import files_in, visible_entries
 from moediff.data.files.skipped import SkippedFiles
 from moediff.data.image_formats import image_formats
 from moediff.data.images import image_to_sample, open_image, samples_to_bytes
+from moediff.distributed.once_per_host import once_per_host
 from moediff.errors import UserError, explain_os_errors
+from moediff.tools.evaluation.data_images import PROBES, fixed_sample
 
 
 class Folder:
@@ -28,14 +31,15 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.files = _list_images(path)
-        self.shape = self._own_shape()
+        shape = json.loads(once_per_host(f"image shape of {path}", lambda: json.dumps(self._own_shape())))
+        self.shape: tuple[int, int, int] | None = shape and tuple(shape)
 
     def __len__(self) -> int:
         return len(self.files)
 
     @property
     def fingerprint(self) -> str:
-        """A checksum of the files' names and sizes, which a copy of the folder shares."""
+        """A checksum of the files' names and sizes, and of a few whole files. A copy shares it."""
         return self._listing[0]
 
     @property
@@ -45,13 +49,19 @@ class Folder:
 
     @cached_property
     def _listing(self) -> tuple[str, int]:
+        fingerprint, times = once_per_host(f"listing of {self.path}", self._describe_files).split()
+        return fingerprint, int(times)
+
+    def _describe_files(self) -> str:
         digest, times = hashlib.sha256(), 0
         with explain_os_errors(f"read {self.path}"):
             for file in map(Path, self.files):
                 status = file.stat()
                 digest.update(ascii((str(file.relative_to(self.path)), status.st_size)).encode())
                 times += status.st_mtime_ns
-        return digest.hexdigest(), times
+            for index in fixed_sample(len(self), PROBES):
+                digest.update(Path(self.files[index]).read_bytes())
+        return f"{digest.hexdigest()} {times}"
 
     def batches(self, size: int, part: int = 0, parts: int = 1) -> Iterator[np.ndarray]:
         """Like `Archive.batches`. Threads decode the next batch while this one is in use."""

@@ -29,8 +29,6 @@ class RunSamples:
     def __init__(self, recipe: DenoisingRecipe) -> None:
         config, data = recipe.config, recipe.data
         self.recipe, self.data, self.seed = recipe, data, config.eval.seed
-        if config.data.kind == "synthetic":
-            raise UserError("Synthetic data are no images, so they cannot be scored. Set eval.every=0.")
         maker = recipe.image_maker(_no_model)
         try:
             overrides = config.eval.model_dump(include={"solver", "steps", "guidance"})

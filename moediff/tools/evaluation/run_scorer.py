@@ -9,6 +9,7 @@ from moediff.config.layout import Layout
 from moediff.distributed.cluster import Cluster
 from moediff.engine.job import TrainingJob
 from moediff.engine.models import Models
+from moediff.engine.shared_errors import failing_together
 from moediff.errors import UserError
 from moediff.files import user_path
 from moediff.recipes.denoise.recipe import DenoisingRecipe
@@ -28,7 +29,15 @@ logger = logging.getLogger(__name__)
 
 def attach_scorer(job: TrainingJob) -> None:
     if isinstance(job.recipe, DenoisingRecipe):
-        job.open_scorer = partial(RunScorer, job.recipe)
+        job.open_scorer = partial(_open_scorer, job.recipe)
+
+
+def _open_scorer(recipe: DenoisingRecipe, cluster: Cluster, run: Path) -> "RunScorer | None":
+    if recipe.config.data.kind == "synthetic":  # That one override turns any config into a timing run.
+        logger.info("Synthetic data are no images, so this run is not scored despite eval.every.")
+        return None
+    logger.info("Opening the reference and loading the feature network…")
+    return RunScorer(recipe, cluster, run)
 
 
 class RunScorer:
@@ -64,24 +73,27 @@ class RunScorer:
     def rounds(self, models: Models, layout: Layout) -> Generator[None, None, None]:
         """The batches are the same on any layout, because some routers pool the samples of a batch."""
         size, (data_rank, slice_rank) = self.samples.batch_size, divmod(self.cluster.rank, layout.sequence)
-        self.features = RunningGaussian(self.network.pooled_width, self.network.device)
+        with failing_together(self.cluster):
+            self.features = RunningGaussian(self.network.pooled_width, self.network.device)
         for first in range(0, self.count, size * layout.data_ranks):
             # Every rank must call the model, so the last round is padded with samples that are not counted.
             start = first + data_rank * size
             numbers = range(start, start + size)
-            with self.cluster.together():
+            with failing_together(self.cluster):
                 conditions = self.samples.conditions(numbers)
-            images = self.samples.images(models, numbers, conditions)[: max(self.count - start, 0)]
-            images = images[slice_rank :: layout.sequence]  # A sequence group has sampled the same ones.
-            at_once = batch_size_for(images.shape[1:])
-            with self.cluster.together():
+            with failing_together(self.cluster):
+                images = self.samples.images(models, numbers, conditions)[: max(self.count - start, 0)]
+                images = images[slice_rank :: layout.sequence]  # A sequence group has sampled the same ones.
+                at_once = batch_size_for(images.shape[1:])
                 for row in range(0, len(images), at_once):
                     self.features.add(features_of(images[row : row + at_once], self.network).pooled)
             yield
 
     def distance(self) -> float:
-        samples = self.features.result_over_ranks()
-        return self.cluster.gather(self.reference and quick_frechet_distance(samples, self.reference))[0]
+        with failing_together(self.cluster):
+            samples = self.features.result_over_ranks()
+            distance = quick_frechet_distance(samples, self.reference) if self.reference else None
+        return self.cluster.gather(distance)[0]
 
 
 def _as_keys(message: str) -> str:

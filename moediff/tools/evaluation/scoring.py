@@ -1,6 +1,7 @@
 """One pass over each set of images, and the metrics between two sets."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,12 +104,23 @@ def batch_size_for(shape: Sequence[int]) -> int:
 
 def features_of(images: np.ndarray, network: Network) -> Features:
     """`images` are uint8 [B, H, W, 1 or 3]."""
-    # By default a GPU's convolutions round to TF32, and the figures would depend on the hardware.
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.no_grad(), _without_tf32():
         features = network(images.repeat(3, axis=3) if images.shape[3] == 1 else images)
     if not features.pooled.isfinite().all():
         raise UserError(f"{network.identity.name} gives features that are not finite. Check its weights.")
     return features
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A GPU rounds convolutions by default, and matmuls under `train.tf32`. Scores must depend on neither."""
+    matmul = torch.backends.cuda.matmul
+    was_allowed, matmul.allow_tf32 = matmul.allow_tf32, False
+    try:
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield
+    finally:
+        matmul.allow_tf32 = was_allowed
 
 
 def _stored(archive: Archive, suffix: str, width: int, device: torch.device) -> Gaussian | None:
