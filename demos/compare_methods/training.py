@@ -32,6 +32,7 @@ BLOCK = {
 METHODS = {
     **{name: (setting,) for name, setting in BLOCK.items()},
     "direction": ("objective={kind: flow, direction_loss: 1, direction_over: sample}",),
+    "beta2": ("optimizer.betas=[0.9, 0.95]",),
     "tread": ("tread={first_block: 1, last_block: 6, stop_step: 2500}",),
     "repa": (f"repa={{{TEACHER}, block: 2, projector_width: 128}}",),
     "irepa": (f"repa={{{TEACHER}, block: 2, variant: irepa}}",),
@@ -58,7 +59,7 @@ class Run(NamedTuple):
 class Study:
     folder: Path = RUNS / "compare_methods"
     images: int = 20_000  # The teacher costs as much for an image as 16 training passes, so these are reused.
-    rates: tuple[float, ...] = (1.5e-3, 3e-3, 6e-3)
+    rates: tuple[float, ...] = (3e-3, 6e-3, 1.2e-2)
     seeds: int = 3
     overrides: tuple[str, ...] = ()
 
