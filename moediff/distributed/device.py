@@ -34,10 +34,10 @@ def hardware_name(device: torch.device) -> str:
 
 
 @contextmanager
-def tf32_matmuls() -> Iterator[None]:
+def tf32_matmuls(allowed: bool = True) -> Iterator[None]:
     """Let a GPU round the inputs of fp32 matmuls to 10 bits of mantissa."""
     was_allowed = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = allowed
     try:
         yield
     finally:

@@ -88,6 +88,7 @@ class TrainingJob:
     write_snapshot: Callable[[Path, WeightsName, Path], None] | None = None
     forget_initial_weights: Callable[[], None] = lambda: None  # Called once the run has its weights.
     # All ranks call it with the run folder. It returns None if this run is not to be scored.
+    check_losses: Callable[[], None] = lambda: None  # Called after the recipe's `losses`, in training.
     open_scorer: Callable[[Cluster, Path], Scorer | None] | None = None
     workers: int = 0  # Loader processes for each rank.
     kernel: KernelName = "auto"
@@ -126,6 +127,7 @@ class TrainingJob:
                 f"{list(values.logged)}.\n"
                 "A loss must not be detached, turned into a number, or named metric/…"
             )
+        self.check_losses()
         self._trained_names = list(values.trained)
         losses, metrics = values.for_training(report.losses)
         # A frozen base keeps the state of its routers.

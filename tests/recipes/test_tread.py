@@ -46,6 +46,23 @@ def test_all_tokens_pass_after_the_stop_step_and_in_evaluation():
     assert losses(routed, 0, is_training=False) == losses(plain, 0, is_training=False)
 
 
+class Direct(RandomWeightsRecipe):
+    def losses(self, model, batch):
+        return model(batch["noise"], batch["time"], batch["label"]).sample.square().mean()
+
+
+@pytest.mark.parametrize("section", [TREAD, "extra_losses.mean.name=tests.support.own_parts.Reconstruction"])
+def test_a_recipe_that_would_bypass_a_method_is_refused(section):
+    def one_pass(*overrides):
+        recipe = Direct.from_config(tiny_config("unused", "dense", *overrides))
+        model = filled(job_of(recipe).build_model(), job_of(recipe).initial_weights())
+        job_of(recipe).losses(Models(model, model), batch_of(recipe, range(2)), RoutingContext())
+
+    one_pass()
+    with pytest.raises(UserError, match=rf"does not call self\.predict\(\), so {section[:5]}"):
+        one_pass(section)
+
+
 def test_the_default_route_is_the_papers():
     assert recipe_with("tread={}", "model.depth=28").methods.tread.blocks == range(2, 25)
 

@@ -94,6 +94,7 @@ class DenoisingRecipe(Recipe):
         self.check_config(config)
 
         held_out = data.pick_held_out(min(config.validation.samples, len(data) // 10))
+        self._has_predicted = False
         self.extra_losses = ConfiguredLosses(config.extra_losses, self.network, config.seed)
         self.methods = Methods(config, self.network, data, self.extra_losses)
         changes = (
@@ -146,6 +147,7 @@ class DenoisingRecipe(Recipe):
         collecting: Any = nullcontext({})
         forward = self.conditioned(model, batch)
         is_trained = model.training and torch.is_grad_enabled()
+        self._has_predicted |= is_trained
         if self.methods.tread and is_trained:
             forward = partial(forward, route=self.methods.route(batch, self.step))
         if self.extra_losses and is_trained:
@@ -241,6 +243,7 @@ class DenoisingRecipe(Recipe):
             describe=self.describe,
             defines_run=self.defines_run,
             sample_losses=self.held_out_losses,
+            check_losses=self._require_prediction,
             workers=config.data.workers,
             kernel=network.kernel,
             flops_per_sample=network.training_flops(),
@@ -251,6 +254,14 @@ class DenoisingRecipe(Recipe):
             previews_average=config.sample.weights == "ema",
             runs_users_code=is_dotted(config.recipe) or not network.is_built_in,
         )
+
+    def _require_prediction(self) -> None:
+        asked = [*self.methods.sections, *(["extra_losses"] if self.config.extra_losses else [])]
+        if asked and not self._has_predicted:
+            raise UserError(
+                f"The losses() of {self.config.recipe} does not call self.predict(), so {asked[0]} would "
+                "have no effect.\nCall the model as self.predict(model, x, t, batch), or remove that section."
+            )
 
     def build_model(self) -> Any:
         model = self.network.build()

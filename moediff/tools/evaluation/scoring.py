@@ -1,13 +1,13 @@
 """One pass over each set of images, and the metrics between two sets."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from moediff.console import progress_bar
+from moediff.distributed.device import tf32_matmuls
 from moediff.errors import UserError
 from moediff.tools.evaluation.archive import Archive
 from moediff.tools.evaluation.inputs import Images
@@ -104,23 +104,12 @@ def batch_size_for(shape: Sequence[int]) -> int:
 
 def features_of(images: np.ndarray, network: Network) -> Features:
     """`images` are uint8 [B, H, W, 1 or 3]."""
-    with torch.no_grad(), _without_tf32():
+    # A GPU rounds convolutions by default, and matmuls under `train.tf32`. Scores must depend on neither.
+    with torch.no_grad(), tf32_matmuls(False), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         features = network(images.repeat(3, axis=3) if images.shape[3] == 1 else images)
     if not features.pooled.isfinite().all():
         raise UserError(f"{network.identity.name} gives features that are not finite. Check its weights.")
     return features
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """A GPU rounds convolutions by default, and matmuls under `train.tf32`. Scores must depend on neither."""
-    matmul = torch.backends.cuda.matmul
-    was_allowed, matmul.allow_tf32 = matmul.allow_tf32, False
-    try:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            yield
-    finally:
-        matmul.allow_tf32 = was_allowed
 
 
 def _stored(archive: Archive, suffix: str, width: int, device: torch.device) -> Gaussian | None:
