@@ -20,6 +20,8 @@ SMALL = (
     "model={preset: null, hidden_size: 32, class_dropout_prob: 0.25}",
     "train={steps: 4, global_batch_size: 16, routing_group_size: 4, precision: fp32}",
     "optimizer={name: sgd, lr: 0.15, max_grad_norm: 0}",
+    # Without these, some updates would be so small that the rounding of the weights exceeds the tolerance.
+    "optimizer.lr_scales={'*.[qk]_norm.weight': 50, '*_norm.weight': 10, '*.mlp.experts.*': 20}",
     "ema={decay: 0.5, warmup: false}",
     "log={every: 1, preview_every: 0}",
     "repa={stop_step: 2, projector_width: 9}",

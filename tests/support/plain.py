@@ -2,6 +2,7 @@
 
 import copy
 import math
+from fnmatch import fnmatch
 
 import torch
 
@@ -38,7 +39,12 @@ def train_plainly(recipe, group=None):
     models = Models(model, model, frozen, average if job_of(recipe).calls_average else None)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     before = {name: weight.detach().clone() for name, weight in weights.items()}
-    optimizer = torch.optim.SGD(weights.values(), config.optimizer.lr)
+    scales = config.optimizer.lr_scales.items()
+    rates = [next((scale for glob, scale in scales if fnmatch(name, glob)), 1) for name in weights]
+    optimizer = torch.optim.SGD(
+        {"params": [weight], "lr": rate * config.optimizer.lr}
+        for weight, rate in zip(weights.values(), rates, strict=True)
+    )
     stream = ExampleStream(recipe.examples, config.seed)
 
     for step in range(config.train.steps):
