@@ -59,7 +59,7 @@ class Run(NamedTuple):
 class Study:
     folder: Path = RUNS / "compare_methods"
     images: int = 20_000  # The teacher costs as much for an image as 16 training passes, so these are reused.
-    rates: tuple[float, ...] = (3e-3, 6e-3, 1.2e-2)
+    rates: tuple[float, ...] = (6e-3, 1.2e-2, 2.4e-2)
     seeds: int = 3
     overrides: tuple[str, ...] = ()
 

@@ -22,7 +22,7 @@ from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.evaluation import run_scorer
 from moediff.tools.evaluation.run_samples import RunSamples
 from moediff.tools.evaluation.run_scorer import RunScorer
-from tests.support.runs import finish, logged_metrics, saved_steps, status, stored_tensors
+from tests.support.runs import finish, logged_metrics, saved_steps, status, stored_tensors, tiny_config
 
 DISTANCE = "eval/frechet_distance"
 # 20 samples in batches of 8 leave the last batch short, and the last round without work for some ranks.
@@ -124,6 +124,15 @@ def test_the_best_checkpoint_through_resume_rollback_and_new_settings(tmp_path):
     assert (saved_steps(run), best(run)) == ([3, 4, 6, 7], 6)
     assert "The eval settings have changed" in output
     assert "was made from other images or features" in output
+
+
+def test_the_settings_hold_the_shift_that_the_sampler_really_uses():
+    def settings(*overrides):
+        config = tiny_config("unused", "dense", "objective.kind=flow", *EVAL, *overrides)
+        return RunSamples(DenoisingRecipe.from_config(config)).settings()
+
+    assert settings("objective.shift=3") == settings("sample.shift=3") != settings()
+    assert settings("objective.shift=3", "sample.shift=1") == settings()
 
 
 def test_a_finished_run_is_scored_again_with_new_settings(run, real, tmp_path):

@@ -50,6 +50,9 @@ class RunSamples:
         Keys of `sample` at their defaults are left out, so that scores stay comparable when one is added.
         """
         config, sample = self.recipe.config, self.maker.settings
+        # Without a shift of its own, the sampler takes the one that the model is trained with.
+        shift = sample.shift or getattr(config.objective, "shift", 1)
+        sample = sample.model_copy(update={"shift": None if shift == 1 else shift})
         unused = UNUSED_KEYS | GUIDANCE_KEYS if sample.guidance == 1 else UNUSED_KEYS
         return {
             "samples": config.eval.samples,
