@@ -22,7 +22,7 @@ train:
 
 optimizer:
   name: adamw
-  lr: 3e-3  # The rate is constant, so each score on the way is that of a finished run of that length.
+  lr: 1.2e-2  # The rate is constant, so each score on the way is that of a finished run of that length.
   warmup_steps: 100
 
 parallel:
