@@ -25,7 +25,7 @@ def load(name, *overrides):
 def test_leading_zeros_mean_nothing(tmp_path, typed, meant):
     config = load("digits", f"checkpoint.resume_step={typed}", f"optimizer={{warmup_steps: {typed}}}")
     assert config.checkpoint.resume_step == config.optimizer.warmup_steps == meant
-    (file := tmp_path / "run.yaml").write_text(re.sub("seed: .*", f"seed: {typed}", dump_config(config)))
+    (file := tmp_path / "run.yaml").write_text(re.sub("(?m)^seed: .*", f"seed: {typed}", dump_config(config)))
     assert load(file).seed == meant
 
 
