@@ -5,9 +5,7 @@ It is sized for about two hours on two cores. Repeat the command to resume.
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +18,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from demos.digits import RUNS, draw, fitted_gaussian, is_finished
+from demos.digits import RUNS, draw, fitted_gaussian, is_finished, train_on_one_core
 from demos.upcycle_digits import loss_at_start
 from moediff.checkpoint.folders import checkpoint_folder
 from moediff.config.loading import load_config
@@ -104,21 +102,12 @@ def train(size: Size, name: str, steps: int) -> None:
     run, (model, seed), half = size.folder / name, RUN_LIST[name], steps // 2
     if is_finished(run):
         return
-    settings = [f"output_dir={run}", f"seed={seed}", f"validation.every={half}", *size.settings(model)]
+    settings = [f"seed={seed}", f"validation.every={half}", *size.settings(model)]
     if name == UPCYCLED:
         settings += [f"train.steps={half}", f"init_from={checkpoint_folder(size.folder / 'dense', half)}"]
     else:
         settings += [f"train.steps={steps}", f"checkpoint.keep_every={half}"]
-    # A single write keeps the threads' lines apart.
-    print(f"Training {name}; see {run / 'train.log'}\n", end="", flush=True)
-    result = subprocess.run(
-        [sys.executable, "-m", "moediff", "train", "--config", CONFIG, *settings],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode or not is_finished(run):
-        raise UserError(f"{(result.stdout + result.stderr)[-2000:]}\n{name} did not finish.")
+    train_on_one_core(run, CONFIG, *settings)
 
 
 def train_all(size: Size, steps: int) -> None:

@@ -1,20 +1,16 @@
 """The runs of the comparison, and their order. Each is one `moediff train` on one core."""
 
 import json
-import os
 import struct
-import subprocess
-import sys
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from demos.digits import RUNS, is_finished
+from demos.digits import RUNS, train_on_one_core
 from moediff.config.loading import load_config
 from moediff.data.formats.idx import UNSIGNED_BYTE, read_idx
-from moediff.errors import UserError
 from moediff.files import replacing
 from moediff.recipes.denoise.presets import PretrainConfig
 
@@ -71,7 +67,6 @@ class Study:
             settings.append(f"repa.feature_cache={self.folder / 'teacher_features.sqlite'}")
         return name, [
             *settings,
-            f"output_dir={self.folder / str(run)}",
             f"data.path={self.folder / 'data'}",
             f"eval.statistics={self.folder / 'reference.safetensors'}",
             f"optimizer.lr={run.lr}",
@@ -90,17 +85,8 @@ class Study:
 
     def train(self, run: Run) -> None:
         """A finished run is started too, so that one with other settings is refused."""
-        (name, settings), folder = self.settings(run), self.folder / str(run)
-        # A single write keeps the threads' lines apart.
-        print(f"Training {run}; see {folder / 'train.log'}\n", end="", flush=True)
-        result = subprocess.run(
-            [sys.executable, "-m", "moediff", "train", "--config", name, *settings],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"},
-            capture_output=True,
-            text=True,
-        )
-        if result.returncode or not is_finished(folder):
-            raise UserError(f"{(result.stdout + result.stderr)[-2000:]}\n{run} did not finish.")
+        name, settings = self.settings(run)
+        train_on_one_core(self.folder / str(run), name, *settings)
 
     def train_together(self, runs: Iterable[Run]) -> None:
         with ThreadPoolExecutor(CORES) as pool:
