@@ -1,4 +1,4 @@
-# configs/compare_methods.yaml with the methods that help at this size: see docs/2-train/faster.md.
+# configs/compare_methods.yaml with the modern block and LightningDiT's β₂: see docs/2-train/faster.md.
 # On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts the data at this path.
 output_dir: runs/fashion_mnist_fast
 seed: 0

@@ -1,6 +1,6 @@
 """The published ProMoE recipe, each faster method alone, and their best combination, on Fashion-MNIST.
 
-It is sized for about four hours on two cores. Repeat the command to resume.
+It is sized for three to four hours on two cores. Repeat the command to resume.
 """
 
 import argparse

@@ -7,6 +7,7 @@ from statistics import mean
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from demos.compare_methods.training import CONFIGS, FAST, METHODS, PUBLISHED, Run, Score
 from moediff.console import markdown_table
@@ -79,6 +80,8 @@ class Results:
             axes.set(xscale="log", yscale="log", xlabel=f"Training compute {title}, TFLOP")
             for axis in axes.xaxis, axes.yaxis:
                 axis.set_major_formatter("{x:g}")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_minor_formatter(NullFormatter())
             axes.yaxis.set_minor_formatter("{x:g}")
             axes.grid(which="both", color="#eeeeee")
         figure.axes[0].set_ylabel("Fréchet distance")
