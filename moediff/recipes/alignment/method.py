@@ -42,7 +42,7 @@ class Alignment:
         self.weight = config.weight or WEIGHTS[config.variant]
         _check_inputs(config, network, data)
 
-        logger.info("Loading the teacher %s.", config.teacher)
+        logger.info("Loading the teacher %s…", config.teacher)
         self.teacher = Teacher(config.teacher)
         if config.teacher_checksum not in (None, self.teacher.checksum):
             raise UserError(
