@@ -23,6 +23,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from moediff.cli.main import main
+from moediff.distributed import cluster as cluster_module
 from moediff.distributed.cluster import join_ranks, sharing_work
 from moediff.distributed.device import M_MMAP_THRESHOLD
 from moediff.engine.cluster import join_cluster
@@ -54,6 +55,8 @@ def _measuring(folder, task):
     gc.collect()
     if not (folder / "keep-freed").exists():
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**19)
+        # A command joins the ranks again, which would raise the threshold in the middle of the task.
+        cluster_module.keep_freed_memory = lambda: None
     ctypes.CDLL(None).malloc_trim(0)  # Memory that was freed earlier could hide a gain.
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     before, read = _status("VmRSS"), _bytes_read()
