@@ -26,7 +26,8 @@ class Methods:
         self.sections: dict[str, Any] = {}  # With their defaults filled in.
         if getattr(config, "tread", None):
             self.tread = Tread(config.tread, network)
-            self.tread.require_fit(_token_counts(network, data), config.parallel.sequence_parallel)
+            token_counts = data.tokens_by_bucket().values() or [network.tokens_per_sample]
+            self.tread.require_fit(token_counts, config.parallel.sequence_parallel)
             self.sections["tread"] = self.tread.config
         if getattr(config, "repa", None):
             route = self.tread.blocks if self.tread else range(0)
@@ -77,14 +78,6 @@ class Methods:
         if tread and alignment.block in tread.blocks:
             projected -= min(aligned, routed) * (tokens - tread.kept_count(tokens))
         return Compute(model + projected * alignment.projector_flops, aligned * alignment.teacher_flops)
-
-
-def _token_counts(network: Family, data: TrainingData) -> list[int]:
-    if data.buckets is None:
-        return [network.tokens_per_sample]
-    source = data.source
-    sizes = [source.buckets.sizes[bucket] for bucket in np.unique(data.buckets)]
-    return [height * width // (network.patch_size * source.model.downscale) ** 2 for height, width in sizes]
 
 
 def _until(stop_step: int | None) -> str:

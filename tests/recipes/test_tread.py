@@ -8,6 +8,7 @@ from moediff.engine.job import job_of
 from moediff.engine.models import Models
 from moediff.errors import UserError
 from moediff.moe.context import RoutingContext
+from tests.support.images import random_image, save_images
 from tests.support.modern import TREAD
 from tests.support.plain import filled
 from tests.support.runs import RandomWeightsRecipe, tiny_config
@@ -84,3 +85,14 @@ def test_the_default_route_is_the_papers():
 def test_mistakes_are_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         recipe_with(*overrides)
+
+
+def test_the_ranks_must_share_every_buckets_tokens_and_its_kept_ones(tmp_path):
+    for number, path in enumerate(sorted(save_images(tmp_path, 12).glob("*/*"))):
+        random_image(number, [(16, 16), (20, 40)][number % 2]).save(path)
+    data = "data.kind=folder", f"data.path={tmp_path}", "data.buckets=true", "model.num_heads=4"
+    assert sorted(recipe_with(*data).data.tokens_by_bucket().values()) == [4 * 4, 3 * 6]
+    with pytest.raises(UserError, match="must divide the 18 tokens of the bucket"):
+        recipe_with(*data, "parallel.sequence_parallel=4")
+    with pytest.raises(UserError, match="keeps 9 of 18 tokens"):
+        recipe_with(*data, "parallel.sequence_parallel=2", TREAD)

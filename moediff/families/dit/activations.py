@@ -46,9 +46,8 @@ class Activations:
         size, width = model.hidden_size, model.num_heads * model.head_width
         # Attention keeps its input, the queries, keys and values, and its output.
         attention = self.value_bytes * (size + 4 * width) + FP32 * model.num_heads
-        if (
-            model.qk_norm is True
-        ):  # Both norms' outputs and moments, and a copy of the output in another order.
+        if model.qk_norm is True:
+            # Both layer norms keep their outputs and moments, and a copy of the output in another order.
             attention += self.value_bytes * (3 * width + 4 * model.num_heads)
             if self.on_gpu and self.value_bytes != FP32:  # There, autocast widens the norms' inputs.
                 attention += 2 * FP32 * width

@@ -10,9 +10,8 @@ from moediff.models.token_route import select_tokens
 from moediff.recipes.method_config import RepaConfig
 from moediff.recipes.tread import KEPT
 
-FEATURES = (
-    "teacher_features"  # The key in the loss's batch: [B, rows, columns, F]. It is absent once stopped.
-)
+# The key of the target [B, rows, columns, F] in the loss's batch. It is absent once alignment has stopped.
+FEATURES = "teacher_features"
 MEAN_SHARE, STD_EPSILON = 0.6, 1e-6
 
 

@@ -97,14 +97,12 @@ class DenoisingRecipe(Recipe):
         self._has_predicted = False
         self.extra_losses = ConfiguredLosses(config.extra_losses, self.network, config.seed)
         self.methods = Methods(config, self.network, data, self.extra_losses)
-        changes = (
-            data.resolved
-            | self.methods.sections
-            | {
-                "validation": config.validation.model_copy(update={"samples": len(held_out)}),
-                "extra_losses": self.extra_losses.sections,
-            }
-        )
+        changes = {
+            **data.resolved,
+            **self.methods.sections,
+            "validation": config.validation.model_copy(update={"samples": len(held_out)}),
+            "extra_losses": self.extra_losses.sections,
+        }
         if own:
             changes["frozen_checksum"] = own.frozen_checksum()
         if self.network.own_classes or config.extra_losses or is_dotted(config.recipe):

@@ -14,7 +14,7 @@ from moediff.data.cache.manifest import continuing_cache, with_measured_statisti
 from moediff.data.config import DataConfig, VaeConfig
 from moediff.data.detection import with_found_kind
 from moediff.data.encoders.vae import Vae, load_vae
-from moediff.data.shapes import Shape, spell_shape
+from moediff.data.shapes import Shape, Size, spell_shape
 from moediff.data.source import ModelInput, View, existing_path, open_source
 from moediff.data.stream import Batch, Example
 from moediff.diffusion.objective import Condition
@@ -135,13 +135,17 @@ class TrainingData:
             origin = f"{origin} (read as data.kind={config.kind}, since it has {self.evidence})"
         return f"{origin or config.kind}, {len(self):,} {samples}{source.describe_files()}"
 
-    def require_whole_slices(self, ranks: int) -> None:
-        """Refuse buckets whose tokens the `ranks` of a sequence group cannot share equally."""
+    def tokens_by_bucket(self) -> dict[Size, int]:
+        """A sample's tokens at each size in pixels that the data have. It is empty without buckets."""
         model, sizes = self.source.model, self.source.buckets.sizes
         if self.buckets is None or model.patch_size is None:
-            return
+            return {}
         stride = model.patch_size * model.downscale
-        tokens = {sizes[n]: math.prod(sizes[n]) // stride**2 for n in np.unique(self.buckets)}
+        return {sizes[n]: math.prod(sizes[n]) // stride**2 for n in np.unique(self.buckets)}
+
+    def require_whole_slices(self, ranks: int) -> None:
+        """Refuse buckets whose tokens the `ranks` of a sequence group cannot share equally."""
+        tokens = self.tokens_by_bucket()
         if odd := next((size for size, count in tokens.items() if count % ranks), None):
             raise UserError(
                 f"parallel.sequence_parallel is {ranks}, but it must divide the {tokens[odd]} tokens of the "
