@@ -10,6 +10,7 @@ from moediff.config.section import Fraction, Section
 
 # The defaults of optimizers whose authors advise other values than AdamW's.
 OWN_DEFAULTS: dict[str, dict[str, Any]] = {
+    "muon": {"betas": (0.9, 0.95), "momentum": 0.95},
     "lion": {"betas": (0.9, 0.99)},
     "came": {"betas": (0.9, 0.999, 0.9999), "eps": (1e-30, 1e-16)},
 }
@@ -18,18 +19,18 @@ CURVES = ("cosine", "cosine_to_constant", "cosine_with_restarts", "linear", "pol
 
 
 class OptimizerConfig(Section):
-    name: Annotated[str, name_or_class("adamw", "sgd", "lion", "came")] = "adamw"
+    name: Annotated[str, name_or_class("adamw", "sgd", "muon", "lion", "came")] = "adamw"
     """The optimizer."""
     arguments: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments of an optimizer that is named by its class."""
     elementwise: bool = False
     """Declares that such a class updates each element independently, which ZeRO's sharding requires."""
     betas: tuple[Fraction, ...] = (0.9, 0.999)
-    """For `adamw`, `lion` and `came`: the decay of each moment."""
+    """For `adamw`, `lion`, `came` and the AdamW part of `muon`: the decay of each moment."""
     eps: PositiveFloat | tuple[PositiveFloat, PositiveFloat] = 1e-8
-    """One value for `adamw`, and two for `came`."""
+    """One value for `adamw` and `muon`, and two for `came`."""
     momentum: Fraction = 0.0
-    """The momentum of `sgd`."""
+    """The momentum of `sgd`, and of the matrices under `muon`."""
     max_grad_norm: NonNegativeFloat = 0.5
     """Clips the global gradient norm; 0 for no clipping."""
 
@@ -95,8 +96,8 @@ class OptimizerConfig(Section):
             )
         else:
             self._refuse(("arguments", "elementwise"), "it is for an optimizer named by its class's path")
-        if self.name != "sgd":
-            self._refuse(("momentum",), f"it is for sgd, and {self.name} takes betas")
+        if self.name not in ("sgd", "muon"):
+            self._refuse(("momentum",), f"it is for sgd and muon, and {self.name} takes betas")
         return self
 
     @model_validator(mode="after")

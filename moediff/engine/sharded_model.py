@@ -13,6 +13,7 @@ from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import total_memory
 from moediff.engine.job import TrainingJob
 from moediff.engine.models import routing_scope
+from moediff.engine.optim.muon import Muon
 from moediff.engine.optim.optimizer import GroupSettings, build_optimizer, group_settings
 from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
@@ -26,6 +27,7 @@ from moediff.engine.zero.user_models import watch_outputs
 from moediff.errors import UserError
 from moediff.kernels.selection import KernelModule
 from moediff.models.fp32_attention import use_fp32_self_attention
+from moediff.models.hidden_matrices import MatrixShape, hidden_matrices
 from moediff.models.matmul_weights import frozen_matmul_weights
 from moediff.models.modules import innermost_blocks, stored_buffers
 from moediff.moe.layer import moe_layers
@@ -113,8 +115,9 @@ class ShardedModel(PlacedModel):
         model: Any = job.build_model()
         config = job.config
         _apply_options(model, config)
-        # This comes first, because placing the parameters drops attributes such as `lr_scale`.
-        parameter_settings = group_settings(model, config.optimizer)
+        # These come first, because placing the parameters drops their shapes and attributes.
+        matrices = _muon_matrices(model, job) if config.optimizer.name == "muon" else {}
+        parameter_settings = group_settings(model, config.optimizer, matrices)
         # Stage 0 does not flatten, because it serves optimizers that need each weight's shape.
         flattens = job.flattens_blocks and config.parallel.zero_stage > 0
         super().__init__(model, config, plan, cluster, parameter_settings, flattens)
@@ -156,11 +159,23 @@ class ShardedModel(PlacedModel):
             self.stage = Replicated(self.engine, trained, replicas, config.optimizer.max_grad_norm)
         else:
             self.stage = Partitioned(self.engine, trained, list({flat.block for flat in self.flats}))
+        self.optimizer_flops = 0  # Of a step, on all ranks. Work on single elements is not counted.
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.lay_out(matrices, self.stage.owned, cluster)
+            self.optimizer_flops = self.optimizer.flops_per_step
 
     def begin_step(self, learning_rate: float) -> None:
         self.counters.begin_step()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["lr_scale"]
+
+    def apply_step(self, loss_scale: float) -> Tensor | None:
+        """See `Stage.apply_step`."""
+        grad_norm = self.stage.apply_step(loss_scale)
+        if grad_norm is not None and isinstance(self.optimizer, Muon):
+            self.optimizer.step_matrices()
+            self.stage.publish()
+        return grad_norm
 
 
 class FrozenModel(PlacedModel):
@@ -261,6 +276,16 @@ def _apply_options(model: Any, config: RunConfig) -> None:
                 f"train.{key} needs a model with {method}(), and {type(model).__name__} has none."
             )
         getattr(model, method)()
+
+
+def _muon_matrices(model: nn.Module, job: TrainingJob) -> dict[str, MatrixShape]:
+    if matrices := hidden_matrices(model, job.network.blocks(model)):
+        return matrices
+    raise UserError(
+        "optimizer.name=muon is for the linear layers, convolutions and experts in a model's blocks, and "
+        "this run trains none.\nUse adamw, which suits LoRA too. A model of your own names its blocks' "
+        "classes in `_no_split_modules`."
+    )
 
 
 def _check_bare_layers(model: nn.Module, config: RunConfig) -> None:

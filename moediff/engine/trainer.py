@@ -94,13 +94,18 @@ class Trainer:
 
     def compute_so_far(self) -> Compute | None:
         """None for a recipe whose cost is unknown."""
-        (model, teacher), offset = self.job.compute_after(self.progress.step), self._compute_offset
+        (model, teacher), offset = self._compute_by_config(), self._compute_offset
         return Compute(float(model) + offset.model, float(teacher) + offset.teacher) if model else None
 
     def restore_compute(self, stored: tuple[float, float] | None) -> None:
         """`stored` is the cost up to the present step. Older checkpoints do not have it."""
-        model, teacher = self.job.compute_after(self.progress.step)
+        model, teacher = self._compute_by_config()
         self._compute_offset = Compute(stored[0] - model, stored[1] - teacher) if stored else Compute(0)
+
+    def _compute_by_config(self) -> Compute:
+        model, teacher = self.job.compute_after(self.progress.step)
+        optimizer = self.progress.step * self.model.optimizer_flops / self.layout.global_batch
+        return Compute(model and model + optimizer, teacher)
 
     def publish(self) -> None:
         """Make the models use the state that all ranks have loaded."""
@@ -149,7 +154,7 @@ class Trainer:
             if self._checks:
                 self._checks.require(list(losses | metrics), total, self.model.module)
             stage.backward(total, scale)
-        grad_norm = stage.apply_step(scale)
+        grad_norm = self.model.apply_step(scale)
 
         losses, router_statistics, metrics = _global_mean(results)
         result = StepResult(losses, grad_norm, lr, metrics)

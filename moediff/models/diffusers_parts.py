@@ -27,6 +27,7 @@ class PlainMlp(nn.Module):
         super().__init__()
         self.activation, self.shape = activation, MlpShape(hidden_size, width, activation in GATED)
         self.up, self.down = nn.Linear(hidden_size, self.shape.up_width), nn.Linear(width, hidden_size)
+        self.fused_weights = {"up.weight": self.shape.up_width // width}
 
     def forward(self, tokens: Tensor) -> Tensor:
         hidden, activate = self.up(tokens.to(matmul_dtype(self.up.weight))), ACTIVATIONS[self.activation]

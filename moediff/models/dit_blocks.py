@@ -126,6 +126,7 @@ class Attention(KernelModule):
         self.num_heads, self.qk_norm = num_heads, qk_norm
         self.sequence: SequenceGroup | None = None
         self.qkv = nn.Linear(hidden_size, 3 * num_heads * head_dim)
+        self.fused_weights = {"qkv.weight": 3}
         norm: Any = RmsNorm if qk_norm == "rms" else nn.LayerNorm if qk_norm else nn.Identity
         self.q_norm, self.k_norm = norm(head_dim), norm(head_dim)
         self.proj = nn.Linear(num_heads * head_dim, hidden_size)
@@ -165,6 +166,7 @@ class Block(KernelModule):
         self.gradient_checkpointing = self.is_compiled = False
         self.moe, self.own_grid = config.moe, config.grid
         self.modulation = nn.Linear(config.hidden_size, 6 * config.hidden_size)
+        self.fused_weights = {"modulation.weight": 6}
         self.attention_norm, self.mlp_norm = _norm(config), _mlp_norm(config)
         self.attention = _attention(config)
         swiglu = config.use_swiglu and (config.moe is None or router_class(config.moe).allows_swiglu)

@@ -16,6 +16,7 @@ class FeedForward(KernelModule):
         self.shape = shape
         self.up = nn.Linear(shape.hidden_size, shape.up_width, bias=shape.has_bias)
         self.down = nn.Linear(shape.width, shape.hidden_size, bias=shape.has_bias)
+        self.fused_weights = {"up.weight": shape.up_width // shape.width}
 
     def forward(self, tokens: Tensor) -> Tensor:
         if type(self.up) is not nn.Linear or type(self.down) is not nn.Linear:
@@ -39,6 +40,7 @@ class Experts(KernelModule):
         self.up_bias = nn.Parameter(torch.empty(count, shape.up_width)) if shape.has_bias else None
         self.down_weight = nn.Parameter(torch.empty(count, shape.hidden_size, shape.width))
         self.down_bias = nn.Parameter(torch.empty(count, shape.hidden_size)) if shape.has_bias else None
+        self.fused_weights = {"up_weight": shape.up_width // shape.width}
         # LoRA modules by the name of the weight that they adapt. Their parameters are stacked too.
         self.adapters = nn.ModuleDict()
 

@@ -69,7 +69,7 @@ def test_real_optimizers_pass_their_trial(overrides):
         (["optimizer.name=adamw", "optimizer.momentum=0.9"], "momentum would have no effect"),
         (["optimizer.name=torch.optim.Adam", "optimizer.eps=1e-3"], "under optimizer.arguments"),
         (["optimizer.name=torch.nn.Linear", WHOLE], "not a subclass of torch's Optimizer"),
-        (["optimizer.name=adam"], "it should be adamw, sgd, lion, came or a path"),
+        (["optimizer.name=adam"], "it should be adamw, sgd, muon, lion, came or a path"),
     ],
 )
 def test_optimizers_that_would_go_wrong_are_refused(overrides, message):
@@ -92,6 +92,6 @@ def test_only_the_norms_own_parameters_escape_decay():
         name: one.decays for name, one in group_settings(model, OptimizerConfig(decay_norms=False)).items()
     }
     assert decays == {name: name.startswith("others") for name, _ in model.named_parameters()}
-    assert set(group_settings(model, OptimizerConfig()).values()) == {(1, True)}
+    assert set(group_settings(model, OptimizerConfig()).values()) == {(1, True, False)}
     with pytest.raises(UserError, match="'bias', which matches no trained parameter"):
         group_settings(model, OptimizerConfig(no_decay=["bias"]))

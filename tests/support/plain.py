@@ -23,10 +23,11 @@ def filled(module, read):
     return module
 
 
-def train_plainly(recipe, group=None):
+def train_plainly(recipe, group=None, make_optimizer=None):
     """The trained tensors before and after, and their EMA. `group` samples pass at a time.
 
-    The config must have plain SGD, a constant rate and no EMA warm-up.
+    The config must have a constant rate and no EMA warm-up, and plain SGD unless there is a
+    `make_optimizer`, which gets a group for each parameter, with its name.
     """
     config, batch = recipe.config, recipe.config.train.global_batch_size
     group = group or batch
@@ -41,9 +42,9 @@ def train_plainly(recipe, group=None):
     before = {name: weight.detach().clone() for name, weight in weights.items()}
     scales = config.optimizer.lr_scales.items()
     rates = [next((scale for glob, scale in scales if fnmatch(name, glob)), 1) for name in weights]
-    optimizer = torch.optim.SGD(
-        {"params": [weight], "lr": rate * config.optimizer.lr}
-        for weight, rate in zip(weights.values(), rates, strict=True)
+    optimizer = (make_optimizer or torch.optim.SGD)(
+        {"params": [weight], "lr": rate * config.optimizer.lr, "name": name}
+        for (name, weight), rate in zip(weights.items(), rates, strict=True)
     )
     stream = ExampleStream(recipe.examples, config.seed)
 

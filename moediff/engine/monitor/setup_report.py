@@ -7,6 +7,7 @@ from torch import Tensor
 from moediff.distributed.cluster import Cluster
 from moediff.distributed.device import hardware_name, peak_memory
 from moediff.engine.job import TrainingJob
+from moediff.engine.optim.muon import Muon
 from moediff.engine.plan import RunPlan
 from moediff.engine.trainer import Trainer
 from moediff.engine.zero import internals
@@ -37,6 +38,7 @@ def state_bytes(trainer: Trainer) -> int:
         *map(internals.local_weights, model.module.parameters()),
         *(shard.master for shard in model.stage.held),
         *(values for state in model.optimizer.state.values() for values in state.values()),
+        *(model.optimizer.updates.values() if isinstance(model.optimizer, Muon) else ()),
         *trainer.ema.values,
         *(
             internals.local_weights(each.parameter)

@@ -1,7 +1,7 @@
 """The optimizer, and its groups of parameters."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -10,22 +10,29 @@ from torch import nn
 
 from moediff.config.dotted import import_class, instantiate
 from moediff.config.optimizer import OptimizerConfig
+from moediff.engine.optim.muon import Muon
 from moediff.errors import UserError
 
 
 class GroupSettings(NamedTuple):
-    """The settings that define an optimizer group: a learning-rate scale, and whether weights decay."""
+    """The settings that define an optimizer group."""
 
     lr_scale: float
     decays: bool
+    has_matrices: bool = False  # Whether Muon orthogonalises its updates.
 
     def as_group(self) -> dict[str, Any]:
-        name = f"lr × {self.lr_scale:g}{'' if self.decays else ', no decay'}"
-        decay = {} if self.decays else {"weight_decay": 0.0}
-        return {"name": name, "treatment": name, "lr_scale": self.lr_scale, **decay}
+        name = (
+            f"lr × {self.lr_scale:g}{'' if self.decays else ', no decay'}{', matrices' * self.has_matrices}"
+        )
+        extras: dict[str, Any] = {} if self.decays else {"weight_decay": 0.0}
+        extras |= {"has_matrices": True} if self.has_matrices else {}
+        return {"name": name, "treatment": name, "lr_scale": self.lr_scale, **extras}
 
 
-def group_settings(model: nn.Module, config: OptimizerConfig) -> dict[str, GroupSettings]:
+def group_settings(
+    model: nn.Module, config: OptimizerConfig, matrices: Collection[str] = ()
+) -> dict[str, GroupSettings]:
     """Each trained parameter's group settings, from the config and its `lr_scale` and `no_weight_decay`."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     for key in "lr_scales", "no_decay":
@@ -47,6 +54,7 @@ def group_settings(model: nn.Module, config: OptimizerConfig) -> dict[str, Group
             decays=parameter not in in_norms
             and not getattr(parameter, "no_weight_decay", False)
             and not any(fnmatchcase(name, pattern) for pattern in config.no_decay),
+            has_matrices=name in matrices,
         )
         for name, parameter in trained.items()
     }
@@ -69,6 +77,8 @@ def build_optimizer(config: OptimizerConfig, groups: list[dict[str, Any]]) -> to
         return torch.optim.SGD(groups, momentum=config.momentum, **shared)
     if config.name == "adamw":
         return torch.optim.AdamW(groups, betas=betas, eps=eps, fused=True, **shared)
+    if config.name == "muon":
+        return Muon(groups, config.momentum, betas=betas, eps=eps, **shared)
     if config.name in ("lion", "came"):
         from pytorch_optimizer import CAME, Lion  # Slow to import.
 

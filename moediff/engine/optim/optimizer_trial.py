@@ -27,7 +27,7 @@ SHAPE, SAVED_AT, STEPS = (6, 4), 7, 20
 
 
 def can_be_sharded(settings: OptimizerConfig) -> bool:
-    return settings.name in ELEMENTWISE or settings.elementwise
+    return settings.name in (*ELEMENTWISE, "muon") or settings.elementwise
 
 
 def check_can_be_sharded(config: RunConfig) -> None:
@@ -37,7 +37,7 @@ def check_can_be_sharded(config: RunConfig) -> None:
         raise UserError(
             "CAME keeps statistics for the rows and columns of each whole tensor. ZeRO stages 1 to 3 would "
             "give it flat shards, and expert parallelism only some experts, so its steps would be wrong.\n"
-            f"{DISABLE_SHARDING}, or use adamw or lion."
+            f"{DISABLE_SHARDING}, or use adamw, muon or lion."
         )
     raise UserError(
         f"{name} is not known to work element by element. ZeRO stages 1 to 3 would give it flat shards "

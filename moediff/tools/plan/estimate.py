@@ -124,7 +124,8 @@ def checkpoint_bytes(workload: Workload, config: RunConfig) -> int:
 def _optimizer_slots(config: OptimizerConfig) -> int:
     """State values for each weight.
 
-    CAME's factored statistics are negligible; a user's class counts as Adam.
+    CAME's factored statistics are negligible, and a user's class counts as Adam. So does Muon, whose
+    second value is the update of a matrix, though checkpoints leave that out.
     """
     return {"sgd": int(config.momentum > 0), "lion": 1, "came": 1}.get(config.name, 2)
 
