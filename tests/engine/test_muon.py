@@ -26,6 +26,7 @@ MUON = (
     "train={steps: 4, global_batch_size: 8, routing_group_size: 2}",
     "optimizer={name: muon, lr: 0.01, eps: 1e-3, momentum: 0.9, max_grad_norm: 0.5, weight_decay: 0.3}",
     "optimizer.lr_scales={'*.proj.*': 0.5}",
+    "seed=6",  # The second step has no null label, so the unconditional expert is idle in it.
 )
 # The layout of the first two steps, and that of the last two.
 LAYOUTS = {
