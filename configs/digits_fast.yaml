@@ -40,7 +40,7 @@ train:
   global_batch_size: 64
 
 optimizer:
-  name: adamw
+  name: muon
   lr: 2e-3
 
 parallel:

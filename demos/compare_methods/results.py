@@ -18,7 +18,7 @@ COSTS = {"flops": "without the teacher", "flops_with_teacher": "with the teacher
 TERA = 1e12
 
 
-def compute_to_reach(curve: Curve, target: float, cost: str) -> float | None:
+def compute_to_reach(curve: Curve, target: float, cost: str) -> float:
     """Where the curve first falls to `target`, interpolated linearly in the logarithms of both axes."""
     if curve[0].distance <= target:
         return getattr(curve[0], cost)
@@ -26,7 +26,7 @@ def compute_to_reach(curve: Curve, target: float, cost: str) -> float | None:
         if after.distance <= target:
             share = np.log(before.distance / target) / np.log(before.distance / after.distance)
             return float(getattr(before, cost) ** (1 - share) * getattr(after, cost) ** share)
-    return None
+    raise ValueError(f"The curve never falls to {target}.")
 
 
 def mean_curve(curves: Sequence[Curve]) -> Curve:
@@ -44,12 +44,13 @@ class Results:
             recipe: [curve for run, curve in curves.items() if (run.recipe, run.lr) == (recipe, lr)]
             for recipe, lr in rates.items()
         }
-        self.target = mean_curve(self.seeds[PUBLISHED])[-1]
+        self.published = mean_curve(self.seeds[PUBLISHED])
+        self.target = self.published[-1]
 
-    def share_of_compute(self, curve: Curve, cost: str = "flops") -> float | None:
-        """The compute to reach the published recipe's final distance, as a share of that recipe's."""
-        needed = compute_to_reach(curve, self.target.distance, cost)
-        return needed and needed / self.target.flops
+    def share_of_compute(self, curve: Curve, cost: str = "flops") -> float:
+        """The compute of `curve` over the published recipe's, at the best score that both reach."""
+        common = max(min(score.distance for score in each) for each in (curve, self.published))
+        return compute_to_reach(curve, common, cost) / compute_to_reach(self.published, common, cost)
 
     def table(self) -> list[str]:
         rows = [
@@ -64,13 +65,12 @@ class Results:
             "Learning rate",
             "Final distance",
             "TFLOP",
-            *(f"Compute needed, {each}" for each in COSTS.values()),
+            *(f"Compute for an equal score, {each}" for each in COSTS.values()),
         )
         return markdown_table([titles, *rows])
 
     def _row(self, name: str, lr: float, curve: Curve) -> list[str]:
-        shares = (self.share_of_compute(curve, cost) for cost in COSTS)
-        needed = ["not reached" if share is None else f"{share:.0%}" for share in shares]
+        needed = [f"{self.share_of_compute(curve, cost):.0%}" for cost in COSTS]
         return [name, f"{lr:g}", f"{curve[-1].distance:.2f}", f"{curve[-1].flops / TERA:.1f}", *needed]
 
     def chart(self) -> Figure:
@@ -108,6 +108,10 @@ class Results:
         axes.axvline(self.target.flops / TERA / 2, color="grey", linestyle="--", label="half its compute")
 
     def verdict(self) -> str:
-        share = self.share_of_compute(mean_curve(self.seeds[FAST]))
-        outcome = "does not reach" if share is None else f"needs {share:.0%} of the compute to reach"
-        return f"The fast recipe {outcome} the published one's final distance of {self.target.distance:.2f}."
+        fast, goal = mean_curve(self.seeds[FAST]), self.target.distance
+        if min(score.distance for score in fast) > goal:
+            outcome = "does not reach"
+        else:
+            share = compute_to_reach(fast, goal, "flops") / self.target.flops
+            outcome = f"needs {share:.0%} of the compute to reach"
+        return f"The fast recipe {outcome} the published one's final distance of {goal:.2f}."

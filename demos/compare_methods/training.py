@@ -18,20 +18,19 @@ CORES = 2
 PUBLISHED, FAST = "published", "fast"
 CONFIGS = {PUBLISHED: "compare_methods", FAST: "fashion_mnist_fast"}
 TEACHER = "teacher: facebook/dinov2-small"
-BLOCK = {
+HALF_LENGTH = "train.steps=1500"  # A method alone is given about half of the published recipe's compute.
+# What each method adds to the published recipe.
+METHODS = {
     "rms_norm": "model.norm=rms_norm",
     "rope": "model.rope=true",
     "qk_norm": "model.qk_norm=rms",
     "swiglu": "model.mlp=swiglu",
-}
-# What each method adds to the published recipe.
-METHODS = {
-    **{name: (setting,) for name, setting in BLOCK.items()},
-    "direction": ("objective={kind: flow, direction_loss: 1, direction_over: sample}",),
-    "beta2": ("optimizer.betas=[0.9, 0.95]",),
-    "tread": ("tread={first_block: 1, last_block: 6, stop_step: 2500}",),
-    "repa": (f"repa={{{TEACHER}, block: 2, projector_width: 128}}",),
-    "irepa": (f"repa={{{TEACHER}, block: 2, variant: irepa}}",),
+    "direction": "objective={kind: flow, direction_loss: 1, direction_over: sample}",
+    "beta2": "optimizer.betas=[0.9, 0.95]",
+    "muon": "optimizer.name=muon",
+    "tread": "tread={first_block: 1, last_block: 6, stop_step: 1250}",
+    "repa": f"repa={{{TEACHER}, block: 2, projector_width: 128}}",
+    "irepa": f"repa={{{TEACHER}, block: 2, variant: irepa}}",
 }
 
 
@@ -62,7 +61,8 @@ class Study:
     def settings(self, run: Run) -> tuple[str, list[str]]:
         """The config's name and its overrides."""
         name = CONFIGS.get(run.recipe, CONFIGS[PUBLISHED])
-        settings = [*METHODS.get(run.recipe, ()), *self.overrides]
+        method = (METHODS[run.recipe], HALF_LENGTH) if run.recipe in METHODS else ()
+        settings = [*method, *self.overrides]
         if load_config(PretrainConfig, name, settings).repa:
             settings.append(f"repa.feature_cache={self.folder / 'teacher_features.sqlite'}")
         return name, [

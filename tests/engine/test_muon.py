@@ -1,8 +1,6 @@
 """Muon against a statement of it by singular values, in one process and on four DeepSpeed ranks."""
 
 import json
-import math
-from fnmatch import fnmatch
 
 import pytest
 import torch
@@ -16,6 +14,7 @@ from moediff.models.hidden_matrices import MatrixShape, hidden_matrices
 from tests.support.modern import MODERN, MODERN_KEYS, UnitGainsRecipe
 from tests.support.own import train_own
 from tests.support.plain import assert_same_updates, train_plainly
+from tests.support.plain_muon import PlainMuon, by_singular_values
 from tests.support.ranks import ROOT, run_on_ranks
 from tests.support.runs import assert_same_run, run_recipe, stored_tensors, tiny_config
 
@@ -37,56 +36,6 @@ LAYOUTS = {
         for stage in (3, 2)
     ),
 }
-# Into how many matrices the rows of each weight are split.
-PARTS = {
-    "blocks.*.modulation.weight": 6,
-    "blocks.*.qkv.weight": 3,
-    "blocks.*.up[._]weight": 2,
-    "blocks.*.proj.weight": 1,
-    "blocks.*.down[._]weight": 1,
-}
-
-
-def by_singular_values(matrix):
-    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
-    values /= max(values.norm(), 1e-7)
-    for _ in range(5):
-        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
-    return ((left * values) @ right).float()
-
-
-class PlainMuon:
-    """One matrix after another, with the settings of `MUON`."""
-
-    def __init__(self, groups):
-        self.matrices, others, self.idle_with_momentum = [], [], 0
-        for group in groups:
-            if parts := next((count for glob, count in PARTS.items() if fnmatch(group["name"], glob)), 0):
-                (weight,) = group["params"]
-                self.matrices.append((weight, torch.zeros_like(weight), parts, group["lr"]))
-            else:
-                others.append(group)
-        self.adamw = torch.optim.AdamW(others, betas=(0.9, 0.95), eps=1e-3, weight_decay=0.3)
-
-    def zero_grad(self):
-        self.adamw.zero_grad()
-        for weight, *_ in self.matrices:
-            weight.grad = None
-
-    @torch.no_grad()
-    def step(self):
-        self.adamw.step()
-        for weights, momenta, parts, lr in self.matrices:
-            shape = -1, weights.shape[-2] // parts, weights.shape[-1]
-            split = (each.view(shape) for each in (weights, momenta, weights.grad))
-            for weight, momentum, gradient in zip(*split, strict=True):
-                momentum.copy_(0.9 * momentum + 0.1 * gradient)
-                weight *= 1 - lr * 0.3
-                if gradient.any():
-                    update = by_singular_values(0.1 * gradient + 0.9 * momentum)
-                    weight -= lr * 0.2 * math.sqrt(max(weight.shape)) * update
-                else:
-                    self.idle_with_momentum += bool(momentum.any())
 
 
 def recipe_for(run, *overrides):
@@ -124,13 +73,13 @@ def runs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def baseline():
-    made = []
+    made, recipe = [], recipe_for("unused", "model.kernel=reference")
 
     def make_optimizer(groups):
-        made.append(PlainMuon(groups))
+        made.append(PlainMuon(groups, recipe.config.optimizer))
         return made[0]
 
-    trained = train_plainly(recipe_for("unused", "model.kernel=reference"), 2, make_optimizer)
+    trained = train_plainly(recipe, 2, make_optimizer)
     assert made[0].idle_with_momentum
     return trained
 

@@ -12,6 +12,7 @@ from moediff.errors import UserError
 from moediff.recipes.denoise.presets import PretrainConfig
 from tests.support.modern import UnitGainsRecipe, save_teacher
 from tests.support.plain import assert_same_updates, train_plainly
+from tests.support.plain_muon import PlainMuon
 from tests.support.ranks import run_on_ranks
 from tests.support.runs import FAMILIES, logged_metrics, run_recipe, stored_tensors
 
@@ -30,10 +31,12 @@ SMALL = (
 SPLIT = "parallel={zero_stage: 3, expert_parallel: 2}"
 SEQUENCE = "parallel={zero_stage: 3, sequence_parallel: 2}"
 IREPA = "repa={variant: irepa, block: 0, projector_width: null}"
+MUON = "optimizer={name: muon, lr: 0.002, eps: 1e-3}"
 LIVE = "repa.feature_cache=null"
 # The router, the settings, and the layout that takes over after the first step.
 CASES = {
     "promoe_tc": ("promoe_tc", [SPLIT], ["parallel={zero_stage: 1, expert_parallel: 4}"]),
+    "muon": ("promoe_tc", [SPLIT, MUON], ["parallel={zero_stage: 1, expert_parallel: 4}"]),
     "irepa-sequence": (
         "diffmoe",
         [SEQUENCE, IREPA, LIVE],
@@ -89,7 +92,8 @@ def other_runs(tmp_path_factory):
 def test_four_ranks_match_one_process(request, name):
     folder = request.getfixturevalue("runs" if name in QUICK else "other_runs")
     recipe = recipe_for(folder, name, "model.kernel=reference")
-    baseline = train_plainly(recipe, group=recipe.config.train.routing_group)
+    make_optimizer = partial(PlainMuon, settings=recipe.config.optimizer) if name == "muon" else None
+    baseline = train_plainly(recipe, recipe.config.train.routing_group, make_optimizer)
     assert any(key.startswith("extra_losses.repa.") for key in baseline[0])
     assert_same_updates(folder / name, baseline)
     rows = logged_metrics(folder / name)

@@ -25,8 +25,10 @@ def power_law(scale, teacher=0):
 
 
 def test_the_compute_is_interpolated_on_a_power_law_and_never_extrapolated():
-    found = [compute_to_reach(power_law(24), target, "flops") for target in (100, 8, 3, 2.9)]
-    assert found == [1, pytest.approx(3), pytest.approx(8), None]
+    found = [compute_to_reach(power_law(24), target, "flops") for target in (100, 8, 3)]
+    assert found == pytest.approx([1, 3, 8])
+    with pytest.raises(ValueError, match="never falls"):
+        compute_to_reach(power_law(24), 2.9, "flops")
 
 
 def test_shares_are_of_the_mean_of_the_published_seeds_at_their_chosen_rate():
@@ -37,7 +39,14 @@ def test_shares_are_of_the_mean_of_the_published_seeds_at_their_chosen_rate():
         "needs 25% of the compute to reach the published one's final distance of 10.00" in results.verdict()
     )
     assert results.share_of_compute(curves[Run(FAST, 2)], "flops_with_teacher") == pytest.approx(1)
-    assert results.share_of_compute(curves[Run(PUBLISHED, 2)]) is None
+    assert results.share_of_compute(curves[Run(PUBLISHED, 2)]) == pytest.approx(500 / 80)
+
+
+def test_a_recipe_that_ends_above_the_published_score_is_compared_at_its_own_and_does_not_reach_it():
+    short = power_law(40)[:2]
+    results = Results({Run(PUBLISHED, 1): power_law(80), Run(FAST, 1): short}, {PUBLISHED: 1, FAST: 1})
+    assert results.share_of_compute(short) == pytest.approx(0.5)
+    assert "does not reach" in results.verdict()
 
 
 @pytest.mark.parametrize("recipe", [FAST, *METHODS])
@@ -46,7 +55,8 @@ def test_every_run_has_the_published_ones_size_data_and_scoring(recipe):
     for key in "depth", "hidden_size", "patch_size", "moe":
         assert getattr(config.model, key) == getattr(published.model, key)
     assert (config.data, config.eval, config.sample) == (published.data, published.eval, published.sample)
-    assert config.model_copy(update={"output_dir": published.output_dir}) != published
+    same_length = {"output_dir": published.output_dir, "train": published.train}
+    assert config.model_copy(update=same_length) != published
 
 
 @pytest.mark.slow
