@@ -3,7 +3,6 @@
 It is sized for about two hours on two cores. Repeat the command to resume.
 """
 
-import argparse
 import json
 import statistics
 import sys
@@ -18,7 +17,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from demos.digits import RUNS, draw, fitted_gaussian, is_finished, train_on_one_core
+from demos.comparing import CORES, run_command, train_on_one_core
+from demos.digits import RUNS, draw, fitted_gaussian, is_finished
 from demos.upcycle_digits import loss_at_start
 from moediff.checkpoint.folders import checkpoint_folder
 from moediff.config.loading import load_config
@@ -37,7 +37,7 @@ from moediff.recipes.denoise.presets import PretrainConfig
 from moediff.recipes.denoise.recipe import DenoisingRecipe
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
 
-CONFIG, CORES, CPU = "compare_families", 2, torch.device("cpu")
+CONFIG, CPU = "compare_families", torch.device("cpu")
 MODELS = {
     "dense": "null",
     "token_choice": "{router: token_choice}",
@@ -227,16 +227,5 @@ def compare(size: Size) -> None:
     print(f"\nWrote results.json and samples.png to {size.folder}.")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two steps and a few samples, to check it")
-    try:
-        compare(QUICK if parser.parse_args().quick else FULL)
-    except UserError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command("compare_families", __doc__, lambda quick: compare(QUICK if quick else FULL)))

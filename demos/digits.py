@@ -1,6 +1,5 @@
 """What the demos on scikit-learn's digits share: their runs, their samples and two scores."""
 
-import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,6 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
 
-from moediff.errors import UserError
 from moediff.inference.generation import image_maker_of, with_overrides
 from moediff.inference.loading import open_model
 from moediff.tools.evaluation.statistics import Gaussian, frechet_distance
@@ -39,20 +37,6 @@ def trained(config: str, *overrides: str) -> Path:
     if not is_finished(run):
         moediff("train", "--config", config, f"output_dir={run}", *overrides)
     return run
-
-
-def train_on_one_core(run: Path, config: str, *overrides: str) -> None:
-    """Quietly, so that threads can train several runs side by side."""
-    # A single write keeps the threads' lines apart.
-    print(f"Training {run.name}; see {run / 'train.log'}\n", end="", flush=True)
-    result = subprocess.run(
-        [sys.executable, "-m", "moediff", "train", "--config", config, f"output_dir={run}", *overrides],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu"},
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode or not is_finished(run):
-        raise UserError(f"{(result.stdout + result.stderr)[-2000:]}\n{run.name} did not finish.")
 
 
 def draw(run: Path, count: int, seed: int = 0, **settings: Any) -> tuple[np.ndarray, np.ndarray]:

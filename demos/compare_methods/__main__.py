@@ -3,14 +3,13 @@
 It is sized for three to four hours on two cores. Repeat the command to resume.
 """
 
-import argparse
 import sys
 
 from demos.compare_methods.results import Results
 from demos.compare_methods.training import Study
+from demos.comparing import run_command
 from demos.digits import RUNS
 from moediff.distributed.device import processor_name
-from moediff.errors import UserError
 from moediff.files import write_json
 
 FEW = (
@@ -32,16 +31,5 @@ def compare(study: Study) -> None:
     print(f"Wrote results.json and chart.png to {study.folder}.")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m demos.compare_methods", description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two steps and a few samples, to check it")
-    try:
-        compare(QUICK if parser.parse_args().quick else Study())
-    except UserError as error:
-        print(error, file=sys.stderr)
-        return 2
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_command("compare_methods", __doc__, lambda quick: compare(QUICK if quick else Study())))

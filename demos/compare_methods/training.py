@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from demos.digits import RUNS, train_on_one_core
+from demos.comparing import CORES, train_on_one_core
+from demos.digits import RUNS
 from moediff.config.loading import load_config
 from moediff.data.formats.idx import UNSIGNED_BYTE, read_idx
 from moediff.files import replacing
 from moediff.recipes.denoise.presets import PretrainConfig
 
-CORES = 2
 PUBLISHED, FAST = "published", "fast"
 CONFIGS = {PUBLISHED: "compare_methods", FAST: "fashion_mnist_fast"}
 TEACHER = "teacher: facebook/dinov2-small"

@@ -51,13 +51,17 @@ def _by_step(parent: Path) -> list[Path]:
     return sorted(folders, key=step_of)
 
 
+def past_best_link(path: Path) -> Path:
+    """Where `RUN/best` points now, as a run in training may move that link. Other paths are kept."""
+    return path.resolve() if path.name == BEST_LINK and path.is_symlink() else path
+
+
 def find_checkpoint(path: Path) -> Path:
     """`path` itself if it is a checkpoint, or the newest one of the run at `path`."""
     if not path.exists():
         hint = " A run has that link once eval.every has scored a step." if path.name == BEST_LINK else ""
         raise UserError(f"{path} does not exist.{hint} Give the folder of a run or of a checkpoint.")
-    if path.name == BEST_LINK and path.is_symlink():  # A run that is still training may move the link.
-        path = path.resolve()
+    path = past_best_link(path)
     if (path / MANIFEST_FILE).exists() or any(path.glob("rank-*.safetensors")):
         return path
     if checkpoints := list_checkpoints(path):

@@ -111,6 +111,8 @@ def _left_out(config: Any) -> list[str]:
         "extra_losses": "extra_losses",
     }
     unplanned = [effect for key, effect in effects.items() if getattr(config, key, None)]
+    if config.optimizer.name == "muon":
+        unplanned.append("the time that muon takes to orthogonalise its updates")
     return [f"This plan leaves out {'; and '.join(unplanned)}."] if unplanned else []
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from moediff.checkpoint.folders import BEST_LINK, find_checkpoint, list_checkpoints, step_of
+from moediff.checkpoint.folders import find_checkpoint, list_checkpoints, past_best_link, step_of
 from moediff.checkpoint.manifest import MANIFEST_FILE
 from moediff.convert.lora.files import is_adapter
 from moediff.errors import UserError, either
@@ -70,9 +70,7 @@ def _fetched(repository: Repository, checkpoint: Path) -> str:
 
 
 def _with_early_checkpoints(request: Request, repository: Repository) -> list[Source]:
-    path = repository.folder.absolute()
-    if path.name == BEST_LINK:
-        path = path.resolve()
+    path = past_best_link(repository.folder.absolute())
     if not request.checkpoints and path in (siblings := list_checkpoints(path.parent.parent)):
         saved, folders = {step_of(folder): folder for folder in siblings}, [path]
     else:
