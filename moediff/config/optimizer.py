@@ -31,6 +31,8 @@ class OptimizerConfig(Section):
     """One value for `adamw` and `muon`, and two for `came`."""
     momentum: Fraction = 0.0
     """The momentum of `sgd`, and of the matrices under `muon`."""
+    no_muon: tuple[str, ...] = ()
+    """For `muon`: patterns for the names of matrices that are left to AdamW."""
     max_grad_norm: NonNegativeFloat = 0.5
     """Clips the global gradient norm; 0 for no clipping."""
 
@@ -96,6 +98,8 @@ class OptimizerConfig(Section):
             )
         else:
             self._refuse(("arguments", "elementwise"), "it is for an optimizer named by its class's path")
+        if self.name != "muon":
+            self._refuse(("no_muon",), "it is for muon")
         if self.name not in ("sgd", "muon"):
             self._refuse(("momentum",), f"it is for sgd and muon, and {self.name} takes betas")
         return self

@@ -1,6 +1,7 @@
 """Models under DeepSpeed, with their experts split over ranks."""
 
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -279,12 +280,16 @@ def _apply_options(model: Any, config: RunConfig) -> None:
 
 
 def _muon_matrices(model: nn.Module, job: TrainingJob) -> dict[str, MatrixShape]:
-    if matrices := hidden_matrices(model, job.network.blocks(model)):
+    matrices = {
+        name: shape
+        for name, shape in hidden_matrices(model, job.network.blocks(model)).items()
+        if not any(fnmatchcase(name, pattern) for pattern in job.config.optimizer.no_muon)
+    }
+    if matrices:
         return matrices
     raise UserError(
         "optimizer.name=muon is for the linear layers, convolutions and experts in a model's blocks, and "
-        "this run trains none.\nUse adamw, which suits LoRA too. A model of your own names its blocks' "
-        "classes in `_no_split_modules`."
+        "this run trains none.\nUse adamw, or name your blocks' classes in the model's `_no_split_modules`."
     )
 
 

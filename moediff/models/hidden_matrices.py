@@ -23,10 +23,12 @@ class MatrixShape(NamedTuple):
 def hidden_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[str, MatrixShape]:
     """The trained weights of the linear layers, convolutions and experts in `blocks`, but not of routers.
 
-    Each expert is a matrix of its own. So is each part of a weight that a module lists in its
+    Each expert is a matrix of its own, as is each factor of its LoRA. So is each part of a weight that a module lists in its
     `fused_weights`, which maps a parameter's name to the number of layers that its rows are shared among.
     """
     in_blocks = {weight for block in blocks for weight in matmul_weights(block)}
+    experts = [module for block in blocks for module in block.modules() if isinstance(module, Experts)]
+    stacks = {weight for module in experts for weight in module.parameters() if weight.dim() == 3}
     parts = {
         f"{path}.{name}".removeprefix("."): count
         for path, module in model.named_modules()
@@ -34,8 +36,7 @@ def hidden_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[str, 
     }
     shapes = {}
     for name, weight in model.named_parameters():
-        if weight.requires_grad and weight in in_blocks and name.endswith("weight"):
-            is_stack = isinstance(model.get_submodule(name.rpartition(".")[0]), Experts)
-            shape = weight.shape[1:] if is_stack else weight.shape
+        if weight.requires_grad and (weight in stacks or (weight in in_blocks and name.endswith("weight"))):
+            shape = weight.shape[1:] if weight in stacks else weight.shape
             shapes[name] = MatrixShape(shape[0] // parts.get(name, 1), shape[1:].numel())
     return shapes

@@ -35,7 +35,7 @@ def group_settings(
 ) -> dict[str, GroupSettings]:
     """Each trained parameter's group settings, from the config and its `lr_scale` and `no_weight_decay`."""
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for key in "lr_scales", "no_decay":
+    for key in "lr_scales", "no_decay", "no_muon":
         for pattern in getattr(config, key):
             if trained and not any(fnmatchcase(name, pattern) for name in trained):
                 raise UserError(

@@ -21,6 +21,7 @@ DEFINING_KEYS = (
     "train.routing_group_size",
     "train.batch_reuse",
     "optimizer.name",
+    "optimizer.no_muon",
     "validation.samples",
 )
 
