@@ -1,4 +1,4 @@
-# configs/compare_methods.yaml with the modern block and LightningDiT's β₂: see docs/2-train/faster.md.
+# configs/compare_methods.yaml with the modern block and Muon, for half the compute: see docs/2-train/faster.md.
 # On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts the data at this path.
 output_dir: runs/fashion_mnist_fast
 seed: 0
@@ -21,14 +21,15 @@ data:
   path: /usr/share/datasets/fashion-mnist
 
 train:
-  steps: 3000
+  steps: 1300
   global_batch_size: 64
 
 optimizer:
-  name: adamw
+  name: muon
   lr: 1.2e-2  # The rate is constant, so each score on the way is that of a finished run of that length.
   warmup_steps: 100
-  betas: [0.9, 0.95]
+  # These experts hold most of the weights but see few tokens, so Muon would cost more on them than it gains.
+  no_muon: ["*.experts.*", "*.unconditional.*"]
 
 parallel:
   zero_stage: 0
