@@ -23,8 +23,8 @@ class MatrixShape(NamedTuple):
 def hidden_matrices(model: nn.Module, blocks: Sequence[nn.Module]) -> dict[str, MatrixShape]:
     """The trained weights of the linear layers, convolutions and experts in `blocks`, but not of routers.
 
-    Each expert is a matrix of its own, as is each factor of its LoRA. So is each part of a weight that a module lists in its
-    `fused_weights`, which maps a parameter's name to the number of layers that its rows are shared among.
+    Each expert is a matrix of its own, and so is each factor of its LoRA. A module whose weights hold several
+    layers, one below the other, has `fused_weights`: a map from such a weight's name to their number.
     """
     in_blocks = {weight for block in blocks for weight in matmul_weights(block)}
     experts = [module for block in blocks for module in block.modules() if isinstance(module, Experts)]

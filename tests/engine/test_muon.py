@@ -1,16 +1,19 @@
 """Muon against a statement of it by singular values, in one process and on four DeepSpeed ranks."""
 
 import json
+import re
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moediff import build_model
+from moediff.engine.job import job_of
 from moediff.engine.optim import matrix_exchange
 from moediff.engine.optim.muon import orthogonalised, orthogonalising_flops
 from moediff.errors import UserError
 from moediff.models.hidden_matrices import MatrixShape, hidden_matrices
+from tests.support.lora import lora_recipe, save_dit
 from tests.support.modern import MODERN, MODERN_KEYS, UnitGainsRecipe
 from tests.support.own import train_own
 from tests.support.plain import assert_same_updates, train_plainly
@@ -25,6 +28,7 @@ MUON = (
     "train={steps: 4, global_batch_size: 8, routing_group_size: 2}",
     "optimizer={name: muon, lr: 0.01, eps: 1e-3, momentum: 0.9, max_grad_norm: 0.5, weight_decay: 0.3}",
     "optimizer.lr_scales={'*.proj.*': 0.5}",
+    "optimizer.no_muon=['*.shared.*']",
     "seed=6",  # The second step has no null label, so the unconditional expert is idle in it.
 )
 # The layout of the first two steps, and that of the last two.
@@ -56,8 +60,10 @@ def train_all(cluster, folder):
     split = f"parallel={LAYOUTS['zero3-ep2'][0]}", "train.precision=bf16"
     for name, steps in ("straight", 4), ("resumed", 1), ("resumed", 4):
         run_recipe(recipe_for(folder / name, *split, f"train.steps={steps}"), cluster)
-    adamw = "optimizer={name: adamw, momentum: 0}", "train.steps=1"
+    adamw = "optimizer={name: adamw, momentum: 0, no_muon: []}", "train.steps=1"
     run_recipe(recipe_for(folder / "adamw", *adamw), cluster)
+    with pytest.raises(UserError, match=r"Cannot resume.*optimizer\.no_muon"):
+        run_recipe(recipe_for(folder / "straight", *split, "optimizer.no_muon=[]"), cluster)
     with pytest.raises(UserError, match="this run trains none"):
         train_own(
             cluster, folder / "no-blocks", "Plain", "optimizer.name=muon", "train.micro_batch_size=auto"
@@ -108,6 +114,19 @@ def test_fused_layers_and_experts_are_split_and_routers_and_embeddings_are_left_
     }
 
 
+def test_each_factor_of_a_lora_is_a_matrix_for_each_expert_too(tmp_path):
+    recipe = lora_recipe(
+        tmp_path / "run", save_dit(tmp_path / "dit", "diffmoe"), "lora={rank: 2, dora: true}"
+    )
+    model = job_of(recipe).build_model()
+    found = hidden_matrices(model, job_of(recipe).network.blocks(model))
+    assert found.keys() == {
+        name for name, _ in model.named_parameters() if re.match("blocks.*lora_[AB]", name)
+    }
+    assert any(".experts." in name for name in found)
+    assert {min(shape) for shape in found.values()} == {2}
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_four_ranks_match_one_process_across_a_change_of_layout(runs, baseline, name):
     assert_same_updates(runs / name, baseline)
@@ -131,7 +150,7 @@ def test_the_logged_compute_includes_the_orthogonalisation(runs):
         weights[f"weights/blocks.{name}"].shape[-1]
         for name in ("0.mlp.down.weight", "1.mlp.experts.down_weight")
     )
-    counts = [*shapes.items(), ((dense, 20), 3), ((expert, 20), 3 * (4 + 1 + 1))]
+    counts = [*shapes.items(), ((dense, 20), 3), ((expert, 20), 3 * (4 + 1))]
     extra = sum(count * orthogonalising_flops(MatrixShape(*shape)) for shape, count in counts)
     (adamw,), muon = logged_flops(runs / "adamw"), logged_flops(runs / "zero3-ep2")
     assert muon == pytest.approx([step * (adamw + extra) for step in (1, 2, 3, 4)])

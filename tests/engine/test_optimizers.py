@@ -66,6 +66,7 @@ def test_real_optimizers_pass_their_trial(overrides):
         (["optimizer.name=tests.support.own.Forgetful", WHOLE], "it took other steps afterwards"),
         (["optimizer.name=torch.optim.Adam", "optimizer.arguments={beta: 1}"], "do not suit Adam"),
         (["optimizer.name=torch.optim.Adam", "optimizer.arguments={betas: 0.9}"], "arguments. TypeError"),
+        (["optimizer.name=adamw", "optimizer.no_muon=['*']"], "no_muon would have no effect"),
         (["optimizer.name=adamw", "optimizer.momentum=0.9"], "momentum would have no effect"),
         (["optimizer.name=torch.optim.Adam", "optimizer.eps=1e-3"], "under optimizer.arguments"),
         (["optimizer.name=torch.nn.Linear", WHOLE], "not a subclass of torch's Optimizer"),

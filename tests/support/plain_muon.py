@@ -29,8 +29,9 @@ class PlainMuon:
     def __init__(self, groups, settings):
         self.momentum, self.decay = settings.momentum, settings.weight_decay
         self.matrices, others, self.idle_with_momentum = [], [], 0
+        rules = dict.fromkeys(settings.no_muon, 0) | PARTS
         for group in groups:
-            if parts := next((count for glob, count in PARTS.items() if fnmatch(group["name"], glob)), 0):
+            if parts := next((count for glob, count in rules.items() if fnmatch(group["name"], glob)), 0):
                 (weight,) = group["params"]
                 self.matrices.append((weight, torch.zeros_like(weight), parts, group["lr"]))
             else:

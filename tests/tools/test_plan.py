@@ -40,6 +40,7 @@ LAYOUTS = {
     "zero1-ep2": ("expert_choice", 1, 2, "train.precision=bf16", "train.activation_checkpointing=true"),
     "zero2": ("dense", 2, 1, "optimizer.name=sgd", "optimizer.momentum=0.9"),
     "zero2-ep4": ("diffmoe", 2, 4),
+    "zero1-muon": ("promoe_ec", 1, 2, "optimizer.name=muon"),
     "zero3": ("promoe_ec", 3, 1, "train.precision=bf16"),
     "zero3-ep4": ("expert_choice", 3, 4, "train.micro_batch_size=2"),
     "zero3-bf16-weights": ("token_choice", 3, 4, "parallel.deepspeed_config={}", "train.precision=bf16"),
@@ -215,6 +216,14 @@ def test_came_is_planned_with_whole_parameters_only():
     assert table(plan_report("dit_s", ["optimizer.name=came", "parallel.zero_stage=0"], 1, 8, 80)) == {
         (0, 1): "yes"
     }
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"), [("optimizer.name=muon", "muon"), ("tread={}", "tread"), ("seed=1", None)]
+)
+def test_the_plan_says_what_it_leaves_out(setting, named):
+    notes = [line for line in plan_report("dit_s", [setting], 1, 8, 80) if "This plan leaves out" in line]
+    assert [named in note for note in notes] == ([True] if named else [])
 
 
 def test_the_verdicts_follow_the_gpus_memory():
