@@ -18,7 +18,7 @@ from moediff.recipes.denoise.presets import PretrainConfig
 PUBLISHED, FAST = "published", "fast"
 CONFIGS = {PUBLISHED: "compare_methods", FAST: "fashion_mnist_fast"}
 TEACHER = "teacher: facebook/dinov2-small"
-HALF_LENGTH = "train.steps=1500"  # A method alone is given about half of the published recipe's compute.
+SHORT = "train.steps=1000"  # A method alone trains for a third of the published recipe's steps.
 # What each method adds to the published recipe.
 METHODS = {
     "rms_norm": "model.norm=rms_norm",
@@ -26,9 +26,10 @@ METHODS = {
     "qk_norm": "model.qk_norm=rms",
     "swiglu": "model.mlp=swiglu",
     "direction": "objective={kind: flow, direction_loss: 1, direction_over: sample}",
+    "shift": "objective={kind: flow, shift: 0.4375}",
     "beta2": "optimizer.betas=[0.9, 0.95]",
     "muon": "optimizer.name=muon",
-    "tread": "tread={first_block: 1, last_block: 6, stop_step: 1250}",
+    "tread": "tread={first_block: 1, last_block: 6, stop_step: 800}",
     "repa": f"repa={{{TEACHER}, block: 2, projector_width: 128}}",
     "irepa": f"repa={{{TEACHER}, block: 2, variant: irepa}}",
 }
@@ -61,7 +62,7 @@ class Study:
     def settings(self, run: Run) -> tuple[str, list[str]]:
         """The config's name and its overrides."""
         name = CONFIGS.get(run.recipe, CONFIGS[PUBLISHED])
-        method = (METHODS[run.recipe], HALF_LENGTH) if run.recipe in METHODS else ()
+        method = (METHODS[run.recipe], SHORT) if run.recipe in METHODS else ()
         settings = [*method, *self.overrides]
         if load_config(PretrainConfig, name, settings).repa:
             settings.append(f"repa.feature_cache={self.folder / 'teacher_features.sqlite'}")
