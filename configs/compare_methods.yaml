@@ -51,3 +51,4 @@ log:
 sample:
   steps: 30
   guidance: 1.0
+  shift: 1.0  # All runs have the same sampler, whatever shift they train with.

@@ -1,4 +1,5 @@
-# configs/compare_methods.yaml with the modern block and Muon, for half the compute: see docs/2-train/faster.md.
+# configs/compare_methods.yaml with the modern block, Muon and a shift, for half the compute.
+# docs/2-train/faster.md compares the two.
 # On Debian and Ubuntu, `apt install dataset-fashion-mnist` puts the data at this path.
 output_dir: runs/fashion_mnist_fast
 seed: 0
@@ -15,6 +16,10 @@ model:
   rope: true
   qk_norm: rms
   mlp: swiglu
+
+objective:
+  kind: flow
+  shift: 0.5  # Images this small are better trained at lower noise levels.
 
 data:
   kind: idx
@@ -57,3 +62,4 @@ log:
 sample:
   steps: 30
   guidance: 1.0
+  shift: 1.0  # It would otherwise follow the objective's, which gives worse samples.
