@@ -33,7 +33,7 @@ optimizer:
   name: muon
   lr: 1.2e-2  # The rate is constant, so each score on the way is that of a finished run of that length.
   warmup_steps: 100
-  # These experts hold most of the weights but see few tokens, so Muon would cost more on them than it gains.
+  # These experts hold most of the weights but see few tokens, so Muon would gain no more than it costs.
   no_muon: ["*.experts.*", "*.unconditional.*"]
 
 parallel:

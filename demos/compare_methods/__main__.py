@@ -1,6 +1,6 @@
 """The published ProMoE recipe, each faster method alone, and their best combination, on Fashion-MNIST.
 
-It is sized for three to four hours on two cores. Repeat the command to resume.
+It takes about two hours on two cores. Repeat the command to resume.
 """
 
 import sys

@@ -1,5 +1,6 @@
 """Brings each matrix whole to one rank, from the ranks that own its pieces, and takes the result back."""
 
+from bisect import insort
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -100,8 +101,10 @@ def plan_rounds(
 ) -> list[Round]:
     """The rounds that cover all matrices of these tensors. All ranks call this together."""
     own_ranges = {name: (start, start + len(values)) for name, (start, values) in owned.items()}
-    of_ranks = list(enumerate(cluster.gather(own_ranges)))
-    ranges = {name: sorted((*each[name], rank) for rank, each in of_ranks if name in each) for name in shapes}
+    ranges: dict[str, list[tuple[int, int, int]]] = {name: [] for name in shapes}
+    for rank, of_rank in enumerate(cluster.gather(own_ranges)):
+        for name, (start, stop) in of_rank.items():
+            insort(ranges[name], (start, stop, rank))
     by_shape: dict[MatrixShape, list[_Matrix]] = {}
     for name, shape in shapes.items():
         starts = range(0, ranges[name][-1][1], shape.size)
