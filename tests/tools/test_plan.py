@@ -56,7 +56,9 @@ def measure(config, cluster):
         [],
     )
 
-    def counting(output, input, output_split_sizes=None, input_split_sizes=None, *, group, **keywords):
+    def counting(
+        output, input, output_split_sizes=None, input_split_sizes=None, *, group=dist.group.WORLD, **keywords
+    ):
         kept = input_split_sizes[group.rank()] if input_split_sizes else len(input) // group.size()
         if input.is_floating_point() and len(input):
             sent.append((len(input) - kept) * input[0].nbytes)

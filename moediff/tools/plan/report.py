@@ -112,7 +112,7 @@ def _left_out(config: Any) -> list[str]:
     }
     unplanned = [effect for key, effect in effects.items() if getattr(config, key, None)]
     if config.optimizer.name == "muon":
-        unplanned.append("the time that muon takes to orthogonalise its updates")
+        unplanned.append("the time and the traffic of muon's matrices")
     return [f"This plan leaves out {'; and '.join(unplanned)}."] if unplanned else []
 
 
