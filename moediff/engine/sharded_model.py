@@ -1,7 +1,6 @@
 """Models under DeepSpeed, with their experts split over ranks."""
 
 from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from moediff.distributed.device import total_memory
 from moediff.engine.job import TrainingJob
 from moediff.engine.models import routing_scope
 from moediff.engine.optim.muon import Muon
-from moediff.engine.optim.optimizer import GroupSettings, build_optimizer, group_settings
+from moediff.engine.optim.optimizer import GroupSettings, build_optimizer, group_settings, matches_any
 from moediff.engine.optim.optimizer_state import GroupCounters
 from moediff.engine.plan import DTYPES, RunPlan
 from moediff.engine.zero import internals
@@ -283,7 +282,7 @@ def _muon_matrices(model: nn.Module, job: TrainingJob) -> dict[str, MatrixShape]
     matrices = {
         name: shape
         for name, shape in hidden_matrices(model, job.network.blocks(model)).items()
-        if not any(fnmatchcase(name, pattern) for pattern in job.config.optimizer.no_muon)
+        if not matches_any(name, job.config.optimizer.no_muon)
     }
     if matrices:
         return matrices

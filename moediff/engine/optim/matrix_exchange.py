@@ -68,12 +68,12 @@ class Round:
 
     def nonzero_matrices(self) -> Tensor:
         """Whether each of this rank's matrices has a value other than zero. All ranks call this together."""
-        largest = torch.zeros(self.count, device=self.device)
+        magnitudes = torch.zeros(self.count, device=self.device)
         if self.pieces:
             of_pieces = torch.stack(torch._foreach_norm(self.pieces, float("inf")))
-            largest.index_add_(0, self.piece_matrices, of_pieces.to(self.device))
-        dist.all_reduce(largest)
-        return largest[self.own] > 0
+            magnitudes.index_add_(0, self.piece_matrices, of_pieces.to(self.device))
+        dist.all_reduce(magnitudes)
+        return magnitudes[self.own] > 0
 
     def transform(self, function: Callable[[Tensor], Tensor]) -> None:
         """Replace the owned values by `function` of the matrices [B, m, n]. All ranks call this together."""

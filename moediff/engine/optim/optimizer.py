@@ -22,12 +22,15 @@ class GroupSettings(NamedTuple):
     has_matrices: bool = False  # Whether Muon orthogonalises its updates.
 
     def as_group(self) -> dict[str, Any]:
-        name = (
-            f"lr × {self.lr_scale:g}{'' if self.decays else ', no decay'}{', matrices' * self.has_matrices}"
-        )
-        extras: dict[str, Any] = {} if self.decays else {"weight_decay": 0.0}
-        extras |= {"has_matrices": True} if self.has_matrices else {}
-        return {"name": name, "treatment": name, "lr_scale": self.lr_scale, **extras}
+        name = f"lr × {self.lr_scale:g}"
+        settings: dict[str, Any] = {"lr_scale": self.lr_scale}
+        if not self.decays:
+            name += ", no decay"
+            settings["weight_decay"] = 0.0
+        if self.has_matrices:
+            name += ", matrices"
+            settings["has_matrices"] = True
+        return {"name": name, "treatment": name, **settings}
 
 
 def group_settings(
@@ -53,11 +56,15 @@ def group_settings(
             _first_match(name, config.lr_scales, default=float(getattr(parameter, "lr_scale", 1))),
             decays=parameter not in in_norms
             and not getattr(parameter, "no_weight_decay", False)
-            and not any(fnmatchcase(name, pattern) for pattern in config.no_decay),
+            and not matches_any(name, config.no_decay),
             has_matrices=name in matrices,
         )
         for name, parameter in trained.items()
     }
+
+
+def matches_any(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _first_match(name: str, scales: Mapping[str, float], default: float) -> float:
